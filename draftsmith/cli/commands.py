@@ -4,7 +4,6 @@ import json
 import signal
 import sys
 from argparse import Namespace
-from collections import Counter
 from dataclasses import asdict
 from functools import partial
 from itertools import pairwise
@@ -32,24 +31,30 @@ def train(arguments: Namespace) -> None:
 def prepare(arguments: Namespace) -> None:
     recipe = _recipe(arguments.words)
     from draftsmith.data.corpus import Corpus
-    from draftsmith.data.template import Template
+    from draftsmith.data.report import totals
+    from draftsmith.data.split import NOTHING_LEFT, split_corpus
+    from draftsmith.data.template import recipe_template
     from draftsmith.spec import read_config
+    from draftsmith.training.start import plan_start
 
-    template = Template(recipe.verifier, read_config(recipe.verifier), recipe.data.chat_template_kwargs)
-    corpus = Corpus(recipe.data.train + (recipe.data.validation or []), recipe, template)
+    config = read_config(recipe.verifier)
+    start = plan_start(recipe, config)
+    corpus = Corpus(recipe, recipe_template(recipe, config))
+    split = split_corpus(corpus, recipe)
     if arguments.json:
-        names = ("rows", "kept", "tokens", "supervised_tokens")
-        totals = {name: sum(getattr(report, name) for report in corpus.reports) for name in names}
-        print(json.dumps(totals | {"dropped": sum((report.dropped for report in corpus.reports), Counter())}))
+        held_out, shares = split.coverage(start.draft_ids(split))
+        sources = [report.as_dict() | {"coverage": share} for report, share in zip(corpus.reports, shares, strict=True)]
+        print(json.dumps(totals(corpus.reports) | {"coverage": held_out, "sources": sources}))
         return
     for index in corpus.usable[: max(arguments.show, 0)]:
         sample = corpus[index]
         cuts = [0, *(cut for answer in sample.answers for cut in answer)]
-        pieces = [template.tokenizer.decode(sample.input_ids[a:b]) for a, b in pairwise(cuts)]
+        pieces = [corpus.template.tokenizer.decode(sample.input_ids[a:b]) for a, b in pairwise(cuts)]
         marked = "".join(f"⟦{piece}⟧" if number % 2 else piece for number, piece in enumerate(pieces))
         print(f"--- {corpus.place(index)}\n{marked}\n")
     for report in corpus.reports:
-        print("\n".join(report.lines()))
+        print(*report.lines(), sep="\n")
+    print(*split.coverage_lines(start.draft_ids(split)) if len(split.train) else [NOTHING_LEFT], sep="\n")
 
 
 def export(arguments: Namespace) -> None:

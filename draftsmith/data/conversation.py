@@ -1,119 +1,162 @@
-"""A row of someone's data -> a conversation, in the form in which vLLM hands one to a chat template."""
+"""A row with `messages` -> a conversation, in the form in which vLLM hands one to a chat template."""
 
 import json
-from dataclasses import dataclass
-from typing import Any
+import re
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+from draftsmith.data.rows import BadRow, first, mapping, maybe_decoded, objects
+from draftsmith.data.shapes import IMAGE_MARKER
 
 ROLES = ("system", "developer", "user", "assistant", "tool")
-IMAGE_MARKER = "<image>"
+TEXT_PARTS, IMAGE_PARTS = ("text", "input_text", "output_text"), ("image", "image_url", "input_image")
+TOOL_FIELDS = ("name", "description", "parameters")
+IMAGE = {"type": "image"}
 ImageRef = str | bytes  # a path, a file or data URL, or the bytes of an image file
-
-
-class BadRow(Exception):
-    """A row that cannot be used. Rows are counted by `reason`; `detail` says what is particular to this one."""
-
-    def __init__(self, reason: str, detail: str = "") -> None:
-        super().__init__(f"{reason}: {detail}" if detail else reason)
-        self.reason = reason
+Message = dict[str, Any]  # its content is a list of {"type": "text", "text": ...} and IMAGE
 
 
 @dataclass(frozen=True)
 class Conversation:
-    messages: list[dict[str, Any]]  # every content is a list of {"type": "text", "text": ...} and {"type": "image"}
+    messages: list[Message]
+    # What is trained at each assistant turn that is more than context: its message, with any `finish_reason`, or
+    # else the one that `regenerate` put beside it.
+    answers: dict[int, Message]
     images: list[ImageRef]  # one for each image part, in order
-    tools: list[Any] | None = None
-    cut_short: bool = False  # the last answer stopped at a length limit, so it has no end-of-turn token
+    tools: list[dict[str, Any]] | None
+    template_arguments: dict[str, Any]
+
+    def before(self, turn: int) -> Self:
+        """The request whose answer is message `turn`."""
+        messages = self.messages[:turn]
+        images = sum(message["content"].count(IMAGE) for message in messages)
+        return replace(self, messages=messages, answers={}, images=self.images[:images])
 
     @property
     def has_stray_marker(self) -> bool:
         """Whether a question says <image> as text, which may mean that its image is in a column that we do not read."""
-        parts = (part for message in self.messages if message["role"] == "user" for part in message["content"])
-        return any(IMAGE_MARKER in part.get("text", "") for part in parts)
+        return any(IMAGE_MARKER in text_of(message) for message in self.messages if message["role"] == "user")
 
 
-def parse_conversation(row: Any) -> Conversation:
-    if not isinstance(row, dict):
-        raise BadRow("not a JSON object")
-    if row.get("messages") is None and isinstance(row.get("turns"), list):
-        # MT-Bench: a user's turns, each waiting for its answer.
-        turns = ([{"role": "user", "content": turn}, {"role": "assistant"}] for turn in row["turns"])
-        row = row | {"messages": [message for turn in turns for message in turn]}
-    if row.get("messages") is None:
-        raise BadRow("no `messages`", f"its keys are {', '.join(list(row)[:10])}")
+def text_of(message: Message) -> str:
+    return "\n".join(part["text"] for part in message["content"] if part != IMAGE)
+
+
+def says_something(message: Message) -> bool:
+    return bool(text_of(message) or "tool_calls" in message or "reasoning" in message)
+
+
+def parse_conversation(row: dict[str, Any]) -> Conversation:
+    """`row` is one that `standard_row` gives."""
+    if "messages" not in row:
+        raise BadRow("pre-tokenized", "it has no messages to send")
     for kind in ("video", "audio"):
         if row.get(kind) or row.get(f"{kind}s"):
             raise BadRow(f"{kind} content is not supported", "only text and images are")
-    listed = row.get("images") or row.get("image") or []
-    refs = [_image_ref(image) for image in (listed if isinstance(listed, list) else [listed])]
-    # In a row that has no list of images, the marker is ordinary text.
-    images = _Images(refs, markers=bool(refs) or isinstance(row.get("images"), list))
-    messages = [_message(message, images) for message in _objects(row["messages"], "messages")]
-    if images.unused:
+    listed = maybe_decoded(row.get("images") or row.get("image") or [])
+    reader = _MessageReader(listed if isinstance(listed, list) else [listed], bool(row.get("verbatim")))
+    messages, answers = [], {}
+    for turn, raw in enumerate(row["messages"]):
+        messages.append(reader.message(raw))
+        if raw["role"] == "assistant" and raw.get("regenerated"):
+            own = mapping(raw["regenerated"], "regenerated") | {"role": "assistant"}
+            answers[turn] = reader.message(own) | {"finish_reason": own.get("finish_reason")}
+        elif raw["role"] == "assistant" and raw.get("weight") != 0:
+            of_the_row = row.get("finish_reason") if turn == len(row["messages"]) - 1 else None
+            answers[turn] = messages[-1] | {"finish_reason": raw.get("finish_reason") or of_the_row}
+    if reader.unused:
         raise BadRow("an image without a placeholder", f"mark its place with {IMAGE_MARKER} or an image part")
-    tools = _objects(row["tools"], "tools") if row.get("tools") else None
-    return Conversation(messages, images.placed, tools or None, cut_short=row.get("finish_reason") == "length")
+    tools = [_tool(tool) for tool in objects(row.get("tools"), "tools")]
+    arguments = mapping(row.get("chat_template_kwargs"), "chat_template_kwargs")
+    return Conversation(messages, answers, reader.placed, tools or None, arguments)
 
 
-class _Images:
+def parse_answer(raw: dict[str, Any]) -> Message:
+    """A server's reply."""
+    return _MessageReader([], verbatim=True).message(raw | {"role": "assistant"})
+
+
+class _MessageReader:
     """Hands out a row's list of images to the placeholders, as they come."""
 
-    def __init__(self, listed: list[ImageRef], markers: bool) -> None:
-        self.listed, self.markers = listed, markers
-        self.unused = set(range(len(listed)))
+    def __init__(self, images: list[Any], verbatim: bool) -> None:
+        self.listed = [_image_ref(image) for image in images]
+        self.verbatim = verbatim  # whether a server saw these very strings, so that none stands for a list of parts
+        self.unused = set(range(len(images)))
         self.placed: list[ImageRef] = []
 
-    def place(self, inline: Any = None, index: Any = None) -> dict[str, str]:
+    def message(self, raw: dict[str, Any]) -> Message:
+        role = raw["role"]
+        if role not in ROLES:
+            raise BadRow("unknown role", f"{role[:40]!r} is none of {', '.join(ROLES)}")
+        entries = self._entries(raw.get("content"), role)
+        thoughts = [str(entry.get("thinking") or "") for entry in entries if _kind(entry) == "thinking"]
+        parts = [part for entry in entries if _kind(entry) != "thinking" for part in self._parts(entry, role)]
+        message = {"role": role, "content": parts} | {k: str(raw[k]) for k in ("name", "tool_call_id") if raw.get(k)}
+        if role == "assistant":
+            if IMAGE in parts:
+                raise BadRow("an image in an answer")
+            given = raw.get("reasoning") or raw.get("reasoning_content") or raw.get("thinking") or "\n".join(thoughts)
+            if given:
+                message |= dict.fromkeys(("reasoning", "reasoning_content"), _text(given))
+            if calls := objects(raw.get("tool_calls") or raw.get("function_call"), "tool_calls"):
+                message["tool_calls"] = [_tool_call(call) for call in calls]
+        return message
+
+    def _entries(self, content: Any, role: str) -> list[dict[str, Any]]:
+        if role == "tool" and not isinstance(content, str | None) and not _is_parts(content):
+            content = json.dumps(content, ensure_ascii=False, default=str)
+        elif role != "tool" and not self.verbatim and _is_parts(parts := maybe_decoded(content)):
+            content = parts
+        given = content if isinstance(content, list) else [] if content is None else [content]
+        return [entry if isinstance(entry, dict) else {"text": entry} for entry in given]
+
+    def _parts(self, entry: dict[str, Any], role: str) -> list[dict[str, str]]:
+        kind = _kind(entry)
+        if kind in IMAGE_PARTS:
+            return [self._place(first(entry, "image_url", "image", "url", "path"), entry.get("index"))]
+        if kind not in TEXT_PARTS:
+            raise BadRow(f"{str(kind)[:30]} content is not supported", "only text and images are")
+        text = _text(entry.get("text"))
+        # In an answer, or in a row that lists no images, the marker is ordinary text.
+        if role == "assistant" or not self.listed or IMAGE_MARKER not in text:
+            return [{"type": "text", "text": text}]
+        parts = []
+        # LLaVA's data puts the marker on a line of its own, and a request has no such line break.
+        for index, piece in enumerate(re.split(rf"\n?{IMAGE_MARKER}\n?", text)):
+            parts += [self._place()] if index else []
+            parts += [{"type": "text", "text": piece}] if piece else []
+        return parts
+
+    def _place(self, inline: Any = None, index: Any = None) -> dict[str, str]:
         if inline:
             self.placed.append(_image_ref(inline))
-        else:
-            index = min(self.unused, default=None) if index is None else index
-            if not isinstance(index, int) or not 0 <= index < len(self.listed):
-                raise BadRow("a placeholder without an image", f"the row lists {len(self.listed)} images")
-            self.unused.discard(index)
-            self.placed.append(self.listed[index])
-        return {"type": "image"}
+            return IMAGE
+        index = min(self.unused, default=None) if index is None else index
+        if not isinstance(index, int) or not 0 <= index < len(self.listed):
+            raise BadRow("a placeholder without an image", f"the row lists {len(self.listed)} images")
+        self.unused.discard(index)
+        self.placed.append(self.listed[index])
+        return IMAGE
 
 
-def _message(raw: dict[str, Any], images: _Images) -> dict[str, Any]:
-    role = str(raw.get("role")).strip().lower()
-    if role not in ROLES:
-        raise BadRow("unknown role", f"{raw.get('role')!r} is none of {', '.join(ROLES)}")
-    content = raw.get("content")
-    # An answer that mentions the marker is talking about it.
-    markers = images.markers and role != "assistant"
-    given = content if isinstance(content, list) else [] if content is None else [content]
-    parts = [part for entry in given for part in _parts(entry, images, markers)]
-    message: dict[str, Any] = {"role": role, "content": parts}
-    message |= {key: raw[key] for key in ("name", "tool_call_id") if raw.get(key)}
-    if role == "assistant":
-        if {"type": "image"} in parts:
-            raise BadRow("an image in an answer")
-        if reasoning := raw.get("reasoning") or raw.get("reasoning_content") or raw.get("thinking"):
-            message |= {"reasoning": reasoning, "reasoning_content": reasoning}
-        if raw.get("tool_calls"):
-            message["tool_calls"] = [_tool_call(call) for call in _objects(raw["tool_calls"], "tool_calls")]
-    return message
+def _kind(entry: dict[str, Any]) -> Any:
+    return entry.get("type") or next((key for key, value in entry.items() if value is not None), "text")
 
 
-def _parts(entry: Any, images: _Images, markers: bool) -> list[dict[str, str]]:
-    if not isinstance(entry, dict):
-        entry = {"text": entry}
-    kind = entry.get("type") or next((key for key, value in entry.items() if value is not None), "text")
-    if kind in ("image", "image_url"):
-        inline = next(filter(None, map(entry.get, ("image_url", "image", "url", "path"))), None)
-        return [images.place(inline, entry.get("index"))]
-    if kind != "text":
-        raise BadRow(f"{str(kind)[:30]} content is not supported", "only text and images are")
-    text = entry.get("text")
-    if not isinstance(text, str):
-        raise BadRow("content is not text", f"put {str(text)[:40]} in quotes")
-    parts = []
-    for index, piece in enumerate(text.split(IMAGE_MARKER) if markers else [text]):
-        if index:
-            parts.append(images.place())
-        if piece:
-            parts.append({"type": "text", "text": piece})
-    return parts
+def _is_parts(value: Any) -> bool:
+    def is_part(entry: Any) -> bool:
+        return isinstance(entry, dict) and entry.get("type") in (IMAGE_PARTS + TEXT_PARTS * ("text" in entry))
+
+    return isinstance(value, list) and bool(value) and all(map(is_part, value))
+
+
+def _text(value: Any) -> str:
+    if isinstance(value, int | float):
+        return json.dumps(value)
+    if not isinstance(value, str):
+        raise BadRow("content is not text", f"put {str(value)[:40]} in quotes")
+    return value
 
 
 def _image_ref(image: Any) -> ImageRef:
@@ -124,24 +167,23 @@ def _image_ref(image: Any) -> ImageRef:
     return image
 
 
+def _function(entry: dict[str, Any], key: str) -> dict[str, Any]:
+    function = mapping(entry.get("function"), key) or entry
+    if not (function.get("name") and isinstance(function["name"], str)):
+        raise BadRow(f"malformed `{key}`", "an entry has no function name")
+    return function
+
+
+def _tool(tool: dict[str, Any]) -> dict[str, Any]:
+    """Templates print a tool as JSON, so it has the fields that vLLM keeps, in vLLM's order, nulls included."""
+    given = _function(tool, "tools")
+    function = {key: maybe_decoded(given.get(key)) if key == "parameters" else given.get(key) for key in TOOL_FIELDS}
+    strict = {} if given.get("strict") is None else {"strict": given["strict"]}
+    return {"type": "function", "function": function | strict}
+
+
 def _tool_call(call: dict[str, Any]) -> dict[str, Any]:
-    function = call.get("function") or call
-    if not isinstance(function, dict) or not function.get("name"):
-        raise BadRow("malformed `tool_calls`", "a call has no function name")
-    arguments = _decoded(function.get("arguments") or {}, "tool_calls")
-    identity = {"id": call["id"]} if call.get("id") else {}
+    function = _function(call, "tool_calls")
+    arguments = mapping(function.get("arguments"), "tool_calls")
+    identity = {"id": str(call["id"])} if call.get("id") else {}
     return {**identity, "type": "function", "function": {"name": function["name"], "arguments": arguments}}
-
-
-def _objects(value: Any, key: str) -> list[dict[str, Any]]:
-    value = _decoded(value, key)
-    if not isinstance(value, list) or not all(isinstance(entry, dict) for entry in value):
-        raise BadRow(f"malformed `{key}`", "it must be a list of objects")
-    return value
-
-
-def _decoded(value: Any, key: str) -> Any:
-    try:
-        return json.loads(value) if isinstance(value, str) else value
-    except (ValueError, RecursionError) as error:
-        raise BadRow(f"malformed `{key}`", str(error)) from None

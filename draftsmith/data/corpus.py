@@ -1,66 +1,42 @@
 """The tokenized sources of a job, as one numbered collection of samples."""
 
-from collections import Counter
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 
 import datasets
 import numpy as np
+import pyarrow as pa
 import torch
 
-from draftsmith.data.cache import image_root, tokenized
-from draftsmith.data.conversation import BadRow, parse_conversation
+from draftsmith.data.cache import tokenized
+from draftsmith.data.conversation import parse_conversation
 from draftsmith.data.images import describe, load_image
+from draftsmith.data.report import report_on
+from draftsmith.data.rows import BadRow
 from draftsmith.data.sample import Sample
-from draftsmith.data.sources import Source, open_source
+from draftsmith.data.sources import Source
 from draftsmith.data.template import Template
-from draftsmith.data.tokens import TOO_LONG
 from draftsmith.errors import UserError
-from draftsmith.recipe.schema import Recipe, SourceSettings
-
-
-@dataclass(frozen=True)
-class SourceReport:
-    name: str
-    rows: int
-    tokens: int
-    supervised_tokens: int
-    dropped: Counter[str]  # reason -> rows
-    examples: dict[str, str]  # reason -> the first such row, and what is wrong with it
-    stray_markers: list[str]  # the rows that say <image> and have none
-
-    @property
-    def kept(self) -> int:
-        return self.rows - self.dropped.total()
-
-    def lines(self) -> Iterator[str]:
-        yield (
-            f"{self.name}: kept {self.kept:,} of {self.rows:,} rows, "
-            f"{self.tokens:,} tokens, {self.supervised_tokens:,} of them in answers"
-        )
-        for reason, count in self.dropped.most_common():
-            yield f"  dropped {count:,}, such as {self.examples[reason]}"
-        if self.stray_markers:
-            yield (
-                f"  Warning: {len(self.stray_markers):,} rows, such as {self.stray_markers[0]}, have an <image> "
-                "placeholder without an image, and are trained as text. Their images belong in `images`."
-            )
+from draftsmith.recipe.schema import Recipe
 
 
 class Corpus:
-    def __init__(self, sources: Sequence[SourceSettings], recipe: Recipe, template: Template) -> None:
-        self.settings, self.template = recipe.data, template
-        self.sources = [open_source(settings) for settings in sources]
-        tables, self.keys = zip(*(tokenized(source, recipe, template) for source in self.sources), strict=True)
-        self.reports = [_report(source, table) for source, table in zip(self.sources, tables, strict=True)]
-        for report in self.reports:
-            _refuse_bad_data(report, self.settings.max_bad_share)
+    """The training sources come first, and then those for validation."""
 
-        self._table = datasets.concatenate_datasets(list(tables))
+    def __init__(self, recipe: Recipe, template: Template) -> None:
+        self.template, settings = template, recipe.data
+        self.sources = [Source(source, settings.image_root) for source in settings.train + (settings.validation or [])]
+        self.reports, tables = [], []
+        for source in self.sources:
+            tables.append(tokenized(source, recipe, template))
+            self.reports.append(report_on(source, tables[-1]))
+            self.reports[-1].refuse_bad_data(settings.max_bad_share)
+
+        self._table = datasets.concatenate_datasets(tables)
+        self._files = [file["filename"] for table in tables for file in table.cache_files]
         # One entry for each record. A dropped row's record has length 0.
         self.source_of = np.repeat(np.arange(len(tables)), [len(table) for table in tables])
-        self.rows, self.lengths, self.chains, self.openings = (
-            self._table.data[column].to_numpy() for column in ("row", "length", "chains", "opening")
+        self.rows, self.lengths, self.chains, self.openings, self.contents = (
+            self._table.data[column].to_numpy() for column in ("row", "length", "chains", "opening", "content")
         )
         self.usable = np.flatnonzero(self.lengths)
 
@@ -98,7 +74,7 @@ class Corpus:
             if not sample.image_sizes:
                 continue
             source = self.sources[self.source_of[index]]
-            root = image_root(source, self.settings)
+            root = source.image_root(int(self.rows[index]))
             try:
                 refs = parse_conversation(source[int(self.rows[index])]).images
                 for ref, size in zip(refs, sample.image_sizes, strict=False):
@@ -106,45 +82,22 @@ class Corpus:
                     if images[-1].size != size:
                         raise BadRow("resized image", describe(ref, root))
             except BadRow as problem:
-                raise UserError(
-                    f"{self.place(index)}: {problem}\nIt has changed since the data was prepared. "
-                    "Restore it, or clear the token cache (DRAFTSMITH_CACHE, by default ~/.cache/draftsmith)."
-                ) from None
+                raise UserError(f"{self.place(index)}: {problem}\nIt changed during the run. Restore it.") from None
         return self.template.vision.pixel_inputs(images) if images and self.template.vision else {}
 
-    def answer_token_counts(self, indices: np.ndarray, vocab_size: int) -> np.ndarray:
+    def answer_token_counts(self, indices: np.ndarray) -> np.ndarray:
         """How often each token is a draft's target in these samples."""
-        counts = np.zeros(vocab_size, dtype=np.int64)
-        columns = self._table.select_columns(["input_ids", "answers"]).select(indices).with_format("arrow")
-        for batch in columns.iter(1024):
-            for input_ids, answers in zip(batch["input_ids"].to_numpy(), batch["answers"].to_pylist(), strict=True):
-                for start, end in answers:
-                    np.add.at(counts, input_ids[start + 1 : end], 1)
+        counts, repeats = np.zeros(self.template.vocab_size, np.int64), np.bincount(indices, minlength=len(self.rows))
+        # Streamed, because the pages of a mapped file that have been read count as the process's memory.
+        for batch in (batch for file in self._files for batch in pa.ipc.open_stream(pa.OSFile(file))):
+            own, repeats = repeats[: len(batch)], repeats[len(batch) :]
+            if own.any():
+                input_ids, answers = batch["input_ids"].flatten().to_numpy(), batch["answers"]
+                record = answers.value_parent_indices().to_numpy()
+                spans = answers.flatten().flatten().to_numpy().reshape(-1, 2)
+                starts, ends = (spans + batch["input_ids"].offsets.to_numpy()[record, None]).T
+                steps = np.zeros(len(input_ids) + 1, np.int64)
+                steps[starts + 1] += own[record]
+                steps[ends] -= own[record]
+                np.add.at(counts, input_ids, steps.cumsum()[:-1])
         return counts
-
-
-def _report(source: Source, table: datasets.Dataset) -> SourceReport:
-    reasons, messages = (table.data[column].drop_null().to_pylist() for column in ("dropped", "message"))
-    answers = sum(len(chunk.flatten()) for chunk in table.data["answers"].chunks)
-    rows = table.data["row"].to_numpy()
-    return SourceReport(
-        name=source.name,
-        rows=int(rows[-1]) + 1,
-        tokens=int(table.data["length"].to_numpy().sum()),
-        supervised_tokens=int(table.data["chains"].to_numpy().sum()) + answers,
-        dropped=Counter(reasons),
-        examples=dict(zip(reversed(reasons), reversed(messages), strict=True)),
-        stray_markers=[source.place(int(row)) for row in np.unique(rows[table.data["stray_marker"].to_numpy()])],
-    )
-
-
-def _refuse_bad_data(report: SourceReport, max_bad_share: float) -> None:
-    bad = Counter({reason: count for reason, count in report.dropped.items() if reason != TOO_LONG})
-    if bad.total() > max_bad_share * report.rows or (bad and not report.kept):
-        mend = ", or raise data.max_bad_share to skip them" if report.kept else ""
-        raise UserError(
-            f"{report.examples[bad.most_common(1)[0][0]]}\n"
-            f"{bad.total():,} of its {report.rows:,} rows cannot be used. Mend them{mend}."
-        )
-    if not report.kept:
-        raise UserError(f"No row of {report.name} has an answer within data.max_length. Raise it.")

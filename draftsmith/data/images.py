@@ -9,7 +9,8 @@ from urllib.request import url2pathname
 
 from PIL import Image, ImageOps
 
-from draftsmith.data.conversation import BadRow, ImageRef
+from draftsmith.data.conversation import ImageRef
+from draftsmith.data.rows import BadRow
 from draftsmith.errors import first_line
 from draftsmith.files import user_path
 
@@ -23,7 +24,7 @@ def load_image(ref: ImageRef, root: Path) -> Image.Image:
         # Our limit stands in for Pillow's warning.
         with (
             warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning),
-            Image.open(_locate(ref, root)) as file,
+            Image.open(locate(ref, root)) as file,
         ):
             if file.width * file.height > MAX_IMAGE_PIXELS:
                 raise Image.DecompressionBombError
@@ -45,7 +46,7 @@ def load_image(ref: ImageRef, root: Path) -> Image.Image:
 
 def data_url(ref: ImageRef, root: Path) -> str:
     """The image's own file, for a request to a server."""
-    located = _locate(ref, root)
+    located = locate(ref, root)
     data = located.getvalue() if isinstance(located, BytesIO) else located.read_bytes()
     with Image.open(BytesIO(data)) as image:
         return f"data:{image.get_format_mimetype() or 'image/png'};base64,{b64encode(data).decode()}"
@@ -57,7 +58,7 @@ def describe(ref: ImageRef, root: Path) -> str:
     return ref[:200] if "://" in ref else str(root / ref[:200])
 
 
-def _locate(ref: ImageRef, root: Path) -> Path | BytesIO:
+def locate(ref: ImageRef, root: Path) -> Path | BytesIO:
     if isinstance(ref, bytes):
         return BytesIO(ref)
     if ref.startswith("data:"):

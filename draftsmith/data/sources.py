@@ -1,157 +1,136 @@
-"""Where rows come from. Every source reads any row by its number, so the token cache never has to copy an image."""
+"""A recipe's source -> its files or its table, as one numbered run of rows."""
 
-import hashlib
-import json
-import re
-from abc import ABC, abstractmethod
-from array import array
-from codecs import BOM_UTF8, BOM_UTF16_BE, BOM_UTF16_LE
+import glob
+from bisect import bisect_right
 from functools import cached_property
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
 import datasets
 
 from draftsmith import bundled
-from draftsmith.data.conversation import BadRow
+from draftsmith.data.readers import Reader, Table, open_file
+from draftsmith.data.shapes import standard_row
 from draftsmith.errors import UserError, first_line
-from draftsmith.files import user_path
+from draftsmith.files import digest, file_digest, is_hub_id, user_path
 from draftsmith.recipe.schema import SourceSettings
 
-MAX_ROW_BYTES = 64 << 20
+DATA_SUFFIXES = (".jsonl", ".ndjson", ".json", ".jsonl.gz", ".ndjson.gz", ".json.gz", ".parquet")
+FAILED_SUFFIX = ".failed.jsonl"  # of the rows that `regenerate` could not rewrite
+UNREADABLE = (OSError, ValueError, datasets.exceptions.DatasetsError)
 
 
-class Source(ABC):
-    def __init__(self, settings: SourceSettings, file: Path | None) -> None:
-        self.settings, self.file = settings, file
-        self.name = settings.path
+class Source:
+    """Opening one reads next to nothing and downloads nothing: that waits until a row is asked for."""
 
-    @abstractmethod
-    def __len__(self) -> int: ...
+    def __init__(self, settings: SourceSettings, image_root: str | None = None) -> None:
+        self.settings, self.name = settings, settings.path
+        self.path = bundled.DATA.get(settings.path, user_path(settings.path))
+        self.given_image_root = user_path(image_root).resolve() if image_root else None
+        self._is_saved = any((self.path / name).is_file() for name in ("state.json", "dataset_dict.json"))
+        self._has_card = (card := self.path / "README.md").is_file() and b"\nconfigs:" in card.read_bytes()
+        self.files = self._find_files()
+        self.hub_id = None if self.files else settings.path
+        has_splits = self.hub_id or self._is_saved or self._has_card
+        if not has_splits and (settings.config or settings.split != "train"):
+            raise UserError(f"{self.name} has no splits or configs. Name the files that you want, with a glob.")
 
-    @abstractmethod
-    def __getitem__(self, row: int) -> Any: ...
+    def __len__(self) -> int:
+        return min(self._starts[-1], self.settings.rows or self._starts[-1])
 
-    @property
-    def folder(self) -> Path:
-        """Where its relative image paths start."""
-        return self.file.absolute().parent if self.file else Path.cwd()
+    def __getitem__(self, row: int) -> dict[str, Any]:
+        """The row in the standard shape."""
+        return standard_row(self.raw(row), self.settings.columns)
+
+    def raw(self, row: int) -> Any:
+        part, within = self._locate(row)
+        return self._readers[part][within]
 
     def place(self, row: int) -> str:
         """Where a user finds the row."""
-        return f"{self.name} row {row + 1}"
+        part, within = self._locate(row)
+        return self._readers[part].place(within)
+
+    def image_root(self, row: int) -> Path:
+        """Where the row's relative image paths start."""
+        if self.given_image_root or self.hub_id:
+            return self.given_image_root or Path.cwd()
+        return (self.path if self._is_saved or self._has_card else self.files[self._locate(row)[0]].parent).absolute()
 
     @cached_property
-    def file_digest(self) -> str | None:
-        if self.file is None:
-            return None
-        with self.file.open("rb") as file:
-            return hashlib.file_digest(file, "sha256").hexdigest()
-
-    @property
-    def version(self) -> str | None:
-        """Changes whenever the content does."""
-        return self.file_digest
-
-
-class JsonLines(Source):
-    """Parsed line by line: Arrow's reader would turn the answer "42" into a number, and stop at one bad line."""
-
-    file: Path
-
-    @cached_property
-    def _lines(self) -> tuple[array, array]:
-        """The byte offset and the line number of every line that is not blank."""
-        offsets, numbers = array("q"), array("q")
-        with self.file.open("rb") as file:
-            offset, number, starts_line = 0, 1, True
-            while (piece := file.readline(MAX_ROW_BYTES)) and len(offsets) != self.settings.rows:
-                if offset == 0 and piece.startswith((BOM_UTF16_LE, BOM_UTF16_BE)):
-                    raise UserError(f"{self.name} is UTF-16 text. Save it as UTF-8.")
-                if starts_line and piece.removeprefix(BOM_UTF8).strip():
-                    offsets.append(offset)
-                    numbers.append(number)
-                starts_line = piece.endswith(b"\n")
-                offset, number = offset + len(piece), number + starts_line
-        return offsets, numbers
-
-    def __len__(self) -> int:
-        return len(self._lines[0])
-
-    def __getitem__(self, row: int) -> Any:
-        with self.file.open("rb") as file:
-            file.seek(self._lines[0][row])
-            line = file.readline(MAX_ROW_BYTES + 1)
-        if len(line) > MAX_ROW_BYTES:
-            raise BadRow("row too large", f"over {MAX_ROW_BYTES >> 20} MiB")
-        try:
-            return json.loads(line.decode("utf-8-sig"))
-        except UnicodeDecodeError:
-            raise BadRow("not UTF-8 text", "save the file as UTF-8") from None
-        except (ValueError, RecursionError) as error:
-            if b"}\r{" in line:
-                raise BadRow("broken JSON", "its lines end in a bare CR; save it with LF or CRLF") from None
-            raise BadRow("broken JSON", re.sub(r"line \d+ (column \d+).*", r"\1", str(error))) from None
-
-    def place(self, row: int) -> str:
-        return f"{self.name} line {self._lines[1][row]}"
-
-
-class JsonArray(Source):
-    file: Path
-
-    @cached_property
-    def _rows(self) -> list[Any]:
-        try:
-            return json.loads(self.file.read_bytes())[: self.settings.rows]
-        except (ValueError, RecursionError) as error:
-            raise UserError(f"{self.name} is not valid JSON: {error}.") from None
-
-    def __len__(self) -> int:
-        return len(self._rows)
-
-    def __getitem__(self, row: int) -> Any:
-        return self._rows[row]
-
-
-class Table(Source):
-    """A parquet file or a Hub data set, memory-mapped by `datasets`."""
-
-    @cached_property
-    def _table(self) -> datasets.Dataset:
-        try:
-            if self.file:
-                table = datasets.Dataset.from_parquet(str(self.file))
-            else:
-                table = datasets.load_dataset(self.name, self.settings.config, split=self.settings.split)
-        except (OSError, ValueError, datasets.exceptions.DatasetsError) as error:
-            kind = "a parquet file" if self.file else "a file or a Hub data set"
-            raise UserError(f"Cannot read '{self.name}' as {kind}: {first_line(error.__cause__ or error)}") from None
-        return table
-
-    def __len__(self) -> int:
-        return min(len(self._table), self.settings.rows or len(self._table))
-
-    def __getitem__(self, row: int) -> Any:
-        # Unlike indexing, this leaves images as the bytes of their files, for `load_image` to check and decode.
-        return self._table.select([row], keep_in_memory=True, new_fingerprint="row").to_list()[0]
+    def local_digest(self) -> str:
+        """Of the content of its files on this machine."""
+        return digest([file_digest(file) for file in self.files])
 
     @property
     def version(self) -> str:
-        return self.file_digest or self._table._fingerprint
+        """Changes whenever the content does."""
+        if self.files:
+            return self.local_digest
+        return digest([r.table._fingerprint if isinstance(r, Table) else file_digest(r.file) for r in self._readers])
 
+    def _find_files(self) -> list[Path]:
+        if self.path.is_file():
+            return [self.path]
+        if self.path.is_dir():
+            found = glob.glob(f"{glob.escape(str(self.path))}/**", recursive=True)  # noqa: PTH207 (skips hidden files)
+            suffixes = (".arrow",) if self._is_saved else DATA_SUFFIXES
+            found = [name for name in found if name.lower().endswith(suffixes)]
+            problem = f"The folder {self.name} holds no JSONL, JSON or parquet file."
+        elif is_hub_id(self.name) and not self.name.lower().endswith(DATA_SUFFIXES):
+            return []
+        else:
+            found = glob.glob(str(self.path), recursive=True)  # noqa: PTH207 (the pattern may be absolute)
+            problem = f"There is no data file {self.name}. Give a path, a glob, or a Hub id such as owner/name."
+        if files := sorted(Path(name) for name in found if Path(name).is_file() and not name.endswith(FAILED_SUFFIX)):
+            return files
+        raise UserError(problem)
 
-def open_source(settings: SourceSettings) -> Source:
-    """Reads next to nothing and downloads nothing: that waits until a row is asked for."""
-    file = bundled.DATA.get(settings.path, user_path(settings.path))
-    if file.is_file():
-        if file.suffix.lower() == ".parquet":
-            return Table(settings, file)
-        with file.open(encoding="utf-8-sig", errors="replace") as text:
-            is_array = text.read(4096).lstrip().startswith("[")
-        return (JsonArray if is_array else JsonLines)(settings, file)
-    if file.is_dir():
-        raise UserError(f"{settings.path} is a folder. Name the JSONL, JSON or parquet files in it.")
-    if file.suffix.lower() in (".json", ".jsonl", ".parquet") or not re.fullmatch(r"\w[\w.-]*/[\w.-]+", settings.path):
-        raise UserError(f"There is no data file {settings.path}. Give a file's path, or a Hub id such as owner/name.")
-    return Table(settings, None)
+    def _locate(self, row: int) -> tuple[int, int]:
+        part = bisect_right(self._starts, row) - 1
+        return part, row - self._starts[part]
+
+    @cached_property
+    def _starts(self) -> list[int]:
+        return [0, *accumulate(map(len, self._readers))]
+
+    @cached_property
+    def _readers(self) -> list[Reader]:
+        if self._is_saved or self._has_card or self.hub_id:
+            try:
+                return self._saved() if self._is_saved else self._published()
+            except UNREADABLE as error:
+                kind = "a data set" if self.files else "a file or a Hub data set"
+                raise UserError(
+                    f"Cannot read '{self.name}' as {kind}: {first_line(error.__cause__ or error)}"
+                ) from None
+        return self._opened([(file, self.name if file == self.path else str(file)) for file in self.files])
+
+    def _opened(self, files: list[tuple[Path, str]]) -> list[Reader]:
+        readers, limit, rows = [], self.settings.rows, 0
+        for file, name in files:
+            readers.append(open_file(file, name, limit))
+            if limit and (rows := rows + len(readers[-1])) >= limit:
+                break
+        return readers
+
+    def _saved(self) -> list[Reader]:
+        table = datasets.load_from_disk(self.path)
+        return [Table(self._own_split(table) if isinstance(table, dict) else table, self.name)]
+
+    def _published(self) -> list[Reader]:
+        builder = datasets.load_dataset_builder(self.hub_id or str(self.path), self.settings.config)
+        # Offline, a builder knows its cached tables and no files.
+        urls = self._own_split(builder.config.data_files) if builder.config.data_files else []
+        is_json = urls and all(url.lower().endswith(DATA_SUFFIXES[:-1]) for url in urls)
+        if is_json and not getattr(builder.config, "field", None):
+            names = [f"{self.name} {Path(url).name}" for url in urls]
+            return self._opened(list(zip(map(Path, datasets.DownloadManager().download([*urls])), names, strict=True)))
+        builder.download_and_prepare()
+        return [Table(builder.as_dataset(self.settings.split), self.name)]
+
+    def _own_split(self, splits: dict[str, Any]) -> Any:
+        if self.settings.split not in splits:
+            raise ValueError(f"it has no split '{self.settings.split}', but {', '.join(map(str, splits))}")
+        return splits[self.settings.split]

@@ -1,15 +1,23 @@
 """Which samples are trained on, how often, and which are held out."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import islice, zip_longest
 
 import numpy as np
+import torch
 
 from draftsmith.data.corpus import Corpus
 from draftsmith.data.template import Template
+from draftsmith.data.vocabulary import coverage
 from draftsmith.errors import UserError
 from draftsmith.recipe.schema import Recipe
 
 MAX_HELD_OUT_SHARE = 0.1
+NOTHING_LEFT = (
+    "Nothing is left to train on: every conversation opens as a validation prompt does.\n"
+    "Add conversations with other first messages, or give other ones in data.validation."
+)
 
 
 @dataclass(frozen=True)
@@ -18,25 +26,44 @@ class Split:
     train: np.ndarray  # the samples of one epoch; a weight above 1 repeats some
     held_out: np.ndarray  # one sample for each validation prompt
 
+    def coverage(self, draft_ids: torch.Tensor) -> tuple[float, list[float]]:
+        """The share of answer tokens that the head can propose: of the held-out samples, and of each whole source."""
+        corpus = self.corpus
+        of_sources = (np.flatnonzero(corpus.source_of == number) for number in range(len(corpus.sources)))
+        held_out, *sources = (coverage(corpus.answer_token_counts(s), draft_ids) for s in (self.held_out, *of_sources))
+        return held_out, sources
+
+    def coverage_lines(self, draft_ids: torch.Tensor) -> Iterator[str]:
+        held_out, sources = self.coverage(draft_ids)
+        yield f"The draft vocabulary of {len(draft_ids):,} covers {held_out:.1%} of held-out answer tokens"
+        for source, share in zip(self.corpus.sources, sources, strict=True):
+            yield f"  and {share:.1%} of all those in {source.name}"
+
 
 def prepare(recipe: Recipe, template: Template) -> Split:
     """Tokenize the recipe's sources, or find them in the cache, and split them."""
-    corpus = Corpus(recipe.data.train + (recipe.data.validation or []), recipe, template)
-    random = np.random.default_rng(recipe.seed)
+    split = split_corpus(Corpus(recipe, template), recipe)
+    if not len(split.train):
+        raise UserError(NOTHING_LEFT)
+    return split
+
+
+def split_corpus(corpus: Corpus, recipe: Recipe) -> Split:
+    random = np.random.default_rng(recipe.data_seed)
     for_training = corpus.source_of[corpus.usable] < len(recipe.data.train)
     train = corpus.usable[for_training]
 
-    if recipe.data.validation:
-        held_out = random.permutation(_first_of_each_row(corpus, corpus.usable[~for_training]))
-        held_out = np.sort(held_out[: recipe.validation.prompts])
-    else:
-        held_out = _hold_out(corpus, _first_of_each_row(corpus, train), recipe.validation.prompts, random)
+    candidates = _first_of_each_row(corpus, corpus.usable[~for_training] if recipe.data.validation else train)
+    by_source = [candidates[corpus.source_of[candidates] == number] for number in range(len(corpus.sources))]
+    queues = [
+        iter(random.permutation(samples)) if recipe.data.validation else _affordable(corpus, samples, random)
+        for samples in by_source
+        if len(samples)
+    ]
+    # The sources take turns, so that a small one has a figure of its own.
+    in_turns = (sample for turn in zip_longest(*queues) for sample in turn if sample is not None)
+    held_out = np.sort(list(islice(in_turns, recipe.validation.prompts)))
     train = train[~np.isin(corpus.openings[train], corpus.openings[held_out])]
-    if not len(train):
-        raise UserError(
-            "Nothing is left to train on: every conversation opens as a validation prompt does.\n"
-            "Add conversations with other first messages, or give other ones in data.validation."
-        )
 
     weighted = []
     for number, source in enumerate(recipe.data.train):
@@ -50,15 +77,11 @@ def _first_of_each_row(corpus: Corpus, samples: np.ndarray) -> np.ndarray:
     return samples[(np.diff(rows, prepend=-1) != 0) | (np.diff(sources, prepend=-1) != 0)]
 
 
-def _hold_out(corpus: Corpus, samples: np.ndarray, prompts: int, random: np.random.Generator) -> np.ndarray:
+def _affordable(corpus: Corpus, samples: np.ndarray, random: np.random.Generator) -> Iterator[int]:
     """All rows with an opening leave training together, so a common opening ("Hi") is too dear to hold out."""
     _, first, sizes = np.unique(corpus.openings[samples], return_index=True, return_counts=True)
     budget = max(int(len(samples) * MAX_HELD_OUT_SHARE), sizes.min())
-    chosen = []
     for group in random.permutation(len(first)):
         if sizes[group] <= budget:
-            chosen.append(samples[first[group]])
             budget -= sizes[group]
-        if len(chosen) == prompts or not budget:
-            break
-    return np.sort(chosen)
+            yield samples[first[group]]

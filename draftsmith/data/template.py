@@ -1,6 +1,5 @@
 """The verifier's own chat template and tokenizer, used as vLLM uses them."""
 
-import hashlib
 from functools import cached_property
 from typing import Any
 
@@ -8,18 +7,27 @@ import jinja2
 import transformers
 from transformers import AutoProcessor, AutoTokenizer, PreTrainedConfig
 
-from draftsmith.data.conversation import BadRow
+from draftsmith.data.conversation import IMAGE, Conversation, Message, text_of
+from draftsmith.data.rows import CANNOT_EXPRESS, BadRow
 from draftsmith.data.vision import Vision
 from draftsmith.errors import UserError, first_line
-from draftsmith.recipe.schema import VerifierSettings
+from draftsmith.files import digest, user_path
+from draftsmith.recipe.schema import Recipe, VerifierSettings
 
 PROBE = "Zq7probe"
+# Servers without a reasoning parser, and many data sets, leave reasoning in the content between these.
+OPEN, CLOSE = "<think>", "</think>"
+MAX_TEMPLATE_BYTES = 1 << 20
 
 
 class Template:
-    def __init__(self, verifier: VerifierSettings, config: PreTrainedConfig, arguments: dict[str, Any]) -> None:
-        self.arguments = arguments
+    def __init__(
+        self, verifier: VerifierSettings, config: PreTrainedConfig, arguments: dict[str, Any], custom: str | None = None
+    ) -> None:
+        """`custom` is a template's text, in place of the verifier's own."""
+        self.arguments, self.custom = arguments, custom
         self.max_positions: int = config.get_text_config().max_position_embeddings
+        self.vocab_size: int = config.get_text_config().vocab_size
         sees = hasattr(config, "vision_config")
         try:
             loaded = (AutoProcessor if sees else AutoTokenizer).from_pretrained(verifier.name, **verifier.hub_arguments)
@@ -33,17 +41,24 @@ class Template:
             raise UserError(f"'{verifier.name}' takes only text. Remove verifier.mm_processor_kwargs.")
         self.tokenizer = loaded.tokenizer if sees else loaded
         self.vision = Vision(loaded, verifier.mm_processor_kwargs) if sees else None
-        self.text = loaded.chat_template or self.tokenizer.chat_template
+        self.text = custom or loaded.chat_template or self.tokenizer.chat_template
         if not self.text:
-            raise UserError(f"'{verifier.name}' has no chat template. Use the instruction-tuned model that you serve.")
+            raise UserError(
+                f"'{verifier.name}' has no chat template. Use the instruction-tuned model that you serve, "
+                "or give the server's template in data.chat_template."
+            )
+        self.added_tokens = {number: token.content for number, token in self.tokenizer.added_tokens_decoder.items()}
 
-    def render(self, messages: list[dict[str, Any]], tools: list[Any] | None, *, prompt: bool) -> str:
-        """The text of `messages`; with `prompt`, followed by the opening of the next answer."""
+    def render(self, request: Conversation, answer: Message | None = None) -> str:
+        """The text of the request, followed by the answer or else by the opening of one."""
+        messages = self._without_developer([*request.messages, *([answer] if answer else [])])
         messages = [message | {"content": self._content(message)} for message in messages]
         try:
-            return self._apply(messages, tools, prompt)
-        except (jinja2.TemplateError, TypeError, ValueError) as error:
-            raise BadRow("the chat template refuses it", first_line(error)) from None
+            return self._apply(messages, request.tools, answer is None, request.template_arguments)
+        except jinja2.TemplateSyntaxError as error:
+            raise UserError(f"The chat template is not valid Jinja: line {error.lineno}: {error.message}") from None
+        except (jinja2.TemplateError, TypeError, ValueError, RecursionError) as error:
+            raise BadRow(CANNOT_EXPRESS, first_line(error)) from None
 
     def encode(self, text: str) -> list[int]:
         try:
@@ -54,51 +69,87 @@ class Template:
     @cached_property
     def ending(self) -> tuple[str, str]:
         """What the template writes after an answer that the verifier would not, and what it leaves out."""
-        turns = [("user", "Hello"), ("assistant", PROBE)]
-        messages = [{"role": role, "content": [{"type": "text", "text": text}]} for role, text in turns]
-        closing = self.render(messages, None, prompt=False).rpartition(PROBE)[2]
+        closing = self._probe({"content": [{"type": "text", "text": PROBE}]}).rpartition(PROBE)[2]
         for token_id in self.encode(closing):
-            token = self.tokenizer.added_tokens_decoder.get(token_id)
-            if token and token.content.strip():
-                return closing.partition(token.content)[2], ""
+            if (token := self.added_tokens.get(token_id, "")).strip():
+                return closing.partition(token)[2], ""
         # Templates such as LLaVA's write no end-of-turn token, though the verifier does.
         return closing, self.tokenizer.eos_token
 
-    @property
+    @cached_property
+    def thinks(self) -> bool:
+        """Whether an answer's reasoning is trained on: the template writes it, or opens it in the prompt."""
+        written = self._probe({"content": [], "reasoning": PROBE, "reasoning_content": PROBE})
+        return PROBE in written or self._probe(None).rstrip().endswith(OPEN)
+
+    @cached_property
     def fingerprint(self) -> str:
         """Changes with anything that could change a conversation's tokens."""
         backend = getattr(self.tokenizer, "backend_tokenizer", None)
         vocabulary = backend.to_str() if backend else sorted(self.tokenizer.get_vocab().items())
-        processor = self.vision and self.vision.processor.to_json_string()
-        tokenizer = (vocabulary, self.tokenizer.special_tokens_map, self.tokenizer.chat_template)
-        parts = (tokenizer, self.text, processor, self.max_positions, transformers.__version__)
-        return hashlib.sha256(repr(parts).encode()).hexdigest()
+        tokenizer = (vocabulary, repr(self.tokenizer.special_tokens_map), self.tokenizer.chat_template)
+        limits = (self.max_positions, self.vocab_size, transformers.__version__)
+        return digest(tokenizer, self.text, self.vision and self.vision.fingerprint, limits)
+
+    def _probe(self, answer: Message | None) -> str:
+        request = Conversation([{"role": "user", "content": [{"type": "text", "text": "Hello"}]}], {}, [], None, {})
+        return self.render(request, answer and {"role": "assistant"} | answer)
+
+    def _without_developer(self, messages: list[Message]) -> list[Message]:
+        """For a template that does not name that role, vLLM makes one system message of all instructions."""
+        knows_it = any(name in str(self.text) for name in ('"developer"', "'developer'"))
+        if knows_it or all(message["role"] != "developer" for message in messages):
+            return messages
+        others = [message for message in messages if message["role"] not in ("system", "developer")]
+        if others == messages[1:]:
+            return [messages[0] | {"role": "system"}, *others]
+        texts = (text_of(message) for message in messages if message["role"] in ("system", "developer"))
+        return [{"role": "system", "content": [{"type": "text", "text": "\n\n".join(filter(None, texts))}]}, *others]
 
     @cached_property
     def _takes_parts(self) -> bool:
         """Whether the template walks a list of parts, or wants each content as one string."""
         try:
-            text = self._apply([{"role": "user", "content": [{"type": "text", "text": PROBE}]}], None, True)
+            text = self._apply([{"role": "user", "content": [{"type": "text", "text": PROBE}]}], None, True, {})
         except (jinja2.TemplateError, TypeError):
             return False
         return PROBE in text and f"{PROBE}'" not in text and f'{PROBE}"' not in text
 
-    def _content(self, message: dict[str, Any]) -> Any:
+    def _content(self, message: Message) -> Any:
         parts = message["content"]
-        texts = [part["text"] for part in parts if part["type"] == "text"]
-        images = len(parts) - len(texts)
+        images = parts.count(IMAGE)
         if self._takes_parts and (images or message["role"] != "tool"):
             return parts
-        return "\n".join([self.vision.placeholder] * images + texts if self.vision else texts)
+        placeholders = [self.vision.placeholder] * images if self.vision else []
+        return "\n".join(filter(None, [*placeholders, text_of(message)]))
 
-    def _apply(self, messages: list[dict[str, Any]], tools: list[Any] | None, prompt: bool) -> str:
+    def _apply(self, messages: list[Message], tools: list[Any] | None, prompt: bool, arguments: dict[str, Any]) -> str:
         # With tools vLLM prefers the tokenizer's template to the processor's.
-        own = self.tokenizer.chat_template and (tools or self.vision is None)
+        own = self.tokenizer.chat_template and (tools or self.vision is None) and not self.custom
         return self.tokenizer.apply_chat_template(
             messages,
             tools=tools,
             chat_template=None if own else self.text,
             add_generation_prompt=prompt,
             tokenize=False,
-            **self.arguments,
+            **self.arguments | arguments,
         )
+
+
+def recipe_template(recipe: Recipe, config: PreTrainedConfig) -> Template:
+    return Template(recipe.verifier, config, recipe.data.chat_template_kwargs, read_template_file(recipe))
+
+
+def read_template_file(recipe: Recipe) -> str | None:
+    if not recipe.data.chat_template:
+        return None
+    file = user_path(recipe.data.chat_template)
+    try:
+        if file.stat().st_size > MAX_TEMPLATE_BYTES:
+            raise ValueError("it is over 1 MiB")
+        text = file.read_text(encoding="utf-8-sig")
+        if "messages" not in text or file.suffix == ".json":
+            raise ValueError("it must be a Jinja template that writes `messages`")
+    except (OSError, ValueError) as error:
+        raise UserError(f"Cannot use data.chat_template, {file}: {first_line(error)}") from None
+    return text

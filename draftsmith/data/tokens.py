@@ -1,91 +1,133 @@
 """A conversation -> samples in which the tokens before each answer are those that vLLM would build for that turn."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
-from draftsmith.data.conversation import BadRow, Conversation
+import numpy as np
+
+from draftsmith.data.answers import answer_text
+from draftsmith.data.conversation import Conversation, Message, says_something, text_of
+from draftsmith.data.rows import CANNOT_EXPRESS, EMPTY, BadRow, decoded
 from draftsmith.data.sample import Sample
 from draftsmith.data.template import Template
 from draftsmith.data.vision import Vision
 
-EMPTY = "no assistant answer"
-TOO_LONG = "no answer within data.max_length"
 # Text beyond this many characters for each token allowed is certain to be cut, so it is not tokenized.
 MAX_CHARACTERS_PER_TOKEN = 256
+COUNTED_CHARACTERS = 1 << 16  # the tokens of a longer text that is cut off anyway are extrapolated
+
+
+class Tokenized(NamedTuple):
+    samples: list[Sample]  # none if no answer starts within the length limit
+    lost: int  # answer tokens past that limit
 
 
 def tokenize(
     conversation: Conversation, image_sizes: Sequence[tuple[int, int]], template: Template, max_length: int
-) -> list[Sample]:
+) -> Tokenized:
     """One sample, or several where the template rewrites earlier turns."""
     max_length = min(max_length, template.max_positions)
+    limit, encode = max_length * MAX_CHARACTERS_PER_TOKEN, _Encoder(template)
+    waiting = {turn: answer for turn, answer in conversation.answers.items() if turn and says_something(answer)}
     samples: list[Sample] = []
-    reason = TOO_LONG if any(_is_answer(conversation, turn) for turn in range(len(conversation.messages))) else EMPTY
-    for prompt, answer, images in _turns(conversation, image_sizes, template, max_length):
+    lost = 0
+    for turn in list(waiting):
+        request = conversation.before(turn)
+        sizes, prompt_text = tuple(image_sizes[: len(request.images)]), template.render(request)
+        if len(prompt_text) > limit:
+            break
+        bare = encode(prompt_text)
         # Tokens are only ever cut from an answer, so an image is whole or absent.
+        prompt = _expand_images(bare, sizes, template.vision)
+        if len(prompt) + 2 > max_length:
+            break
+
+        text = answer_text(request, prompt_text, waiting.pop(turn), template)
+        # Alone, an answer may gain a leading space; in context, its first characters may merge into the prompt.
+        together = encode(prompt_text + text[:limit])
+        answer = together[len(bare) :] if together[: len(bare)] == bare else template.encode(text[:limit])
+        if template.vision and template.vision.placeholder_id in answer:
+            raise BadRow("a placeholder without an image", f"in the answer of message {turn + 1}")
         input_ids = (prompt + answer)[:max_length]
-        if len(input_ids) - len(prompt) < 2:
-            reason = EMPTY if len(answer) < 2 else TOO_LONG
-            continue
-        answers = [(len(prompt), len(input_ids))]
-        if samples and prompt[: len(samples[-1].input_ids)] == samples[-1].input_ids:
-            answers = samples.pop().answers + answers
-        samples.append(Sample(input_ids, answers, tuple(image_sizes[:images])))
-    if not samples:
-        raise BadRow(reason)
-    return samples
+        lost += len(prompt) + len(answer) - len(input_ids) + _count(text[limit:], template)
+        if len(answer) >= 2:
+            answers = [(len(prompt), len(input_ids))]
+            if samples and prompt[: len(samples[-1].input_ids)] == samples[-1].input_ids:
+                answers = samples.pop().answers + answers
+            samples.append(Sample(input_ids, answers, sizes))
+
+    if not (samples or waiting):
+        raise BadRow(EMPTY)
+    return Tokenized(samples, lost + len(waiting) + _count("".join(map(_own_words, waiting.values())), template))
 
 
-def prompt_sample(conversation: Conversation, image_sizes: Sequence[tuple[int, int]], template: Template) -> Sample:
-    """The tokens of a request that holds the whole conversation."""
-    text = template.render(conversation.messages, conversation.tools, prompt=True)
-    text = text[: template.max_positions * MAX_CHARACTERS_PER_TOKEN]
+def given_tokens(row: dict[str, Any], template: Template, max_length: int) -> Tokenized:
+    """A pre-tokenized row. Its mask is true at the tokens of the answers."""
+    input_ids, mask = (_vector(row[key], key) for key in ("input_ids", "loss_mask"))
+    if len(input_ids) != len(mask) or not np.isin(mask, (0, 1)).all():
+        raise BadRow("malformed `loss_mask`", f"it must have a 0 or 1 for each of the {len(input_ids):,} tokens")
+    if ((input_ids < 0) | (input_ids >= template.vocab_size) | (input_ids % 1 != 0)).any():
+        raise BadRow("tokens of another tokenizer", f"this verifier's ids run from 0 to {template.vocab_size - 1:,}")
+    if template.vision and template.vision.placeholder_id in input_ids:
+        raise BadRow("a placeholder without an image", "give rows with images as messages")
+
+    max_length = min(max_length, template.max_positions)
+    # The first token has no state before it, so it cannot be an answer's.
+    edges = np.flatnonzero(np.diff(mask[1:].astype(int), prepend=0, append=0)) + 1
+    spans = [(start, end) for start, end in edges.reshape(-1, 2).tolist() if end - start >= 2]
+    if not spans:
+        raise BadRow(EMPTY)
+    kept = [(start, min(end, max_length)) for start, end in spans if start + 2 <= max_length]
+    lost = sum(end - start for start, end in spans) - sum(end - start for start, end in kept)
+    return Tokenized([Sample(input_ids[: kept[-1][1]].astype(int).tolist(), kept)] if kept else [], lost)
+
+
+def prompt_sample(request: Conversation, image_sizes: Sequence[tuple[int, int]], template: Template) -> Sample:
+    """`image_sizes` may go on to those of later turns."""
+    image_sizes = image_sizes[: len(request.images)]
+    text = template.render(request)[: template.max_positions * MAX_CHARACTERS_PER_TOKEN]
     input_ids = _expand_images(template.encode(text), image_sizes, template.vision)
     if len(input_ids) >= template.max_positions:
         raise BadRow("too long for the verifier", f"it takes {template.max_positions:,} tokens")
     return Sample(input_ids, [], tuple(image_sizes))
 
 
-def _is_answer(conversation: Conversation, turn: int) -> bool:
-    message = conversation.messages[turn]
-    says_something = message["content"] or "tool_calls" in message or "reasoning" in message
-    return turn > 0 and message["role"] == "assistant" and bool(says_something)
+class _Encoder:
+    """Encodes a conversation's ever longer texts in linear time: nothing merges across an added token."""
+
+    def __init__(self, template: Template) -> None:
+        self.template = template
+        self.text, self.ids = "", list[int]()  # the last text that ended in an added token
+
+    def __call__(self, text: str) -> list[int]:
+        ids = []
+        if self.ids and text.startswith(self.text):
+            ids = self.template.encode(self.template.added_tokens[self.ids[-1]] + text[len(self.text) :])
+        ids = self.ids + ids[1:] if ids and ids[0] == self.ids[-1] else self.template.encode(text)
+        if ids and ids[-1] in self.template.added_tokens and text.endswith(self.template.added_tokens[ids[-1]]):
+            self.text, self.ids = text, ids
+        return ids
 
 
-def _turns(
-    conversation: Conversation, image_sizes: Sequence[tuple[int, int]], template: Template, max_length: int
-) -> Iterator[tuple[list[int], list[int], int]]:
-    """For each answer that starts within `max_length`: its prompt, its tokens, and the prompt's number of images."""
-    messages, tools = conversation.messages, conversation.tools
-    limit = max_length * MAX_CHARACTERS_PER_TOKEN
-    images = 0
-    for turn, message in enumerate(messages):
-        images += message["content"].count({"type": "image"})
-        if not _is_answer(conversation, turn):
-            continue
-        prompt_text = template.render(messages[:turn], tools, prompt=True)
-        if len(prompt_text) > limit:
-            return
-        prompt = template.encode(prompt_text)
-        expanded = _expand_images(prompt, image_sizes[:images], template.vision)
-        if len(expanded) >= max_length:
-            return
+def _own_words(answer: Message) -> str:
+    return answer.get("reasoning", "") + text_of(answer) + str(answer.get("tool_calls", ""))
 
-        text = template.render(messages[: turn + 1], tools, prompt=False)
-        if not text.startswith(prompt_text):
-            raise BadRow("the chat template cannot express it", f"message {turn + 1} does not follow its own prompt")
-        surplus, missing = template.ending
-        text = (text.removesuffix(surplus) + missing)[: len(prompt_text) + limit]
-        # Alone, an answer may gain a leading space; in context, its first characters may merge into the prompt.
-        together = template.encode(text)
-        in_context = together[: len(prompt)] == prompt
-        answer = together[len(prompt) :] if in_context else template.encode(text[len(prompt_text) :])
-        if template.vision and template.vision.placeholder_id in answer:
-            raise BadRow("a placeholder without an image", f"in the answer of message {turn + 1}")
-        if len(answer) < 2 and "tool_calls" in message:
-            raise BadRow("the chat template cannot express it", "it leaves out tool calls")
-        if conversation.cut_short and turn == len(messages) - 1:
-            answer = answer[:-1]
-        yield expanded, answer, images
+
+def _count(text: str, template: Template) -> int:
+    return (
+        round(len(template.encode(text[:COUNTED_CHARACTERS])) * max(1, len(text) / COUNTED_CHARACTERS)) if text else 0
+    )
+
+
+def _vector(value: Any, key: str) -> np.ndarray:
+    try:
+        vector = np.array(decoded(value, key))
+    except ValueError:
+        vector = np.array(None)
+    vector = vector[0] if vector.ndim == 2 and len(vector) == 1 else vector  # saved as a batch of one
+    if vector.ndim != 1 or vector.dtype.kind not in "biuf":
+        raise BadRow(f"malformed `{key}`", "it must be a list of numbers")
+    return vector
 
 
 def _expand_images(prompt: list[int], sizes: Sequence[tuple[int, int]], vision: Vision | None) -> list[int]:
@@ -97,7 +139,7 @@ def _expand_images(prompt: list[int], sizes: Sequence[tuple[int, int]], vision: 
     if placeholders > len(sizes):
         raise BadRow("a placeholder without an image", f"the text holds {vision.placeholder}")
     if placeholders < len(sizes):
-        raise BadRow("the chat template cannot express it", "it leaves out an image")
+        raise BadRow(CANNOT_EXPRESS, "it leaves out an image")
     remaining = iter(sizes)
     expanded: list[int] = []
     for token in prompt:

@@ -5,8 +5,9 @@ from typing import Any
 import torch
 from PIL import Image
 
-from draftsmith.data.conversation import BadRow
+from draftsmith.data.rows import BadRow
 from draftsmith.errors import UserError, first_line, nearest
+from draftsmith.files import digest
 
 TOKEN_INPUTS = ("input_ids", "attention_mask", "token_type_ids", "mm_token_type_ids")
 SIZE_ALIASES = {"min_pixels": "shortest_edge", "max_pixels": "longest_edge"}
@@ -37,6 +38,10 @@ class Vision:
     def pixel_inputs(self, images: list[Image.Image]) -> dict[str, torch.Tensor]:
         """What the verifier needs, beside the tokens, to see these images in one sequence."""
         return without_tokens(self._process(self.placeholder * len(images), images))
+
+    @property
+    def fingerprint(self) -> str:
+        return digest(self.processor.to_json_string(), self.arguments)
 
     def example(self) -> dict[str, torch.Tensor]:
         """All that the processor gives the verifier for a short text around one image."""

@@ -25,6 +25,8 @@ def model_card(spec: HeadSpec, base_model: str, serve_line: str, record: dict[st
     ]
     if oldest := record.get("oldest_vllm"):
         parts.append(f"It needs vLLM {markdown.text(oldest)} or newer.")
+    if record.get("custom_chat_template"):
+        parts.append("It was trained with a chat template other than that model's own, which is not published here.")
     if "validation" in record:
         parts += _validation(record)
     if evaluation:

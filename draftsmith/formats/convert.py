@@ -112,5 +112,5 @@ def export(
         staged.rename(out)
     errors = {finding.topic for finding in check_stored(stored, settings, config) if finding.level == "error"}
     mended = sorted(errors - {finding.topic for finding in findings if finding.level == "error"})
-    line = serve_command(str(out.resolve()), format, settings, stored.template_arguments, pairing.draft_tokens)
+    line = serve_command(str(out.resolve()), format, settings, record, pairing.draft_tokens)
     return Exported(out, oldest, mended, findings, line)

@@ -1,7 +1,6 @@
 """A head's files: config.json and weights for the engines, and for our heads draftsmith.json about their training."""
 
 import pickle
-import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,12 +13,13 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from draftsmith.errors import UserError, first_line
-from draftsmith.files import read_json, replacing, user_path, write_json
+from draftsmith.files import is_hub_id, read_json, replacing, user_path, write_json
 from draftsmith.formats.config import Format, Pairing
 from draftsmith.recipe.schema import VerifierSettings
 
 FORMAT_VERSION = 1
 RECORD = "draftsmith.json"
+TEMPLATE = "chat_template.jinja"
 
 
 @dataclass(frozen=True)
@@ -47,6 +47,11 @@ class Stored:
     def template_arguments(self) -> dict[str, Any]:
         return self.record.get("chat_template_kwargs", {})
 
+    @property
+    def template(self) -> str | None:
+        """The text of the chat template that it was trained with, if that was not the verifier's own."""
+        return self.record.get("chat_template")
+
     def verifier(self, name: str | None = None, *, trust_remote_code: bool = False) -> VerifierSettings:
         """The named verifier, or else the head's own, with the options that the head was trained with."""
         own = self.pairing.verifier
@@ -66,6 +71,9 @@ def write_folder(folder: Path, config: dict[str, Any], tensors: dict[str, Tensor
         save_file({name: tensor.contiguous() for name, tensor in tensors.items()}, partial, metadata={"format": "pt"})
         # safetensors makes its files private, and a server often runs as another user.
         partial.chmod(folder.stat().st_mode & 0o666)
+    if record.get("chat_template"):
+        with replacing(folder / TEMPLATE) as partial:
+            partial.write_text(record["chat_template"], encoding="utf-8")
     write_json(folder / RECORD, record | {"format_version": FORMAT_VERSION})
     write_json(folder / "config.json", config)
 
@@ -77,7 +85,7 @@ def read_folder(source: str | Path) -> Stored:
         if folder.is_dir():
             folder = folder / "head" if (folder / "head" / "config.json").exists() else folder
             location = str(folder.resolve())
-        elif re.fullmatch(r"\w[\w.-]*/[\w.-]+", str(source)):
+        elif is_hub_id(str(source)):
             folder, location = _download(str(source)), str(source)
         else:
             raise FileNotFoundError("there is no such folder")

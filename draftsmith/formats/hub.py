@@ -15,13 +15,12 @@ from huggingface_hub import HfApi
 from huggingface_hub.errors import HTTPError
 
 from draftsmith.errors import UserError, first_line
-from draftsmith.files import read_json, user_path
+from draftsmith.files import is_hub_id, read_json, user_path
 from draftsmith.formats.card import model_card
 from draftsmith.formats.convert import import_head, write_head
 from draftsmith.formats.folder import Stored, read_folder
 from draftsmith.formats.vllm import serve_command
 
-HUB_ID = r"\w[\w.-]*/[\w.-]+"
 STATUS_MENDS = {
     401: "The Hub does not accept your token. Run `hf auth login`, or set HF_TOKEN.",
     403: "Your token may not write there. Use a write token, and your own name or your organisation's.",
@@ -49,9 +48,11 @@ def push(
     options = {
         key: _without_prose(stored.record.get(key, {})) for key in ("chat_template_kwargs", "mm_processor_kwargs")
     }
-    record = stored.record | options
+    # A template file can hold a private system prompt, so the card only says that there was one.
+    custom = bool(stored.template or stored.record.get("custom_chat_template"))
+    record = stored.record | options | {"chat_template": None, "custom_chat_template": custom}
     verifier = replace(stored, record=record).verifier(pairing.verifier)
-    line = serve_command(repo_id, stored.form, verifier, record["chat_template_kwargs"], pairing.draft_tokens)
+    line = serve_command(repo_id, stored.form, verifier, record, pairing.draft_tokens)
 
     # Only what is written here goes up, whatever else lies in the head's folder.
     with TemporaryDirectory() as scratch:
@@ -67,7 +68,7 @@ def push(
 
 def open_repository(repo_id: str, *, public: bool) -> str:
     """Create the repository if need be, and see that it may be written to and is no more visible than was asked."""
-    if not re.fullmatch(HUB_ID, repo_id):
+    if not is_hub_id(repo_id):
         raise UserError(f"'{repo_id}' is not a Hub id. Write it as owner/name.")
     api = HfApi()
     with _explained(f"Cannot write to {repo_id}"):
@@ -81,7 +82,7 @@ def open_repository(repo_id: str, *, public: bool) -> str:
 
 def base_model_id(verifier: str, given: str | None, option: str) -> str:
     name = given or verifier
-    if not re.fullmatch(HUB_ID, name) or (not given and Path(name).exists()):
+    if not is_hub_id(name) or (not given and Path(name).exists()):
         raise UserError(
             f"A published head needs its verifier's Hub id, not a folder. Give it with {option}=owner/name."
         )

@@ -8,6 +8,7 @@ from typing import Any
 from transformers import PreTrainedConfig
 
 from draftsmith.formats.config import Format
+from draftsmith.formats.folder import TEMPLATE
 from draftsmith.recipe.schema import VerifierSettings
 from draftsmith.spec import HeadSpec, default_aux_layers
 
@@ -88,15 +89,18 @@ def serve_arguments(verifier: VerifierSettings, head: str | None, draft_tokens: 
 
 
 def serve_command(
-    head: str, form: Format, verifier: VerifierSettings, template_arguments: dict[str, Any], draft_tokens: int
+    head: str, form: Format, verifier: VerifierSettings, record: dict[str, Any], draft_tokens: int
 ) -> str:
+    """`record` is the head's draftsmith.json."""
     # `vllm serve HEAD` finds the verifier by itself, but only a Hub id, and only at its main revision.
     if form == "speculators" and not (verifier.is_local or verifier.revision):
         words = [head, *_verifier_options(verifier)]
     else:
         words = serve_arguments(verifier, head, draft_tokens)
-    if template_arguments:
-        words += ["--default-chat-template-kwargs", json.dumps(template_arguments)]
+    if record.get("chat_template"):
+        words += ["--chat-template", f"{head}/{TEMPLATE}"]
+    if record.get("chat_template_kwargs"):
+        words += ["--default-chat-template-kwargs", json.dumps(record["chat_template_kwargs"])]
     return shlex.join(["vllm", "serve", *words])
 
 

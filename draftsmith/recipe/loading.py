@@ -19,7 +19,7 @@ from draftsmith.recipe.schema import Recipe, Section, SourceSettings
 MAX_RECIPE_BYTES = 1 << 20
 # YAML would read the folder 007 as 7, and the revision 12e45 as a float.
 TEXT_KEYS = {"output_dir", "verifier.name", "verifier.revision", "data.train", "data.validation", "data.image_root"}
-TEXT_KEYS |= {"head.init_from", "push.repo_id", "push.base_model"}
+TEXT_KEYS |= {"data.chat_template", "train.states_dir", "head.init_from", "push.repo_id", "push.base_model"}
 
 
 def load_recipe(recipe: str | Path, overrides: Sequence[str] = ()) -> Recipe:
@@ -100,6 +100,9 @@ def _explain(problem: ErrorDetails) -> str:
         return _explain_unknown(key, problem)
     if problem["type"] == "value_error":
         return f"{key or 'recipe'}: {problem['ctx']['error']}."
+    if key.endswith(".[key]"):
+        mend = "Write {ours: yours}, such as {prompt: query}"
+        return f"{key.removesuffix('.[key]')}: {mend}. Ours are {problem.get('ctx', {}).get('expected', 'text')}."
     if problem["type"] == "model_type":
         return f"{key} holds several settings, such as {nearest(key, setting_names())}, but got {problem['input']!r}."
     return f"{key}: {problem['msg']}, but got {problem['input']!r}."

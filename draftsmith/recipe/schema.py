@@ -21,6 +21,7 @@ from draftsmith.files import user_path
 
 Text = Annotated[str, Field(min_length=1)]
 Share = Annotated[float, Field(ge=0, le=1)]
+Seed = Annotated[int, Field(ge=0, lt=2**32)]
 MAX_DRAFT_TOKENS = 16
 
 
@@ -52,12 +53,20 @@ class VerifierSettings(Section):
         return {"revision": self.revision, "trust_remote_code": self.trust_remote_code}
 
 
+Column = Literal[
+    "messages", "conversations", "instruction", "input", "output", "history", "prompt", "completion", "question",
+    "answer", "turns", "request", "response", "input_ids", "loss_mask", "system", "reasoning", "tools", "image",
+    "images", "finish_reason", "chat_template_kwargs",
+]  # fmt: skip
+
+
 class SourceSettings(Section):
     path: Text
     config: Text | None = None
     split: Text = "train"
     rows: PositiveInt | None = None
     weight: Annotated[float, Field(gt=0, le=100)] = 1.0
+    columns: dict[Column, Text] = {}
 
 
 def _as_sources(value: Any) -> Any:
@@ -72,10 +81,12 @@ class DataSettings(Section):
     train: Sources
     validation: Sources | None = None
     max_length: Annotated[int, Field(ge=4)] = 4096
+    chat_template: Text | None = None
     chat_template_kwargs: dict[str, JsonValue] = {}
     image_root: Text | None = None
     max_bad_share: Share = 0.05
     workers: NonNegativeInt | None = None
+    seed: Seed | None = None
 
 
 class HeadSettings(Section):
@@ -110,6 +121,7 @@ class TrainSettings(Section):
     warmup_share: Share = 0.05
     max_grad_norm: PositiveFloat = 1.0
     state_budget_gb: NonNegativeFloat = 20.0
+    states_dir: Text | None = None
 
 
 class ValidationSettings(Section):
@@ -132,7 +144,7 @@ class ExportSettings(Section):
 
 class Recipe(Section):
     output_dir: Text
-    seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
+    seed: Seed = 0
     verifier: VerifierSettings
     data: DataSettings
     head: HeadSettings = HeadSettings()
@@ -146,6 +158,10 @@ class Recipe(Section):
         if self.pack_tokens < self.data.max_length:
             raise ValueError(f"train.pack_tokens must be at least data.max_length ({self.data.max_length})")
         return self
+
+    @property
+    def data_seed(self) -> int:
+        return self.seed if self.data.seed is None else self.data.seed
 
     @property
     def pack_tokens(self) -> int:

@@ -7,9 +7,9 @@ from pathlib import Path
 
 import torch
 
-from draftsmith.data.conversation import BadRow
 from draftsmith.data.images import load_image
 from draftsmith.data.prompts import Script, read_scripts
+from draftsmith.data.rows import BadRow
 from draftsmith.data.template import Template
 from draftsmith.data.tokens import prompt_sample
 from draftsmith.errors import UserError
@@ -63,7 +63,7 @@ def check(
 
     # Whatever its trainer meant by the flag, this is what vLLM will do.
     spec, tensors = import_head(stored, config, norm_output=bool(stored.config.get("norm_output")))
-    template = Template(settings, config, stored.template_arguments)
+    template = Template(settings, config, stored.template_arguments, stored.template)
     device = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
     frozen = Verifier(load_model(settings, config, device), spec.aux_layers)
     if template.vision and any(script.conversation.images for script in scripts):
@@ -85,8 +85,7 @@ def _predict(
         prompts = {}
         for number, request in asked.items():
             try:
-                sizes = [load_image(ref, scripts[number].image_root).size for ref in request.images]
-                prompts[number] = prompt_sample(request, sizes, template)
+                prompts[number] = prompt_sample(request, scripts[number].image_sizes, template)
             except BadRow as problem:
                 raise UserError(f"{scripts[number].place}: {problem}") from None
 

@@ -10,7 +10,7 @@ from draftsmith.data.prompts import read_scripts
 from draftsmith.errors import UserError
 from draftsmith.files import user_path
 from draftsmith.formats.check import check_stored
-from draftsmith.formats.folder import Stored, read_folder
+from draftsmith.formats.folder import TEMPLATE, Stored, read_folder
 from draftsmith.formats.hub import head_digest
 from draftsmith.formats.vllm import serve_arguments
 from draftsmith.serving import summary
@@ -64,6 +64,9 @@ def evaluate(
         log = out / f"vllm-{drafts}-drafts.log"
         say(f"Starting vLLM with {f'draft length {drafts}' if drafts else 'the verifier alone'}; its log is {log}")
         arguments = serve_arguments(stored.verifier(verifier), stored.location if drafts else None, drafts)
+        if stored.template:
+            (out / TEMPLATE).write_text(stored.template, encoding="utf-8")
+            arguments += ["--chat-template", str(out / TEMPLATE)]
         return started(vllm, [*arguments, *vllm_args], log)
 
     with serve(0) as server:

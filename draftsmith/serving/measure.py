@@ -10,7 +10,8 @@ from typing import Any
 from draftsmith.data.prompts import Script
 from draftsmith.errors import UserError
 from draftsmith.scoring.counters import Counters
-from draftsmith.serving.client import Client, Reply, request_body
+from draftsmith.serving.client import Client, Reply
+from draftsmith.serving.messages import request_body
 
 LENGTH_BOUNDS = (128, 512, 2048, 8192, 32768)
 

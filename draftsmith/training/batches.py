@@ -40,7 +40,7 @@ class Timetable:
 
     def __init__(self, split: Split, recipe: Recipe) -> None:
         corpus = split.corpus
-        planned = plan_packs(corpus.lengths[split.train], recipe.pack_tokens, recipe.seed)
+        planned = plan_packs(corpus.lengths[split.train], recipe.pack_tokens, recipe.data_seed)
         self.packs = [split.train[members] for members in planned]  # sample numbers
         self.tokens = np.array([corpus.lengths[samples].sum() for samples in self.packs])
         self.chains = np.array([corpus.chains[samples].sum() for samples in self.packs])

@@ -10,7 +10,6 @@ import torch
 from accelerate import Accelerator
 
 from draftsmith.data.split import Split
-from draftsmith.data.vocabulary import coverage
 from draftsmith.errors import UserError
 from draftsmith.formats.tensors import from_tensors, to_tensors
 from draftsmith.head.loss import Objective
@@ -68,10 +67,8 @@ class Job:
     def _objective(self, start: Start) -> Objective:
         settings, device = self.recipe.train, self.accelerator.device
         torch.manual_seed(self.recipe.seed)
-        head = start.build(self.split, self.verifier)
-        counts = self.split.corpus.answer_token_counts(self.split.held_out, head.spec.vocab_size)
-        covered = f"{coverage(counts, head.draft_ids):.1%} of held-out answer tokens"
-        self.display.say(f"The draft vocabulary of {len(head.draft_ids):,} covers {covered}")
+        head = start.build(self.split, self.verifier.output_head)
+        self.display.say("\n".join(self.split.coverage_lines(head.draft_ids)))
         head.lm_head.requires_grad_(not settings.freeze_output_head)
         return Objective(head.to(device), self.verifier.output_head, settings, compute_dtype(device))
 

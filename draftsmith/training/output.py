@@ -10,7 +10,7 @@ from transformers import PreTrainedConfig
 
 from draftsmith.data.corpus import Corpus
 from draftsmith.errors import UserError
-from draftsmith.files import read_json, user_path, write_json
+from draftsmith.files import digest, read_json, user_path, write_json
 from draftsmith.formats.config import Pairing
 from draftsmith.formats.convert import write_head
 from draftsmith.formats.folder import RECORD
@@ -31,7 +31,7 @@ class RunFolder:
         self.export_dtype = checkpoint_dtype(config) if recipe.export.dtype == "auto" else torch.float32
         self.identity: dict[str, Any] = {
             "settings": recipe.model_dump(mode="json", exclude={"output_dir", "push"}),
-            "data": list(corpus.keys),
+            "data": digest(corpus.contents.tolist()),
             "verifier weights": fingerprint(recipe.verifier, config),
         }
         self.best: dict[str, Any] | None = None  # the record of the head on disk
@@ -81,14 +81,14 @@ class RunFolder:
         """It is published with the head, so it holds no path."""
         recipe = self.recipe
         data = [
-            {"hub_id": None if source.file else source.name, "rows": report.kept, "tokens": report.tokens}
-            | {"weight": settings.weight}
+            {"hub_id": source.hub_id, "rows": report.kept, "tokens": report.tokens} | {"weight": settings.weight}
             for settings, source, report in zip(
                 recipe.data.train, self.corpus.sources, self.corpus.reports, strict=False
             )
         ]
         settings = {
-            f"train.{key}": value for key, value in recipe.train.model_dump(exclude={"state_budget_gb"}).items()
+            f"train.{key}": value
+            for key, value in recipe.train.model_dump(exclude={"state_budget_gb", "states_dir"}).items()
         }
         settings |= {"data.max_length": recipe.data.max_length, "seed": recipe.seed}
         return {
@@ -96,6 +96,7 @@ class RunFolder:
             "verifier_revision": recipe.verifier.revision,
             "verifier_fingerprint": self.identity["verifier weights"],
             "mm_processor_kwargs": recipe.verifier.mm_processor_kwargs,
+            "chat_template": self.corpus.template.custom,
             "chat_template_kwargs": recipe.data.chat_template_kwargs,
             "training": {"data": data, "settings": settings | {"warm start": recipe.head.init_from is not None}},
         }

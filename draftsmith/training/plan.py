@@ -6,7 +6,7 @@ import torch
 from transformers import PreTrainedConfig
 
 from draftsmith.data.cache import last_tokenized
-from draftsmith.data.sources import open_source
+from draftsmith.data.sources import Source
 from draftsmith.formats.vllm import serving_warning
 from draftsmith.head.model import meta_head
 from draftsmith.recipe.schema import Recipe
@@ -36,7 +36,7 @@ def describe_plan(recipe: Recipe) -> Iterator[str]:
     parts = ", ".join(f"{name} {size / 1e9:.1f}" for name, size in memory.items())
     yield f"Memory       an estimated {sum(memory.values()) / 1e9:.1f} GB on each GPU: {parts}"
     for settings in recipe.data.train:
-        table = last_tokenized(open_source(settings), recipe)
+        table = last_tokenized(Source(settings, recipe.data.image_root), recipe)
         tokens = None if table is None else table.data["length"].to_numpy().sum()
         size = "not prepared; `draftsmith prepare` counts its tokens" if tokens is None else f"{tokens:,} tokens"
         yield f"Data         {settings.path}: {size}"

@@ -10,7 +10,7 @@ from pathlib import Path
 from accelerate import Accelerator
 
 from draftsmith.data.split import prepare
-from draftsmith.data.template import Template
+from draftsmith.data.template import recipe_template
 from draftsmith.errors import UserError
 from draftsmith.formats import hub
 from draftsmith.formats.vllm import serve_command, serving_warning, verifier_reference
@@ -53,7 +53,7 @@ def train(recipe: Recipe) -> Result:
         on_main(accelerator, partial(hub.open_repository, repo_id, public=recipe.push.public))
 
     display.say("Preparing the data")
-    template = Template(recipe.verifier, config, recipe.data.chat_template_kwargs)
+    template = recipe_template(recipe, config)
     split = prepare(recipe, template)
     for report in split.corpus.reports:
         display.say("\n".join(report.lines()))
@@ -109,7 +109,7 @@ def _conclude(recipe: Recipe, folder: RunFolder, prompts: int, display: Display)
         str(folder.head.resolve()),
         "speculators",
         recipe.verifier,
-        recipe.data.chat_template_kwargs,
+        folder.best,
         recipe.validation.draft_tokens,
     )
     display.say(f"The head is in {folder.head}. Serve it with vLLM {folder.best['oldest_vllm']} or newer:\n\n{line}")

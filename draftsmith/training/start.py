@@ -17,7 +17,7 @@ from draftsmith.formats.tensors import from_tensors
 from draftsmith.head.model import Head, new_head
 from draftsmith.recipe.schema import Recipe
 from draftsmith.spec import HeadSpec, derive_spec
-from draftsmith.verifier.capture import Verifier
+from draftsmith.verifier.teacher import OutputHead
 
 
 @dataclass(frozen=True)
@@ -26,13 +26,17 @@ class Start:
     tensors: dict[str, torch.Tensor] | None = None  # a warm start's
     findings: tuple[Finding, ...] = ()  # what `check` says of its source
 
-    def build(self, split: Split, verifier: Verifier) -> Head:
+    def draft_ids(self, split: Split) -> torch.Tensor:
         if self.tensors:
             # Its vocabulary map stays: with another, the rows of its output head would mean other tokens.
+            return from_tensors(self.spec, self.tensors).draft_ids
+        return most_frequent(split.corpus.answer_token_counts(split.train), self.spec.draft_vocab_size)
+
+    def build(self, split: Split, output_head: OutputHead) -> Head:
+        if self.tensors:
             return from_tensors(self.spec, self.tensors)
-        counts = split.corpus.answer_token_counts(split.train, self.spec.vocab_size)
-        draft_ids = most_frequent(counts, self.spec.draft_vocab_size)
-        return new_head(self.spec, draft_ids, verifier.output_head.weight[draft_ids])
+        draft_ids = self.draft_ids(split)
+        return new_head(self.spec, draft_ids, output_head.weight[draft_ids])
 
 
 def plan_start(recipe: Recipe, config: PreTrainedConfig) -> Start:

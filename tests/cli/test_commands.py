@@ -47,7 +47,12 @@ def test_prepare_reports_as_json(words, capsys):
     main(["prepare", *words[:2], "--json", *words[2:]])
     dropped = {"no answer within data.max_length": 1}
     totals = {"rows": 3, "kept": 2, "tokens": 53, "supervised_tokens": 13, "dropped": dropped}
-    assert json.loads(capsys.readouterr().out) == totals
+    totals["truncated_tokens"] = 6
+    printed = json.loads(capsys.readouterr().out)
+    (source,) = printed.pop("sources")
+    assert 0 < printed.pop("coverage") <= source["coverage"] <= 1
+    assert printed == totals == {key: source[key] for key in totals}
+    assert source["length_percentiles"] == {"50": 29, "90": 29, "99": 29, "100": 29}
 
 
 def test_prepare_shows_the_supervised_tokens(words, capsys):

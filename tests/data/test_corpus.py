@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 from draftsmith import UserError
-from draftsmith.data import cache, sources
+from draftsmith.data import cache, readers
+from draftsmith.data.vocabulary import most_frequent
 from tests.support.rows import chat, random_rows, write_rows
 from tests.support.verifiers import ID, TEMPLATES
 
@@ -63,14 +64,14 @@ def test_a_missing_file_is_named(split_of, tmp_path):
 
 
 def test_a_few_bad_rows_are_skipped_and_counted(split_of, tmp_path, monkeypatch):
-    monkeypatch.setattr(sources, "MAX_ROW_BYTES", 1000)
+    monkeypatch.setattr(readers, "MAX_ROW_BYTES", 1000)
     path = write_rows(
         tmp_path / "rows.jsonl", [chat("a", "b" * 5000), chat("a"), *random_rows(40), chat("a" * 300, "b")]
     )
     (report,) = split_of(path).corpus.reports
     assert (report.rows, report.kept) == (43, 40)
     assert report.dropped == {"row too large": 1, "no assistant answer": 1, "no answer within data.max_length": 1}
-    assert report.examples["no assistant answer"] == f"{path} line 2: no assistant answer"
+    assert report.examples["no assistant answer"] == [f"{path} line 2: no assistant answer"]
     with pytest.raises(UserError, match=r"2 of its 43 rows cannot be used.*data\.max_bad_share"):
         split_of(path, "data.max_bad_share=0.01")
 
@@ -113,6 +114,41 @@ def test_a_validation_file_gives_the_prompts_and_is_never_trained_on(split_of, t
 
 def test_only_the_tokens_that_are_drafted_count_towards_the_vocabulary(split_of, tmp_path):
     corpus = split_of(write_rows(tmp_path / "rows.jsonl", [chat("qqq", "xyyz"), chat("r", "xy")])).corpus
-    counts = corpus.answer_token_counts(corpus.usable, 320)
+    counts = corpus.answer_token_counts(corpus.usable)
     (y, z), end = corpus.template.encode("yz"), ID["<|im_end|>"]
     assert {token: counts[token] for token in np.flatnonzero(counts)} == {y: 3, z: 1, end: 2}
+    repeated = corpus.answer_token_counts(np.array([1, 1, 1]))
+    assert {token: repeated[token] for token in np.flatnonzero(repeated)} == {y: 3, end: 3}
+
+
+def test_a_template_file_replaces_the_verifiers_and_is_part_of_the_cache_key(samples_of, tmp_path):
+    path, file = write_rows(tmp_path / "rows.jsonl", ROWS), tmp_path / "mine.jinja"
+    for name in ("thinking", "plain"):
+        file.write_bytes(b"\xef\xbb\xbf" + TEMPLATES[name].replace("\n", "\r\n").encode())
+        assert samples_of(path, f"data.chat_template={file}") == samples_of(path, template=TEMPLATES[name])
+    for text, problem in (("{% for m in messages %}", "not valid Jinja: line 1"), ("chatml", "must be a Jinja")):
+        file.write_text(text)
+        with pytest.raises(UserError, match=problem):
+            samples_of(path, f"data.chat_template={file}")
+
+
+def test_the_report_gives_lengths_losses_and_warnings(split_of, tmp_path):
+    rows = [chat(f"{n:03}", "b" * (n + 1)) for n in range(100)]  # a prompt has 22 tokens
+    rows[0]["messages"][1]["reasoning"] = "hm"
+    path = write_rows(tmp_path / "rows.jsonl", rows)
+    assert list(split_of(path, "data.max_length=120").corpus.reports[0].lines()) == [
+        f"{path}: kept 100 of 100 rows, 7,344 tokens, 5,144 (70%) of them in answers",
+        "  tokens in a sample: median 74, 90% within 114, 99% within 120, longest 120",
+        "  data.max_length cut off 6 answer tokens (0.1%)",
+        f"  Warning: 1 rows, such as {path} line 1, have reasoning, which this chat template does not write. "
+        "Only their answers are trained on.",
+    ]
+
+
+def test_a_small_source_in_another_language_shows_in_coverage_and_is_validated(split_of, tmp_path):
+    english = write_rows(tmp_path / "en.jsonl", random_rows(200))
+    chinese = write_rows(tmp_path / "zh.jsonl", [chat(f"问{n}", "北京很大") for n in range(4)])
+    split = split_of(english, f"data.train=[{english},{chinese}]")
+    _, (of_english, of_chinese) = split.coverage(most_frequent(split.corpus.answer_token_counts(split.train), 22))
+    assert of_english > 0.98 > 0.2 > of_chinese
+    assert split.corpus.source_of[split.held_out].tolist() == [0, 0, 1]

@@ -14,8 +14,8 @@ import torch
 from PIL import Image, ImageFile
 
 from draftsmith import UserError
-from draftsmith.data.conversation import BadRow
 from draftsmith.data.images import load_image
+from draftsmith.data.rows import BadRow
 from tests.support.rows import chat, picture, write_rows
 from tests.support.verifiers import ID
 
@@ -128,7 +128,6 @@ def test_a_wrong_processor_option_is_refused(kwargs, message, seen, tmp_path):
         (chat("<image><image>", "a", images=["good.png"]), "a placeholder without an image"),
         (around({"type": "image"}), "a placeholder without an image"),
         (chat("<|image_pad|>", "a"), "a placeholder without an image"),
-        (chat("<image>", "a", images=[]), "a placeholder without an image"),
         (chat("Look", "a", images=["good.png"]), "an image without a placeholder"),
         (chat("<image>", "a", images=["https://example.invalid/a.png"]), "remote image URLs are not supported"),
         (chat("<video>", "a", videos=["a.mp4"]), "video content is not supported"),
@@ -144,8 +143,9 @@ def test_a_bad_image_row_names_the_row_and_the_file(row, message, seen, tmp_path
         seen(write_rows(tmp_path / "rows.jsonl", [OTHER, row]))
 
 
-def test_a_marker_in_a_row_without_images_stays_text_and_is_reported(split_of, tmp_path):
-    path = write_rows(tmp_path / "rows.jsonl", [OTHER, chat("<image>What?", "a", image_path="a.png")])
+@pytest.mark.parametrize("columns", [{"image_path": "a.png"}, {"images": []}, {"images": None}])
+def test_a_marker_in_a_row_without_images_stays_text_and_is_reported(columns, split_of, tmp_path):
+    path = write_rows(tmp_path / "rows.jsonl", [OTHER, chat("<image>What?", "a", **columns)])
     (report,) = split_of(path, family="qwen3_vl").corpus.reports
     assert report.kept == 2
     assert f"1 rows, such as {path} line 2, have an <image> placeholder without an image" in "".join(report.lines())
@@ -178,8 +178,18 @@ def test_the_cache_notices_an_image_that_was_mended_or_changed_and_holds_no_pixe
     assert seen(path)[0].image_sizes == ((96, 64), (400, 400))
     assert sum(file.stat().st_size for file in (tmp_path / "cache").rglob("*") if file.is_file()) < 20_000
     picture(64, 64).save(tmp_path / "late.png")
-    with pytest.raises(UserError, match=r"line 1: resized image: .*late\.png"):
-        seen(path)
+    assert seen(path)[0].image_sizes == ((64, 64), (400, 400))
+
+
+def test_an_image_that_changes_during_a_run_is_named_and_afterwards_is_other_content(split_of, tmp_path):
+    path = write_rows(tmp_path / "rows.jsonl", [chat("<image>", "a", images=["a.png"]), OTHER])
+    picture().save(tmp_path / "a.png")
+    before = split_of(path, family="qwen3_vl").corpus
+    picture(seed=1).save(tmp_path / "a.png")
+    assert (split_of(path, family="qwen3_vl").corpus.contents == before.contents).tolist() == [False, True]
+    picture(64, 64).save(tmp_path / "a.png")
+    with pytest.raises(UserError, match=r"line 1: resized image: .*a\.png"):
+        before.pixel_inputs([0], [before[0]])
 
 
 @pytest.mark.parametrize("side", [13_400, 60_000])

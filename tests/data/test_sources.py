@@ -1,11 +1,25 @@
+import gzip
+import json
 from collections import Counter
 
 import datasets
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 from draftsmith import UserError, load_recipe
+from draftsmith.data import readers
 from tests.support.rows import chat, picture, random_rows, small_recipe, split_of, write_rows
 from tests.support.verifiers import ID
+
+
+def calling(name, **arguments):
+    call = {"role": "assistant", "content": None, "tool_calls": [{"function": {"name": name, "arguments": arguments}}]}
+    return {"messages": [{"role": "user", "content": name}, call]}
+
+
+CALLS = [calling("weather", city="Oslo"), calling("add", a=1, b=[2, 3])]
+UNLIKE = [chat("a", "42"), chat([{"type": "text", "text": "b"}], "null"), *CALLS, calling("add", a="one")]
 
 
 def llava_mix_row(number):
@@ -34,13 +48,15 @@ def publish(folder, splits):
 
 @pytest.fixture
 def hub(tmp_path, monkeypatch):
-    """The real `load_dataset`, with a Hub id looked up in a folder."""
+    """The real `datasets`, with a Hub id looked up in a folder."""
     publish(tmp_path / "HuggingFaceH4/llava-instruct-mix-vsft", {"train": [llava_mix_row(n) for n in range(6)]})
+    (tmp_path / "someone/chats").mkdir(parents=True)
+    write_rows(tmp_path / "someone/chats/train.jsonl", UNLIKE)
     chats = {"train_sft": [ultrachat_row(n) for n in range(8)], "test_sft": [ultrachat_row(9)]}
     publish(tmp_path / "HuggingFaceH4/ultrachat_200k", chats)
-    load = datasets.load_dataset
+    load = datasets.load_dataset_builder
     monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "arrow")
-    monkeypatch.setattr(datasets, "load_dataset", lambda name, *a, **k: load(str(tmp_path / name), *a, **k))
+    monkeypatch.setattr(datasets, "load_dataset_builder", lambda name, *a, **k: load(str(tmp_path / name), *a, **k))
 
 
 def test_the_recipes_own_sources_in_their_published_shapes(hub, verifier_folder):
@@ -78,7 +94,7 @@ def test_a_table_whose_messages_differ_in_shape(samples_of, tmp_path):
     rows = [chat("a", "line\nlíne"), chat([{"type": "text", "text": "b"}], "42"), chat("c", "null")]
     rows[2]["messages"][1]["reasoning_content"] = "hm"
     for feature in (datasets.Json(), {"role": datasets.Value("string"), "content": datasets.Json()}):
-        chosen = rows if feature == datasets.Json() else [rows[0], chat([{"type": "text", "text": "b"}], "two")]
+        chosen = rows if feature == datasets.Json() else [*rows[:2], chat("c", "null"), chat("d", "1.50")]
         features = datasets.Features(messages=datasets.List(feature))
         datasets.Dataset.from_list(chosen, features=features).to_parquet(tmp_path / "rows.parquet")
         assert samples_of(tmp_path / "rows.parquet") == samples_of(write_rows(tmp_path / "rows.jsonl", chosen))
@@ -88,3 +104,59 @@ def test_a_broken_parquet_file_is_named(split_of, tmp_path):
     (tmp_path / "rows.parquet").write_text("not parquet")
     with pytest.raises(UserError, match=r"Cannot read '.*rows\.parquet' as a parquet file"):
         split_of(tmp_path / "rows.parquet")
+
+
+def test_every_kind_of_source_gives_the_same_samples(hub, samples_of, tmp_path):
+    clean = write_rows(tmp_path / "clean.jsonl", UNLIKE)
+    (tmp_path / "rows.jsonl.gz").write_bytes(gzip.compress(clean.read_bytes()))
+    (tmp_path / "rows.json.gz").write_bytes(gzip.compress(json.dumps(UNLIKE).encode()))
+    (tmp_path / "indented.json").write_text("\r\n".join(json.dumps(row, indent=2) for row in UNLIKE))
+    folder = tmp_path / "logs [old]"
+    (folder / "b").mkdir(parents=True)
+    write_rows(folder / "a.jsonl", UNLIKE[:2])
+    write_rows(folder / "a2.jsonl", [])
+    (folder / "b" / "c.JSON").write_text(json.dumps(UNLIKE[2:]))
+    for junk in ("notes.txt", ".hidden.jsonl", "a.failed.jsonl"):
+        (folder / junk).write_text("junk")
+    for number, row in enumerate(UNLIKE):
+        (tmp_path / f"part-{number}.log").write_text(json.dumps(row))
+    table = datasets.Dataset.from_list([{"messages": json.dumps(row["messages"])} for row in UNLIKE])
+    table.save_to_disk(tmp_path / "saved")
+    datasets.DatasetDict(train=table, test=table.select([0])).save_to_disk(tmp_path / "splits")
+    publish(tmp_path / "clone", {"train": table.to_list(), "test": table.to_list()[:1]})
+
+    wanted = samples_of(clean)
+    assert len(wanted) == len(UNLIKE)
+    for name in ("rows.jsonl.gz", "rows.json.gz", "indented.json", folder.name, "part-*.log", "saved", "splits"):
+        assert samples_of(tmp_path / name, "data.max_bad_share=0") == wanted, name
+    assert samples_of(tmp_path / "clone") == samples_of(clean, "data.train=someone/chats") == wanted
+
+
+def test_a_table_does_not_give_one_tool_the_arguments_of_another(samples_of, tmp_path):
+    pq.write_table(pa.Table.from_pylist(CALLS), tmp_path / "rows.parquet")
+    assert "'city': None" in str(pq.read_table(tmp_path / "rows.parquet").to_pylist())
+    assert samples_of(tmp_path / "rows.parquet") == samples_of(write_rows(tmp_path / "rows.jsonl", CALLS))
+
+
+def test_a_row_of_a_folder_is_named_by_its_own_file_and_finds_its_own_images(split_of, tmp_path):
+    for number, name in enumerate("ab"):
+        (tmp_path / "data" / name).mkdir(parents=True)
+        picture(64, 64 + 32 * number).save(tmp_path / "data" / name / "x.png")
+        write_rows(tmp_path / "data" / name / "rows.jsonl", [chat(f"<image>{name}", "one", image="x.png"), "bad"])
+    corpus = split_of(tmp_path / "data", "data.max_bad_share=1", family="qwen3_vl").corpus
+    assert [corpus[index].image_sizes for index in corpus.usable] == [((64, 64),), ((64, 96),)]
+    named = [f"{tmp_path}/data/{name}/rows.jsonl line 2: not a JSON object" for name in "ab"]
+    assert corpus.reports[0].examples == {"not a JSON object": named}
+
+
+def test_a_source_that_cannot_be_read_says_why(split_of, tmp_path, monkeypatch):
+    (tmp_path / "empty").mkdir()
+    (tmp_path / "half.jsonl.gz").write_bytes(gzip.compress(b"{}" * 99)[:-9])
+    (tmp_path / "large.json").write_text(json.dumps(UNLIKE))
+    monkeypatch.setattr(readers, "MAX_DOCUMENT_BYTES", 99)
+    problems = {"empty": "holds no JSONL", "*.ndjson": "no data file", "half.jsonl.gz": "Cannot unpack .*half"}
+    for name, problem in (problems | {"large.json": "Save it as JSONL"}).items():
+        with pytest.raises(UserError, match=problem):
+            split_of(tmp_path / name)
+    with pytest.raises(UserError, match="has no splits"):
+        split_of(tmp_path / "unused", f"data.train={{path: {tmp_path}/large.json, split: test}}")

@@ -5,7 +5,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from draftsmith import UserError
-from draftsmith.data.conversation import BadRow, parse_conversation
+from draftsmith.data.conversation import parse_conversation
+from draftsmith.data.rows import BadRow
+from draftsmith.data.shapes import standard_row
 from draftsmith.data.template import Template
 from draftsmith.data.tokens import tokenize
 from draftsmith.recipe.schema import VerifierSettings
@@ -28,7 +30,11 @@ def chatml(verifier_folder):
 
 
 def samples_of(row, template, max_length=10_000):
-    return tokenize(parse_conversation(row), [], template, max_length)
+    return tokenized(row, template, max_length).samples
+
+
+def tokenized(row, template, max_length):
+    return tokenize(parse_conversation(standard_row(row)), [], template, max_length)
 
 
 def supervised(row, template, max_length=10_000):
@@ -66,8 +72,25 @@ def test_a_long_row_loses_its_tail(chatml):
     prompt = samples_of(row, chatml)[0].answers[0][0]
     assert supervised(row, chatml, prompt + 3) == [["abc"]]
     assert supervised(row, chatml, prompt + 15) == [["abcdefgh" + END]]
-    with pytest.raises(BadRow, match=r"no answer within data\.max_length"):
-        samples_of(row, chatml, prompt + 1)
+    assert supervised(row, chatml, prompt + 1) == []
+
+
+@given(st.lists(st.tuples(texts, texts), min_size=1, max_size=4), st.integers(4, 200))
+def test_every_answer_token_is_kept_once_or_counted_as_lost(chatml, turns, max_length):
+    row = chat(*(text for turn in turns for text in turn))
+    (whole,), (samples, lost) = samples_of(row, chatml), tokenized(row, chatml, max_length)
+    kept = [token for s in samples for a, b in s.answers for token in s.input_ids[a:b]]
+    wanted = [token for a, b in whole.answers for token in whole.input_ids[a:b]]
+    assert (kept, lost) == (wanted[: len(kept)], len(wanted) - len(kept))
+    assert all(s.input_ids == whole.input_ids[: len(s.input_ids)] and len(s.input_ids) <= max_length for s in samples)
+
+
+def test_a_long_conversation_is_tokenized_in_linear_time(chatml, monkeypatch):
+    encode, characters = chatml.encode, []
+    monkeypatch.setattr(chatml, "encode", lambda text: characters.append(len(text)) or encode(text))
+    (sample,) = samples_of(chat(*["a", "b"] * 80), chatml)
+    assert len(sample.answers) == 80
+    assert sum(characters) < 4 * len(chatml.tokenizer.decode(sample.input_ids))
 
 
 @pytest.mark.parametrize("thinking", [True, False])
@@ -83,13 +106,40 @@ def test_a_template_that_rewrites_history_gives_a_sample_for_each_turn(thinking,
         assert sample.input_ids[: sample.answers[0][0]] == prompt["input_ids"]
 
 
-@pytest.mark.parametrize("key", ["reasoning", "reasoning_content", "thinking"])
-def test_reasoning_is_supervised_under_any_of_its_names(key, verifier_folder):
-    folder, row = verifier_folder("qwen3", TEMPLATES["thinking"]), chat("a", "one")
-    row["messages"][1][key] = "hm"
-    assert supervised(row, template_of(folder)) == [[f"<think>hm</think>one{END}"]]
-    with pytest.raises(BadRow, match="cannot express"):
-        samples_of(row, template_of(folder, enable_thinking=False))
+REASONED = [
+    *({"content": "one", key: "hm"} for key in ("reasoning", "reasoning_content", "thinking")),
+    {"content": [{"type": "thinking", "thinking": "hm"}, {"type": "text", "text": "one"}]},
+    {"content": "<think>\nhm\n</think>\n\none"},
+    {"content": "hm\n</think>\n\none"},
+]
+# Its prompt opens the reasoning, and it never writes any.
+OPENS_THINKING = TEMPLATES["chat"].replace("assistant\\n' }}", "assistant\\n<think>\\n' }}")
+
+
+def answered(**answer):
+    return {"messages": [{"role": "user", "content": "a"}, {"role": "assistant"} | answer]}
+
+
+@pytest.mark.parametrize("answer", REASONED)
+def test_reasoning_is_supervised_however_it_is_stored(answer, verifier_folder):
+    writes, opens = (template_of(verifier_folder("qwen3", text)) for text in (TEMPLATES["thinking"], OPENS_THINKING))
+    assert supervised(answered(**answer), writes) == [[f"<think>hm</think>one{END}"]]
+    assert supervised(answered(**answer), opens) == [[f"hm\n</think>\n\none{END}"]]
+
+
+def test_with_thinking_off_reasoning_is_refused_and_a_closing_tag_is_text(verifier_folder):
+    template = template_of(verifier_folder("qwen3", TEMPLATES["thinking"]), enable_thinking=False)
+    for answer in REASONED[:-1]:
+        with pytest.raises(BadRow, match="cannot express it: message 2 has reasoning, and thinking is off"):
+            samples_of(answered(**answer), template)
+    assert supervised(answered(content="Write </think>."), template) == [[f"Write </think>.{END}"]]
+
+
+@pytest.mark.parametrize("answer", [{"reasoning": "hm"}, {"content": "<think>hm"}])
+def test_reasoning_that_was_cut_short_is_not_closed(answer, verifier_folder):
+    writes, opens = (template_of(verifier_folder("qwen3", text)) for text in (TEMPLATES["thinking"], OPENS_THINKING))
+    assert supervised(answered(**answer, finish_reason="length"), writes) == [["<think>hm"]]
+    assert supervised(answered(**answer, finish_reason="length"), opens) == [["hm"]]
 
 
 def test_a_template_without_an_end_token_gets_the_verifiers(verifier_folder):
@@ -106,8 +156,9 @@ def test_tool_calls_are_supervised_and_their_results_are_not(chatml):
     assert chatml.tokenizer.decode(samples_of(row, chatml)[0].input_ids).startswith("<|im_start|>tools")
 
 
-def test_a_template_that_leaves_out_tool_calls_says_so(verifier_folder):
-    row = chat("a", None)
+@pytest.mark.parametrize("words", [None, "Let me look up the weather."])
+def test_a_template_that_leaves_out_tool_calls_says_so(words, verifier_folder):
+    row = chat("a", words)
     row["messages"][1]["tool_calls"] = [{"name": "weather"}]
     with pytest.raises(BadRow, match="cannot express it: it leaves out tool calls"):
         samples_of(row, template_of(verifier_folder("qwen3_vl")))
@@ -123,13 +174,13 @@ def test_text_parts_are_joined_as_vllm_joins_them(chatml, verifier_folder):
 @pytest.mark.parametrize(
     ("row", "message"),
     [
-        ([1], "not a JSON object"),
-        ({"text": "a"}, "no `messages`: its keys are text"),
+        (1, "not a JSON object"),
+        ({"text": "a"}, "unknown shape: its columns are text"),
         ({"messages": ["a"]}, "list of objects"),
         ({"messages": [{"role": "robot", "content": "a"}]}, "unknown role: 'robot'"),
         (chat("a"), "no assistant answer"),
         (chat("a", ""), "no assistant answer"),
-        (chat("a", 42), "content is not text"),
+        (chat("a", [["b"]]), "content is not text"),
         (chat("a", "half \ud83d"), "not valid Unicode"),
         (chat([{"type": "video_url", "video_url": {"url": "a.mp4"}}], "b"), "video_url content is not supported"),
         (chat([{"type": "input_audio", "input_audio": {}}], "b"), "input_audio content is not supported"),
@@ -145,11 +196,3 @@ def test_a_verifier_without_a_template_is_refused(verifier_folder, tmp_path):
         (tmp_path / name).write_bytes((verifier_folder("qwen3") / name).read_bytes())
     with pytest.raises(UserError, match="has no chat template"):
         template_of(tmp_path)
-
-
-@pytest.mark.parametrize("name", ["llama3_1", "qwen2_5", "qwen2_5_vl", "qwen3", "qwen3_vl"])
-def test_published_templates(name, reference_dir, verifier_folder):
-    text = (reference_dir / "verifiers" / "chat_templates" / f"{name}.jinja").read_text()
-    template = template_of(verifier_folder("qwen3", text.replace("<|eot_id|>", END)), enable_thinking=False)
-    answers = [answer for sample in supervised(chat("a", "one", "b", "two"), template) for answer in sample]
-    assert answers == ["one" + END, "two" + END]

@@ -8,7 +8,7 @@ from PIL import Image
 
 from draftsmith import load_recipe
 from draftsmith.data.split import prepare
-from draftsmith.data.template import Template
+from draftsmith.data.template import recipe_template
 from draftsmith.spec import read_config
 
 WORDS = ["red", "stone", "river", "why", "seven", "lamp", "under", "quick", "tea", "north", "glass", "echo"]
@@ -64,7 +64,7 @@ def small_recipe(verifier, data, *overrides):
 
 
 def split_of(recipe):
-    return prepare(recipe, Template(recipe.verifier, read_config(recipe.verifier), recipe.data.chat_template_kwargs))
+    return prepare(recipe, recipe_template(recipe, read_config(recipe.verifier)))
 
 
 def read_metrics(output_dir):

@@ -46,10 +46,9 @@ def test_pixels_are_decoded_in_workers_and_only_until_the_states_are_stored(reci
     assert json.loads((result.head / "draftsmith.json").read_text())["mm_processor_kwargs"] == {"max_pixels": 9999}
 
 
-def test_an_image_that_vanishes_during_the_run_is_named(recipe_of, tmp_path):
-    train(recipe_of("train.max_steps=1"))
+def test_an_image_that_vanishes_during_the_run_is_named(recipe_of, tmp_path, monkeypatch):
     validation = write_rows(tmp_path / "text.jsonl", random_rows(1, seed=5))
-    (tmp_path / "0-4-0.png").unlink()
+    monkeypatch.setattr(Verifier, "check_vision", lambda *arguments: (tmp_path / "0-4-0.png").unlink())
     with pytest.raises(UserError, match=r"^\S+ line 5: missing image: \S+0-4-0\.png"):
         train(recipe_of("data.workers=1", f"data.validation={validation}", f"output_dir={tmp_path}/second"))
 

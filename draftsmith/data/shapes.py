@@ -1,0 +1,160 @@
+"""A row in any of the shapes that people keep conversations in -> a row with OpenAI's `messages`.
+
+An assistant message with `"weight": 0` is context and is not trained on, as in OpenAI's fine-tuning files.
+"""
+
+from collections.abc import Callable, Mapping
+from functools import partial, reduce
+from typing import Any
+
+from draftsmith.data.rows import BadRow, decoded, first, mapping, maybe_decoded, objects
+
+Row = dict[str, Any]
+IMAGE_MARKER = "<image>"
+SPEAKERS = {
+    "human": "user",
+    **dict.fromkeys(("gpt", "chatgpt", "bing", "bard", "model"), "assistant"),
+    **dict.fromkeys(("observation", "function", "function_response", "ipython"), "tool"),
+}
+PAIRS = {"instruction": "output", "prompt": "completion", "question": "answer"}
+
+
+def standard_row(row: Any, columns: Mapping[Any, str] | None = None) -> Row:
+    """`columns` says which of the row's columns stand for ours. A pre-tokenized row comes back without `messages`."""
+    row = {"messages": row} if isinstance(row, list) else row
+    if not isinstance(row, dict):
+        raise BadRow("not a JSON object")
+    row = {key: value for key, value in row.items() if value is not None}
+    if columns:
+        row = _mapped(row, columns)
+    shape = next((shape for key, shape in SHAPES.items() if _holds(row, key)), None)
+    if shape is None:
+        raise BadRow("unknown shape", f"its columns are {', '.join(list(row)[:10])}; say what they hold in `columns`")
+    row = row | shape(row)
+    if "messages" not in row:
+        return row
+    messages = _spoken(row["messages"])
+    if row.get("system") and not any(message["role"] in ("system", "developer") for message in messages):
+        messages.insert(0, {"role": "system", "content": row["system"]})
+    return row | {"messages": messages}
+
+
+def _mapped(row: Row, columns: Mapping[Any, str]) -> Row:
+    def look_up(value: Any, key: str) -> Any:
+        value = maybe_decoded(value)
+        return value.get(key) if isinstance(value, dict) else None
+
+    found = {ours: row.get(theirs, reduce(look_up, theirs.split("."), row)) for ours, theirs in columns.items()}
+    # The mapping decides the shape, whatever else the row has.
+    deciding = [key for key in columns if key in SHAPES]
+    if deciding and all(found[key] is None for key in deciding):
+        raise BadRow(f"no column `{columns[deciding[0]]}`", f"its columns are {', '.join(list(row)[:10])}")
+    hidden = {*columns, *columns.values(), *(SHAPES if deciding else ())}
+    hidden |= {*PAIRS.values()} if columns.keys() & {*PAIRS.values(), "response"} else set()
+    kept = {key: value for key, value in row.items() if key not in hidden}
+    return kept | {key: value for key, value in found.items() if value is not None}
+
+
+def _holds(row: Row, key: str) -> bool:
+    """A column of one of these names may also be something else, such as an id or a count."""
+    if key not in row:
+        return False
+    value = maybe_decoded(row[key]) if key in ("request", "response", "conversation", "turns") else row[key]
+    if key in ("request", "response"):
+        return isinstance(value, dict) and ("messages" if key == "request" else "choices") in _body(value)
+    if key in PAIRS:
+        return PAIRS[key] in row or not any(pair <= row.keys() for pair in map(set, PAIRS.items()))
+    if key == "input_ids":
+        return "loss_mask" in row
+    return key in ("messages", "conversations") or isinstance(value, list)
+
+
+def _body(logged: Any) -> Row:
+    """Batch files and proxies keep what was sent under `body`."""
+    logged = mapping(logged, "request or response")
+    return body if isinstance(body := maybe_decoded(logged.get("body")), dict) else logged
+
+
+def _log(row: Row) -> Row:
+    request = _body(row["request"] if _holds(row, "request") else row)
+    request = request | mapping(request.get("extra_body"), "extra_body")
+    if request.get("continue_final_message") or request.get("add_generation_prompt") is False:
+        raise BadRow("the logged request does not ask for a new answer")
+    messages = _as_context(objects(request.get("messages"), "messages"))
+    if "response" in row:
+        choice = next(iter(objects(_body(row["response"]).get("choices"), "choices")), {})
+        if not (reply := mapping(choice.get("message"), "message")):
+            raise BadRow("the logged response has no message", "it is an error, or a piece of a stream")
+        messages.append(reply | {"role": "assistant", "finish_reason": choice.get("finish_reason")})
+
+    # vLLM gives the template these two fields of a request, too.
+    arguments = {key: request[key] for key in ("reasoning_effort", "documents") if request.get(key)}
+    if "reasoning_effort" in arguments:
+        arguments["enable_thinking"] = arguments["reasoning_effort"] != "none"
+    arguments |= mapping(request.get("chat_template_kwargs"), "chat_template_kwargs")
+    return {"messages": messages, "tools": request.get("tools"), "chat_template_kwargs": arguments, "verbatim": True}
+
+
+def _listed(key: str, row: Row) -> Row:
+    return {"messages": objects(row[key], key)}
+
+
+def _pair(key: str, row: Row) -> Row:
+    question, answer = row[key], first(row, PAIRS[key], *PAIRS.values(), "response")
+    if _is_messages(question):
+        messages = _as_context(question)
+    else:
+        if key == "instruction" and row.get("input") not in (None, ""):
+            question = f"{question}\n{row['input']}" if question else row["input"]
+        history = decoded(row.get("history") or [], "history")
+        if not (isinstance(history, list) and all(isinstance(pair, list) and len(pair) == 2 for pair in history)):
+            raise BadRow("malformed `history`", "it must be a list of [question, answer] pairs")
+        images = maybe_decoded(row.get("images") or row.get("image"))
+        if images and isinstance(question, str) and IMAGE_MARKER not in f"{question}{history}":
+            question = IMAGE_MARKER * (len(images) if isinstance(images, list) else 1) + question
+        messages = _alternating([*(text for pair in history for text in pair), question])
+    reply = {"role": "assistant", "content": answer, "reasoning": first(row, "reasoning", "reasoning_content")}
+    return {"messages": messages + (answer if _is_messages(answer) else [reply] if answer is not None else [])}
+
+
+def _turns(row: Row) -> Row:
+    """MT-Bench: a user's turns, each waiting for its answer."""
+    turns = decoded(row["turns"], "turns")
+    return {"messages": turns if _is_messages(turns) else _alternating([x for turn in turns for x in (turn, None)])}
+
+
+# The first whose column a row holds is its shape.
+SHAPES: dict[str, Callable[[Row], Row]] = {
+    **dict.fromkeys(("request", "response"), _log),
+    **{key: partial(_listed, key) for key in ("messages", "conversations", "conversation")},
+    "input_ids": lambda row: {},
+    **{key: partial(_pair, key) for key in PAIRS},
+    "turns": _turns,
+}
+
+
+def _is_messages(value: Any) -> bool:
+    return isinstance(value, list) and bool(value) and all(isinstance(v, dict) and "role" in v for v in value)
+
+
+def _alternating(contents: list[Any]) -> list[Row]:
+    return [{"role": ("user", "assistant")[turn % 2], "content": content} for turn, content in enumerate(contents)]
+
+
+def _as_context(messages: list[Row]) -> list[Row]:
+    return [message | {"weight": 0} for message in messages]
+
+
+def _spoken(turns: list[Row]) -> list[Row]:
+    """ShareGPT's keys and speakers -> OpenAI's."""
+    messages: list[Row] = []
+    for turn in turns:
+        speaker, content = str(first(turn, "role", "from")).strip().lower(), first(turn, "content", "value")
+        if speaker != "function_call":
+            messages.append(turn | {"role": SPEAKERS.get(speaker, speaker), "content": content})
+            continue
+        # What the assistant says and the calls that it makes are one answer.
+        if not messages or messages[-1]["role"] != "assistant":
+            messages.append({"role": "assistant", "weight": turn.get("weight")})
+        messages[-1]["tool_calls"] = objects(messages[-1].get("tool_calls"), "tool_calls") + objects(content, speaker)
+    return messages
