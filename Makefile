@@ -15,7 +15,7 @@ lint: .venv/installed-dev
 	$(BIN)/lint-imports
 
 test: .venv/installed-dev
-	$(BIN)/pytest
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist worksteal
 
 test-vllm: .venv/installed-dev .venv-vllm/installed
 	$(BIN)/pytest -m "vllm and not slow"

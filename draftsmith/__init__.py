@@ -12,6 +12,7 @@ _HOMES = {
     "load_head": "draftsmith.formats.convert",
     "load_recipe": "draftsmith.recipe.loading",
     "push": "draftsmith.formats.hub",
+    "regenerate": "draftsmith.serving.regenerate",
     "train": "draftsmith.training.run",
 }
 __all__ = list(_HOMES)

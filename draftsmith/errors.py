@@ -1,4 +1,4 @@
-"""The error that the command line shows without a traceback."""
+"""The errors that the command line shows without a traceback."""
 
 from collections.abc import Iterable
 from difflib import get_close_matches
@@ -6,6 +6,14 @@ from difflib import get_close_matches
 
 class UserError(Exception):
     """A mistake that the user can mend. The message names the cause and the mend in a line or two."""
+
+
+class Stopped(KeyboardInterrupt):
+    """A signal has ended a run, after it saved a checkpoint."""
+
+    def __init__(self, signal: int) -> None:
+        super().__init__(signal)
+        self.signal = signal
 
 
 def first_line(error: BaseException) -> str:

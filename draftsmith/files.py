@@ -1,14 +1,18 @@
 """Users' paths, digests of content, and writing files so that a reader, or a kill, never meets half of one."""
 
+import fcntl
 import hashlib
 import json
 import os
 import re
+import socket
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
+
+from draftsmith.errors import UserError
 
 LARGE_FILE_BYTES = 1 << 26
 
@@ -62,6 +66,34 @@ def replacing(path: Path) -> Iterator[Path]:
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def flush_to_disk(*paths: Path) -> None:
+    """Of files or folders, so that they also outlast the loss of the machine."""
+    for path in paths:
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+@contextmanager
+def exclusive(lock: Path, guarded: Path) -> Iterator[None]:
+    """Refuse a second process. A POSIX lock ends with its process, and forked workers do not inherit it."""
+    lock.parent.mkdir(parents=True, exist_ok=True)
+    with lock.open("a+") as file:
+        try:
+            fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except (BlockingIOError, PermissionError):
+            raise UserError(
+                f"{guarded} is in use by another job ({lock.read_text()}). Stop that one, or write somewhere else."
+            ) from None
+        except OSError as error:
+            raise UserError(f"Cannot lock {lock}: {error.strerror}. Write to a file system that has locks.") from None
+        file.truncate(0)
+        print(f"process {os.getpid()} on {socket.gethostname()}", end="", file=file, flush=True)
+        yield
 
 
 def write_json(path: Path, value: Any) -> None:

@@ -14,9 +14,13 @@ settings.load_profile("seeded")
 
 
 @pytest.fixture(scope="session", autouse=True)
-def private_token_cache(tmp_path_factory):
+def private_environment(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("DRAFTSMITH_CACHE", str(tmp_path_factory.mktemp("token-cache")))
+        # A developer's own login must not make the tests upload their runs.
+        patch.setenv("NETRC", os.devnull)
+        for name in [name for name in os.environ if name.startswith("WANDB_")]:
+            patch.delenv(name)
         yield
 
 

@@ -4,6 +4,7 @@ distributed_type: DEEPSPEED
 deepspeed_config: # clipping and accumulation come from the recipe
   zero_stage: 2
   zero3_init_flag: false
+  deepspeed_multinode_launcher: standard # on several nodes, each runs its own launcher
 num_machines: 1
 num_processes: 2
 mixed_precision: "no" # the head enters autocast itself, over float32 weights

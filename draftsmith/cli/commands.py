@@ -1,6 +1,7 @@
 """What each command does with its parsed arguments."""
 
 import json
+import shlex
 import signal
 import sys
 from argparse import Namespace
@@ -30,6 +31,10 @@ def train(arguments: Namespace) -> None:
 
 def prepare(arguments: Namespace) -> None:
     recipe = _recipe(arguments.words)
+    if arguments.states:
+        from draftsmith.training.run import store_states
+
+        return store_states(recipe)
     from draftsmith.data.corpus import Corpus
     from draftsmith.data.report import totals
     from draftsmith.data.split import NOTHING_LEFT, split_corpus
@@ -55,6 +60,15 @@ def prepare(arguments: Namespace) -> None:
     for report in corpus.reports:
         print(*report.lines(), sep="\n")
     print(*split.coverage_lines(start.draft_ids(split)) if len(split.train) else [NOTHING_LEFT], sep="\n")
+
+
+def regenerate(arguments: Namespace) -> None:
+    recipe = _recipe(arguments.words)
+    from draftsmith.serving.regenerate import regenerate
+
+    _stop_servers_on_signals()
+    written = regenerate(recipe, **_options(arguments), say=partial(print, flush=True))
+    print(f"Train on them with {shlex.quote(f'data.train={written.file}')}")
 
 
 def export(arguments: Namespace) -> None:
@@ -103,10 +117,7 @@ def evaluate(arguments: Namespace) -> None:
     from draftsmith.serving.evaluate import evaluate
     from draftsmith.serving.report import method, tables
 
-    # By default these end Python at once, which would leave the servers running.
-    for ending in (signal.SIGTERM, signal.SIGHUP):
-        if signal.getsignal(ending) == signal.SIG_DFL:
-            signal.signal(ending, signal.default_int_handler)
+    _stop_servers_on_signals()
     report = evaluate(**_options(arguments), say=partial(print, flush=True))
     console = Console(markup=False, highlight=False, emoji=False, width=None if sys.stdout.isatty() else 150)
     for title, header, rows in tables(report):
@@ -116,6 +127,13 @@ def evaluate(arguments: Namespace) -> None:
         console.print(table)
     print(method(report), *(advice["text"] for advice in report["advice"].values()), sep="\n")
     print(f"The report is in {arguments.out}.")
+
+
+def _stop_servers_on_signals() -> None:
+    # By default these end Python at once, which would leave the servers running.
+    for ending in (signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(ending) == signal.SIG_DFL:
+            signal.signal(ending, signal.default_int_handler)
 
 
 def _recipe(words: list[str]) -> "Recipe":
@@ -130,4 +148,4 @@ def _recipe(words: list[str]) -> "Recipe":
 
 
 def _options(arguments: Namespace) -> dict[str, Any]:
-    return {name: value for name, value in vars(arguments).items() if name not in ("run", "json")}
+    return {name: value for name, value in vars(arguments).items() if name not in ("run", "json", "words")}

@@ -1,15 +1,17 @@
 """The commands and their flags."""
 
 import argparse
+import errno
 import os
 import shlex
 import sys
 from collections.abc import Callable, Sequence
+from functools import partial
 from importlib.metadata import version
 
 from draftsmith import bundled
 from draftsmith.cli import commands
-from draftsmith.errors import UserError
+from draftsmith.errors import Stopped, UserError
 
 VERIFIER_HELP = "a Hub id or a folder (default: the one that the head names)"
 
@@ -33,6 +35,13 @@ def main(argv: Sequence[str] | None = None) -> None:
         parser.exit(2, f"error: {error}\n")
     except (PermissionError, NotADirectoryError, FileExistsError, IsADirectoryError) as error:
         parser.exit(2, f"error: Cannot use {error.filename}: {error.strerror}. Choose another path.\n")
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise
+        cause = f"Cannot write {error.filename or 'a file'}: {error.strerror}."
+        parser.exit(2, f"error: {cause}\nWhat was saved before is whole. Make room, and run the same command again.\n")
+    except Stopped as stop:
+        sys.exit(128 + stop.signal)
     except KeyboardInterrupt:
         print("Interrupted.", file=sys.stderr)
         sys.exit(130)
@@ -64,10 +73,15 @@ def _parser() -> argparse.ArgumentParser:
     output.add_argument("--show", type=int, default=0, metavar="N", help="print N samples with their answers marked")
     output.add_argument("--json", action="store_true", help="print the totals as one JSON object")
 
+    output.add_argument("--states", action="store_true", help="also run the verifier, and fill train.states_dir")
+    _regenerate_flags(with_recipe("regenerate", "have the verifier rewrite the answers of data.train"))
+
     def with_head(name: str, summary: str, metavar: str = "HEAD") -> argparse.ArgumentParser:
         # An option that is not given stays unset, so that its default is the library function's.
         command = subparsers.add_parser(name, help=summary, description=summary, argument_default=argparse.SUPPRESS)
-        command.add_argument(metavar.lower(), metavar=metavar, help="a head's folder, a run's folder or a Hub id")
+        command.add_argument(
+            metavar.lower(), metavar=metavar, help="the folder of a head, a run or a checkpoint, or a Hub id"
+        )
         command.set_defaults(run=getattr(commands, name))
         return command
 
@@ -76,6 +90,21 @@ def _parser() -> argparse.ArgumentParser:
     _push_flags(with_head("push", "upload a head and its model card to the Hugging Face Hub"))
     _evaluate_flags(with_head("evaluate", "measure acceptance and speed-up in vLLM"))
     return parser
+
+
+def _regenerate_flags(command: argparse.ArgumentParser) -> None:
+    add: Callable[..., object] = partial(command.add_argument, default=argparse.SUPPRESS)
+    add("--out", required=True, metavar="FILE", help="a JSONL file; run the same command again to go on with it")
+    urls = {"dest": "urls", "action": "extend", "type": lambda text: text.split(",")}
+    add("--url", **urls, metavar="URL,URL", help="running OpenAI-compatible servers of the verifier")
+    add("--vllm", metavar="PATH", help="the vllm executable to start (default: vllm, if it is installed)")
+    add("--vllm-args", type=shlex.split, metavar="TEXT", help="more for `vllm serve`: --vllm-args='-tp 2'")
+    add("--transformers", action="store_true", help="generate in this process, even if vLLM is installed")
+    add("--concurrency", type=_count, metavar="N", help="rows in flight (default: 64 a server; 16 in transformers)")
+    add("--max-tokens", type=_count, metavar="N", help="the longest answer (default: data.max_length)")
+    add("--temperature", type=_number(float, 0), metavar="T", help="default: the verifier's generation config's")
+    add("--retries", type=_number(int, 0), metavar="N", help="for a request that fails or stalls (default: 5)")
+    add("--timeout", type=_number(float, 0.1, 1e6), metavar="SECONDS", help="for one request (default: 1800)")
 
 
 def _export_flags(command: argparse.ArgumentParser) -> None:

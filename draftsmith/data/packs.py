@@ -38,7 +38,11 @@ class Pack:
     pixel_inputs: dict[str, torch.Tensor] = field(default_factory=dict)
 
     def to(self, device: torch.device) -> Self:
-        moved = {name: value.to(device) for name, value in vars(self).items() if isinstance(value, torch.Tensor)}
+        moved = {
+            name: value.to(device, non_blocking=True)
+            for name, value in vars(self).items()
+            if isinstance(value, torch.Tensor)
+        }
         return replace(self, **moved)  # type: ignore[arg-type]
 
 

@@ -58,6 +58,12 @@ class Source:
             return self.given_image_root or Path.cwd()
         return (self.path if self._is_saved or self._has_card else self.files[self._locate(row)[0]].parent).absolute()
 
+    def would_hold(self, file: Path) -> bool:
+        """Whether the file, once it is written, would be read as a part of this source."""
+        file, own = file.resolve(), self.path.resolve()
+        in_folder = own in file.parents and file.name.lower().endswith(DATA_SUFFIXES)
+        return in_folder or file == own or (not own.exists() and file.match(str(own)))
+
     @cached_property
     def local_digest(self) -> str:
         """Of the content of its files on this machine."""

@@ -16,7 +16,7 @@ from draftsmith.formats.config import Format, Pairing, to_config
 from draftsmith.formats.dialects import read_spec
 from draftsmith.formats.findings import Finding, require_importable
 from draftsmith.formats.folder import Stored, read_folder, write_folder
-from draftsmith.formats.tensors import EMBEDDINGS, from_tensors, published, read_tensors
+from draftsmith.formats.tensors import EMBEDDINGS, from_tensors, published, read_tensors, rounded
 from draftsmith.formats.verifier_files import embedding_table
 from draftsmith.formats.vllm import oldest_vllm, serve_command, verifier_reference
 from draftsmith.head.model import Head
@@ -98,7 +98,7 @@ def export(
     elif EMBEDDINGS not in tensors:
         tensors[EMBEDDINGS] = embedding_table(settings, config).to(tensors["fc.weight"].dtype)
     if dtype:
-        tensors = {name: t.to(getattr(torch, dtype)) if t.is_floating_point() else t for name, t in tensors.items()}
+        tensors = rounded(tensors, getattr(torch, dtype))
     oldest = oldest_vllm(spec, format, config)
     record = stored.record | {"oldest_vllm": oldest, "verifier_revision": settings.revision}
     pairing = Pairing(verifier_reference(settings), config.architectures or [], stored.pairing.draft_tokens)

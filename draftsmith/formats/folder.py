@@ -9,13 +9,14 @@ import torch
 from huggingface_hub import snapshot_download
 from huggingface_hub.errors import HTTPError
 from safetensors import SafetensorError
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 from torch import Tensor
 
 from draftsmith.errors import UserError, first_line
 from draftsmith.files import is_hub_id, read_json, replacing, user_path, write_json
 from draftsmith.formats.config import Format, Pairing
 from draftsmith.recipe.schema import VerifierSettings
+from draftsmith.verifier.store import write_tensors
 
 FORMAT_VERSION = 1
 RECORD = "draftsmith.json"
@@ -67,10 +68,7 @@ class Stored:
 
 def write_folder(folder: Path, config: dict[str, Any], tensors: dict[str, Tensor], record: dict[str, Any]) -> None:
     """Each file is replaced at once, and a run's config never changes, so the folder is servable at every moment."""
-    with replacing(folder / "model.safetensors") as partial:
-        save_file({name: tensor.contiguous() for name, tensor in tensors.items()}, partial, metadata={"format": "pt"})
-        # safetensors makes its files private, and a server often runs as another user.
-        partial.chmod(folder.stat().st_mode & 0o666)
+    write_tensors(folder / "model.safetensors", tensors)
     if record.get("chat_template"):
         with replacing(folder / TEMPLATE) as partial:
             partial.write_text(record["chat_template"], encoding="utf-8")

@@ -29,6 +29,10 @@ def from_tensors(spec: HeadSpec, tensors: dict[str, Tensor]) -> Head:
     return head
 
 
+def rounded(tensors: dict[str, Tensor], dtype: torch.dtype) -> dict[str, Tensor]:
+    return {name: tensor.to(dtype) if tensor.is_floating_point() else tensor for name, tensor in tensors.items()}
+
+
 def published(tensors: dict[str, Tensor], form: Format) -> dict[str, Tensor]:
     return {_renamed(name, "layer.", LAYER_PREFIX[form]): tensor for name, tensor in tensors.items()}
 

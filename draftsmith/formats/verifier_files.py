@@ -4,6 +4,7 @@ import hashlib
 import json
 import math
 import re
+from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -14,13 +15,15 @@ from huggingface_hub.errors import HTTPError
 from huggingface_hub.utils import build_hf_headers, hf_raise_for_status
 from transformers import PreTrainedConfig
 from transformers.utils import cached_file
+from transformers.utils.hub import cached_files
 
 from draftsmith.errors import UserError, first_line
-from draftsmith.files import read_json
+from draftsmith.files import digest, file_digest, read_json
 from draftsmith.recipe.schema import VerifierSettings
 
 FLOATS = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
 UNREADABLE = (OSError, ValueError, HTTPError)
+WEIGHTS_FILES = [name + index for name in ("model.safetensors", "pytorch_model.bin") for index in ("", ".index.json")]
 FINGERPRINT_TENSORS, FINGERPRINT_VALUES = 12, 1024
 MAX_HEADER_BYTES = 100_000_000  # safetensors' own limit
 
@@ -28,17 +31,32 @@ MAX_HEADER_BYTES = 100_000_000  # safetensors' own limit
 def fingerprint(verifier: VerifierSettings, config: PreTrainedConfig) -> str | None:
     """A hash of a few values from the last decoder layer, which fine-tuning changes. None if they cannot be read."""
     last_layer = rf"^(?!.*(vis|mtp)).*\.layers\.{config.get_text_config().num_hidden_layers - 1}\."
-    files, digest = _Files(verifier), hashlib.sha256()
+    files, sampled = _Files(verifier), hashlib.sha256()
     try:
         # Saving a model again can change its prefix, its experts' layout and its dtype, and must not change this.
         names = {re.sub(last_layer, "", name): name for name in files.names if re.match(last_layer, name)}
         chosen = sorted((short for short in names if "experts" not in short), reverse=True)[:FINGERPRINT_TENSORS]
         for short in chosen:
             if (values := files.values(names[short], FINGERPRINT_VALUES)) is not None:
-                digest.update(values.bfloat16().float().numpy().tobytes())
+                sampled.update(values.bfloat16().float().numpy().tobytes())
     except UNREADABLE:
         return None
-    return digest.hexdigest()[:16] if chosen else None
+    return sampled.hexdigest()[:16] if chosen else None
+
+
+def weights_digest(verifier: VerifierSettings) -> str:
+    """Of every byte of the weights and the config, wherever they are. It downloads them."""
+    options = {"revision": verifier.revision, "_raise_exceptions_for_missing_entries": False}
+    try:
+        for name in WEIGHTS_FILES:
+            if found := cached_file(verifier.name, name, **options):
+                names = sorted(set(read_json(Path(found))["weight_map"].values())) if "index" in name else [name]
+                paths = cached_files(verifier.name, ["config.json", *names], revision=verifier.revision)
+                with ThreadPoolExecutor(8) as pool:
+                    return digest(list(pool.map(file_digest, map(Path, paths))))
+        raise FileNotFoundError("it has neither model.safetensors nor pytorch_model.bin")
+    except UNREADABLE as error:
+        raise UserError(f"Cannot load the weights of '{verifier.name}': {first_line(error)}") from None
 
 
 def embedding_table(verifier: VerifierSettings, config: PreTrainedConfig) -> torch.Tensor:

@@ -19,6 +19,7 @@ class Losses(NamedTuple):
     divergence: Tensor  # [steps]
     correct: Tensor  # [steps], drafts equal to the verifier's greedy token
     rows: Tensor  # [steps]
+    finite: Tensor  # [C], whether a teacher row's losses are
 
 
 def autocast(device: torch.device, dtype: torch.dtype) -> torch.autocast:
@@ -53,7 +54,8 @@ class Objective(nn.Module):
         weights = live * self.step_weights[:, None]
         total, divergence, best = _ChunkedDivergence.apply(aligned, self.head.lm_head.weight, weights, targets)
         correct = self.head.draft_ids[best] == states.argmax
-        return Losses(total, (divergence * live).sum(-1), (correct & live).sum(-1), live.sum(-1))
+        divergence = divergence.where(live, 0)
+        return Losses(total, divergence.sum(-1), (correct & live).sum(-1), live.sum(-1), divergence.isfinite().all(0))
 
 
 class _ChunkedDivergence(torch.autograd.Function):

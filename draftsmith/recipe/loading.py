@@ -19,7 +19,14 @@ from draftsmith.recipe.schema import Recipe, Section, SourceSettings
 MAX_RECIPE_BYTES = 1 << 20
 # YAML would read the folder 007 as 7, and the revision 12e45 as a float.
 TEXT_KEYS = {"output_dir", "verifier.name", "verifier.revision", "data.train", "data.validation", "data.image_root"}
-TEXT_KEYS |= {"data.chat_template", "train.states_dir", "head.init_from", "push.repo_id", "push.base_model"}
+TEXT_KEYS |= {
+    "data.chat_template",
+    "train.states_dir",
+    "head.init_from",
+    "push.repo_id",
+    "push.base_model",
+    "tracking.project",
+}
 
 
 def load_recipe(recipe: str | Path, overrides: Sequence[str] = ()) -> Recipe:
@@ -94,6 +101,8 @@ def _override(settings: DictConfig, word: str) -> None:
 
 def _explain(problem: ErrorDetails) -> str:
     key = ".".join(map(str, problem["loc"]))
+    if key.startswith("verifier.shard"):
+        return f"verifier.shard is auto, true or false, but got {problem['input']!r}."
     if problem["type"] == "missing":
         return f"The recipe needs {key}. Add it to the file, or pass {key}=..."
     if problem["type"] == "extra_forbidden":

@@ -34,6 +34,7 @@ class VerifierSettings(Section):
     revision: Text | None = None
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
     dequantize: bool = True
+    shard: bool | Literal["auto"] = "auto"
     trust_remote_code: bool = False
     mm_processor_kwargs: dict[str, JsonValue] = {}
 
@@ -110,6 +111,7 @@ class HeadSettings(Section):
 class TrainSettings(Section):
     epochs: PositiveInt = 2
     max_steps: PositiveInt | None = None
+    max_hours: PositiveFloat | None = None
     ttt_steps: Annotated[int, Field(ge=1, le=MAX_DRAFT_TOKENS)] = 3
     step_decay: Annotated[float, Field(gt=0, le=1)] = 0.8
     teacher_temperature: PositiveFloat = 1.0
@@ -122,6 +124,9 @@ class TrainSettings(Section):
     max_grad_norm: PositiveFloat = 1.0
     state_budget_gb: NonNegativeFloat = 20.0
     states_dir: Text | None = None
+    save_every: PositiveInt = 500
+    save_minutes: PositiveFloat = 30.0
+    keep_checkpoints: PositiveInt = 3
 
 
 class ValidationSettings(Section):
@@ -130,6 +135,11 @@ class ValidationSettings(Section):
     max_tokens: Annotated[int, Field(ge=2)] = 256
     draft_tokens: Annotated[int, Field(ge=1, le=MAX_DRAFT_TOKENS)] = 3
     temperature: NonNegativeFloat | None = None
+
+
+class TrackingSettings(Section):
+    to: Annotated[list[Text] | None, BeforeValidator(lambda to: [to] if isinstance(to, str) else to)] = None
+    project: Text = "draftsmith"
 
 
 class PushSettings(Section):
@@ -150,6 +160,7 @@ class Recipe(Section):
     head: HeadSettings = HeadSettings()
     train: TrainSettings = TrainSettings()
     validation: ValidationSettings = ValidationSettings()
+    tracking: TrackingSettings = TrackingSettings()
     export: ExportSettings = ExportSettings()
     push: PushSettings = PushSettings()
 

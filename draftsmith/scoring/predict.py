@@ -5,8 +5,6 @@ from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
 
-import torch
-
 from draftsmith.data.images import load_image
 from draftsmith.data.prompts import Script, read_scripts
 from draftsmith.data.rows import BadRow
@@ -22,9 +20,9 @@ from draftsmith.head.model import Head
 from draftsmith.scoring.counters import Counters
 from draftsmith.scoring.replay import prompt_batches, record_replay
 from draftsmith.spec import read_config
-from draftsmith.verifier.answers import Decoding, stop_tokens
+from draftsmith.verifier.answers import Decoding, greedy_decoding, read_generation_config
 from draftsmith.verifier.capture import Verifier
-from draftsmith.verifier.loading import load_model
+from draftsmith.verifier.loading import default_device, load_model
 
 
 @dataclass(frozen=True)
@@ -64,11 +62,11 @@ def check(
     # Whatever its trainer meant by the flag, this is what vLLM will do.
     spec, tensors = import_head(stored, config, norm_output=bool(stored.config.get("norm_output")))
     template = Template(settings, config, stored.template_arguments, stored.template)
-    device = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
+    device = default_device()
     frozen = Verifier(load_model(settings, config, device), spec.aux_layers)
     if template.vision and any(script.conversation.images for script in scripts):
         frozen.check_vision(template.vision.example())
-    decoding = Decoding(stop_tokens(frozen, template.tokenizer), max_tokens, draft_tokens)
+    decoding = greedy_decoding(read_generation_config(settings, config), template.tokenizer, max_tokens, draft_tokens)
     counters = _predict(from_tensors(spec, tensors).to(device), frozen, template, scripts, decoding)
     return Verdict(verdict.findings, counters)
 
@@ -93,7 +91,7 @@ def _predict(
             images = [load_image(ref, scripts[n].image_root) for n in batch for ref in asked[n].images]
             pixels = template.vision.pixel_inputs(images) if template.vision and images else {}
             replay, states = record_replay(verifier, [prompts[number] for number in batch], pixels, decoding)
-            counters += replay.score(head, verifier, states)
+            counters = sum(replay.score(head, verifier.ends, states), counters)
             for number, reply in zip(batch, replay.answers, strict=True):
                 replies[number].append(
                     template.tokenizer.decode(reply.tokens[: reply.length], skip_special_tokens=True)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from typing import Self
 
 import torch
 
@@ -13,7 +14,7 @@ from draftsmith.scoring.counters import Counters, walk_rounds
 from draftsmith.verifier.answers import Answer, Decoding, answer
 from draftsmith.verifier.capture import Verifier
 from draftsmith.verifier.loading import compute_dtype
-from draftsmith.verifier.teacher import States
+from draftsmith.verifier.teacher import Ends, States
 
 # A batch of prompts holds at most this many tokens, padding and answers included, unless one prompt is longer.
 BATCH_TOKENS = 16384
@@ -25,28 +26,33 @@ class Replay:
     answers: list[Answer]
     draft_tokens: int
 
+    @classmethod
+    def of(cls, prompts: Sequence[Sample], answers: list[Answer], draft_tokens: int) -> Self:
+        samples = []
+        for prompt, reply in zip(prompts, answers, strict=True):
+            input_ids = prompt.input_ids + reply.tokens
+            samples.append(Sample(input_ids, [(len(prompt.input_ids), len(input_ids))]))
+        return cls(build_pack(samples), answers, draft_tokens)
+
     @torch.no_grad()
-    def score(self, head: Head, verifier: Verifier, states: States) -> Counters:
-        device = verifier.model.device
-        inputs = self.pack.to(device), states.aux.to(device), verifier.embed(self.pack.input_ids)
+    def score(self, head: Head, ends: Ends, states: States) -> list[Counters]:
+        """For each prompt."""
+        device = ends.embeddings.device
+        pack = self.pack.to(device)
         with autocast(device, compute_dtype(device)):
-            drafts = head.draft(*inputs, self.draft_tokens).tolist()
-        counters = Counters.zero(self.draft_tokens)
-        for span, reply in zip(self.pack.spans, self.answers, strict=True):
-            counters += walk_rounds(drafts[span.first_chain : span.first_chain + span.chains], reply)
-        return counters
+            drafts = head.draft(pack, states.aux.to(device), ends.embed(pack.input_ids), self.draft_tokens).tolist()
+        return [
+            walk_rounds(drafts[span.first_chain : span.first_chain + span.chains], reply)
+            for span, reply in zip(pack.spans, self.answers, strict=True)
+        ]
 
 
 def record_replay(
     verifier: Verifier, prompts: Sequence[Sample], pixel_inputs: dict[str, torch.Tensor], decoding: Decoding
 ) -> tuple[Replay, States]:
     answers = answer(verifier, [prompt.input_ids for prompt in prompts], pixel_inputs, decoding)
-    samples = []
-    for prompt, reply in zip(prompts, answers, strict=True):
-        input_ids = prompt.input_ids + reply.tokens
-        samples.append(Sample(input_ids, [(len(prompt.input_ids), len(input_ids))]))
-    pack = build_pack(samples, pixel_inputs)
-    return Replay(replace(pack, pixel_inputs={}), answers, decoding.draft_tokens), verifier.capture(pack)
+    replay = Replay.of(prompts, answers, decoding.draft_tokens)
+    return replay, verifier.capture(replace(replay.pack, pixel_inputs=pixel_inputs))
 
 
 def prompt_batches(prompts: dict[int, Sample], max_tokens: int) -> Iterator[list[int]]:

@@ -35,8 +35,13 @@ class Server:
             base_url=f"{self.url}/v1", api_key=key, max_retries=0, timeout=REQUEST_SECONDS, http_client=http
         )
 
-    def model(self) -> str:
-        return json.loads(self._get("/v1/models"))["data"][0]["id"]
+    def model(self, wanted: str | None = None) -> str:
+        """The name of the wanted model if it serves that, or else of its first."""
+        try:
+            names = [model["id"] for model in json.loads(self._get("/v1/models"))["data"]]
+            return wanted if wanted and wanted in names else names[0]
+        except (ValueError, LookupError, TypeError):
+            raise self.failure("lists no model at /v1/models. Is it an OpenAI-compatible server?") from None
 
     def version(self) -> str:
         return json.loads(self._get("/version"))["version"]
@@ -56,9 +61,9 @@ class Server:
             return UserError(f"The server at {self.url} {what}")
         return UserError(f"vLLM {what}\nIts log, {self.log}, says: {log_cause(self.log)}")
 
-    def is_up(self) -> bool:
+    def is_up(self, page: str = "/health") -> bool:
         try:
-            self._get("/health")
+            self._get(page)
         except UserError:
             return False
         return True
@@ -82,14 +87,17 @@ class Server:
             raise self.failure(f"does not answer {path}: {first_line(error)}") from None
 
 
+def find_program(executable: str) -> str | None:
+    return shutil.which(executable, path=f"{Path(sys.executable).parent}{os.pathsep}{os.environ.get('PATH', '')}")
+
+
 @contextmanager
 def started(executable: str, arguments: Sequence[str], log: Path) -> Iterator[Server]:
     """Run `executable serve arguments` on loopback until the block ends."""
-    beside_python = f"{Path(sys.executable).parent}{os.pathsep}{os.environ.get('PATH', '')}"
-    if not (program := shutil.which(executable, path=beside_python)):
+    if not (program := find_program(executable)):
         raise UserError(
             f"Cannot find '{executable}'. Install vLLM, in any environment, and pass --vllm PATH/bin/vllm; "
-            "or give running servers with --url and --baseline-url."
+            "or give a running server with --url."
         )
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]

@@ -1,119 +1,93 @@
-"""Which packs make each update, and this rank's share of them, loaded ahead by workers."""
+"""A rank's packs with their states, loaded ahead by workers."""
 
-import math
-import os
 import shutil
-from collections.abc import Iterator
-from dataclasses import dataclass
-from itertools import islice
+import signal
+from collections.abc import Generator
 from pathlib import Path
+from typing import NamedTuple
 
-import numpy as np
 import torch
-from accelerate import Accelerator
 from torch.utils.data import DataLoader, Dataset
 
 from draftsmith.data.cache import worker_count
-from draftsmith.data.packs import Pack, build_pack, plan_packs
-from draftsmith.data.split import Split
+from draftsmith.data.packs import Pack, build_pack
 from draftsmith.errors import UserError
-from draftsmith.recipe.schema import Recipe
-from draftsmith.verifier.capture import Verifier
+from draftsmith.training.clocks import Stopwatch
+from draftsmith.training.setup import Setup
+from draftsmith.training.supply import Supply
+from draftsmith.training.timetable import EMPTY
 from draftsmith.verifier.store import StateStore
 from draftsmith.verifier.teacher import States
 
-EMPTY = -1  # the number of the pack that fills up an update
 MAX_DEFAULT_WORKERS = 4
 PIXEL_BYTES_PER_TOKEN = 32 * 32 * 3 * 2 * 4  # Qwen3-VL: two frames of 32 x 32 pixels in float32
 
 
-@dataclass(frozen=True)
-class Update:
-    epoch: int
-    packs: list[int]
-    tokens: int
-    chains: int
-
-
-class Timetable:
-    """Packs are fixed once and an epoch permutes them, so an update is the same at any world size."""
-
-    def __init__(self, split: Split, recipe: Recipe) -> None:
-        corpus = split.corpus
-        planned = plan_packs(corpus.lengths[split.train], recipe.pack_tokens, recipe.data_seed)
-        self.packs = [split.train[members] for members in planned]  # sample numbers
-        self.tokens = np.array([corpus.lengths[samples].sum() for samples in self.packs])
-        self.chains = np.array([corpus.chains[samples].sum() for samples in self.packs])
-        self.updates = list(islice(self._plan(recipe), recipe.train.max_steps))
-
-    def _plan(self, recipe: Recipe) -> Iterator[Update]:
-        for epoch in range(recipe.train.epochs):
-            order = np.random.default_rng([recipe.seed, epoch]).permutation(len(self.packs))
-            for start in range(0, len(order), recipe.packs_per_update):
-                packs = order[start : start + recipe.packs_per_update]
-                yield Update(epoch, packs.tolist(), int(self.tokens[packs].sum()), int(self.chains[packs].sum()))
+class Batch(NamedTuple):
+    samples: list[int]
+    pack: Pack
+    states: States
+    embeddings: torch.Tensor  # [T, H]
 
 
 class _PackReader(Dataset):
-    def __init__(self, split: Split, timetable: Timetable, store: StateStore | None) -> None:
-        self.corpus, self.packs, self.store = split.corpus, timetable.packs, store
+    def __init__(self, setup: Setup, store: StateStore) -> None:
+        self.corpus, self.timetable, self.store = setup.split.corpus, setup.timetable, store
 
-    def __getitem__(self, number: int) -> tuple[int, Pack, States | None] | UserError:
-        members = [] if number == EMPTY else self.packs[number].tolist()
+    def __getitem__(self, number: int) -> tuple[str | None, list[int], Pack, States | None] | UserError:
+        members, key = self.timetable.members(number), None if number == EMPTY else self.timetable.keys[number]
         samples = [self.corpus[member] for member in members]
-        states = self.store.get(f"train-{number}") if self.store else None
         try:
-            return number, build_pack(samples, None if states else self.corpus.pixel_inputs(members, samples)), states
+            states = States(**self.store.get(key)) if key and key in self.store else None
+            pixels = None if states else self.corpus.pixel_inputs(members, samples)
         except UserError as error:
             return error  # raised in a worker, it would reach the user wrapped in a traceback
+        return key, members, build_pack(samples, pixels), states
 
 
-def packs_per_rank(recipe: Recipe, world_size: int) -> int:
-    return math.ceil(recipe.packs_per_update / world_size)
-
-
-def rank_batches(
-    split: Split,
-    timetable: Timetable,
-    recipe: Recipe,
-    verifier: Verifier,
-    store: StateStore | None,
-    accelerator: Accelerator,
-) -> Iterator[tuple[Pack, States, torch.Tensor]]:
-    """The objective's inputs for the whole run: `packs_per_rank` of them for each update."""
-    rank, world_size = accelerator.process_index, accelerator.num_processes
-    share = packs_per_rank(recipe, world_size)
-    order = [number for u in timetable.updates for number in (u.packs[rank::world_size] + [EMPTY] * share)[:share]]
+def load_batches(setup: Setup, supply: Supply, order: list[int], watch: Stopwatch) -> Generator[Batch, None, None]:
     # Text packs cost next to nothing to build.
-    workers = _image_workers(recipe) if split.corpus.has_images else 0
+    workers, device = _image_workers(setup) if setup.split.corpus.has_images else 0, setup.ranks.device
     loader = DataLoader(
-        _PackReader(split, timetable, store),
+        _PackReader(setup, supply.store),
         sampler=order,
         batch_size=None,
         collate_fn=_unchanged,
         num_workers=workers,
         prefetch_factor=1 if workers else None,
+        worker_init_fn=_outlast_signals,
     )
-    device = verifier.model.device
     for loaded in loader:
         if isinstance(loaded, UserError):
             raise loaded
-        number, pack, states = loaded
-        if states is None:
-            states = verifier.capture(pack)
-            if store:
-                store.put(f"train-{number}", states)
-        yield pack.to(device), states.to(device), verifier.embed(pack.input_ids)
+        key, members, pack, stored = loaded
+        watch.lap("data")
+        states = supply.states(key, pack, stored).to(device)
+        watch.lap("verifier" if supply.is_sharded or (key and not stored) else "data")
+        pack = pack.to(device)
+        yield Batch(members, pack, states, supply.ends.embed(pack.input_ids))
+        watch.lap("head")
 
 
-def _image_workers(recipe: Recipe) -> int:
+def empty_batch(setup: Setup, supply: Supply) -> Batch:
+    pack = build_pack([]).to(setup.ranks.device)
+    states = supply.ends.blank_states(len(setup.start.spec.aux_layers))
+    return Batch([], pack, states, supply.ends.embed(pack.input_ids))
+
+
+def _image_workers(setup: Setup) -> int:
     """Workers hand over pixels in shared memory, of which a container has only 64 MB unless told otherwise."""
-    workers, shared = worker_count(recipe.data), Path("/dev/shm")
+    recipe, shared = setup.recipe, Path("/dev/shm")
     if recipe.data.workers is not None or not shared.is_dir():
-        return workers
-    ranks = int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
-    packs = shutil.disk_usage(shared).free // (ranks * recipe.pack_tokens * PIXEL_BYTES_PER_TOKEN)
-    return max(0, min(workers, MAX_DEFAULT_WORKERS, packs - 2))  # the main process holds up to two
+        return worker_count(recipe.data)
+    packs = shutil.disk_usage(shared).free // (setup.ranks.on_node * recipe.pack_tokens * PIXEL_BYTES_PER_TOKEN)
+    return max(0, min(worker_count(recipe.data), MAX_DEFAULT_WORKERS, packs - 2))  # the main process holds up to two
+
+
+def _outlast_signals(worker: int) -> None:
+    """A scheduler signals every process of a job, and a dead worker would end its rank before that has saved."""
+    for ending in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(ending, signal.SIG_IGN)
 
 
 def _unchanged(loaded: object) -> object:

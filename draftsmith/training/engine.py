@@ -1,21 +1,18 @@
 """One update on one process, under DDP or under DeepSpeed, with the same result."""
 
-import os
-from collections.abc import Callable, Iterable
+import math
+from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any, TypeVar
 
 import torch
-from accelerate import Accelerator, DistributedDataParallelKwargs, DistributedType, PartialState
+from torch import Tensor
 
-from draftsmith.data.packs import Pack
 from draftsmith.errors import UserError
 from draftsmith.head.loss import Objective
 from draftsmith.recipe.schema import TrainSettings
-from draftsmith.training.optimizer import build_optimizers
-from draftsmith.verifier.teacher import States
-
-T = TypeVar("T")
+from draftsmith.training.batches import Batch
+from draftsmith.training.optimizer import Muon, build_optimizers
+from draftsmith.training.ranks import Ranks
 
 
 @dataclass(frozen=True)
@@ -23,44 +20,17 @@ class UpdateMetrics:
     loss: float
     step_losses: list[float]
     step_accuracies: list[float]  # on the training text, so only an estimate of acceptance
+    agreement: float  # the share of the data's answer tokens that are the verifier's own greedy choice
     grad_norm: float
+    unsound_samples: list[int]  # those whose loss is not finite
+
+    @property
+    def skipped(self) -> bool:
+        return not math.isfinite(self.grad_norm)
 
 
-def start_accelerator() -> Accelerator:
-    if int(os.environ.get("WORLD_SIZE", "1")) > 1 and not torch.accelerator.is_available():
-        # Otherwise accelerate looks for a GPU backend, and each CPU rank trains alone.
-        PartialState(cpu=True)
-    constant_buffers = DistributedDataParallelKwargs(broadcast_buffers=False)
-    # The head enters autocast itself. Told "bf16", DeepSpeed would round the master weights.
-    accelerator = Accelerator(mixed_precision="no", kwargs_handlers=[constant_buffers])
-    if accelerator.distributed_type == DistributedType.FSDP or zero_stage(accelerator) == 3:
-        raise UserError("FSDP and ZeRO-3 are not supported. Launch with DDP, or with DeepSpeed at stage 1 or 2.")
-    return accelerator
-
-
-def on_main(accelerator: Accelerator, action: Callable[[], T]) -> T:
-    """Run `action` on rank 0, and give every rank its result or its error, so that none is left waiting."""
-    outcome: list[Any] = [None]
-    if accelerator.is_main_process:
-        try:
-            outcome = [action()]
-        except UserError as error:
-            outcome = [error]
-    if accelerator.num_processes > 1:
-        torch.distributed.broadcast_object_list(outcome)
-    if isinstance(outcome[0], UserError):
-        raise outcome[0]
-    return outcome[0]
-
-
-def zero_stage(accelerator: Accelerator) -> int | None:
-    if accelerator.distributed_type != DistributedType.DEEPSPEED:
-        return None
-    return accelerator.state.deepspeed_plugin.zero_stage
-
-
-def choose_optimizer(accelerator: Accelerator, settings: TrainSettings) -> str:
-    if zero_stage(accelerator) is None:
+def choose_optimizer(ranks: Ranks, settings: TrainSettings) -> str:
+    if ranks.zero_stage is None:
         return "muon" if settings.optimizer == "auto" else settings.optimizer
     if settings.optimizer == "muon":
         raise UserError("DeepSpeed flattens the matrices that Muon needs. Use train.optimizer=adamw, or launch DDP.")
@@ -68,51 +38,110 @@ def choose_optimizer(accelerator: Accelerator, settings: TrainSettings) -> str:
 
 
 class Engine:
-    def __init__(
-        self, accelerator: Accelerator, objective: Objective, settings: TrainSettings, packs_per_rank: int
-    ) -> None:
-        self.accelerator, self.max_grad_norm = accelerator, settings.max_grad_norm
-        self.optimizers = build_optimizers(objective, choose_optimizer(accelerator, settings), objective.dtype)
-        accelerator.gradient_accumulation_steps = packs_per_rank
-        if zero_stage(accelerator) is None:
+    def __init__(self, ranks: Ranks, objective: Objective, settings: TrainSettings, slots: int, empty: Batch) -> None:
+        """Every update gives each rank `slots` packs."""
+        self.ranks, self.max_grad_norm, accelerator = ranks, settings.max_grad_norm, ranks.accelerator
+        self.weights = {name: weight for name, weight in objective.head.named_parameters() if weight.requires_grad}
+        self.optimizers = build_optimizers(objective, choose_optimizer(ranks, settings), objective.dtype)
+        accelerator.gradient_accumulation_steps = slots
+        if ranks.zero_stage:
+            # DeepSpeed clips and steps inside `backward`, by its own config.
+            accelerator.state.deepspeed_plugin.deepspeed_config.update(
+                train_micro_batch_size_per_gpu=1,
+                train_batch_size=slots * ranks.size,
+                gradient_accumulation_steps=slots,
+                gradient_clipping=settings.max_grad_norm,
+                bf16={"enabled": False},
+                fp16={"enabled": False},
+            )
+            self.module, _ = accelerator.prepare(objective, self.optimizers[0])
+            self.module.optimizer.check_grad_overflow = True  # it then skips a step whose gradients are not finite
+        else:
             self.module = accelerator.prepare(objective)
-            return
-        # DeepSpeed clips and steps inside `backward`, by its own config.
-        accelerator.state.deepspeed_plugin.deepspeed_config.update(
-            train_micro_batch_size_per_gpu=1,
-            train_batch_size=packs_per_rank * accelerator.num_processes,
-            gradient_accumulation_steps=packs_per_rank,
-            gradient_clipping=settings.max_grad_norm,
-            bf16={"enabled": False},
-            fp16={"enabled": False},
-        )
-        self.module, self.optimizers[0] = accelerator.prepare(objective, self.optimizers[0])
+        # An update that changes nothing. It allocates the optimizer's state, so that the first real one needs as
+        # much memory as any, and a checkpoint has somewhere to go.
+        self.update([empty] * slots, chains=1, learning_rate=0.0)
+        self._set_updates_made(0)
 
-    def update(
-        self, batches: Iterable[tuple[Pack, States, torch.Tensor]], chains: int, learning_rate: float
-    ) -> UpdateMetrics:
+    def update(self, batches: Iterable[Batch], chains: int, learning_rate: float) -> UpdateMetrics:
         """`batches` are this rank's packs; `chains` counts those of every rank, and is the loss's one divisor."""
-        accelerator = self.accelerator
+        accelerator = self.ranks.accelerator
         for optimizer in self.optimizers:
             for group in optimizer.param_groups:
                 group["lr"] = learning_rate
 
         # Gradients are averaged over ranks and accumulated packs, and this turns that mean back into a sum.
-        scale = accelerator.num_processes * accelerator.gradient_accumulation_steps / chains
-        sums = []
-        for batch in batches:
+        scale = self.ranks.size * accelerator.gradient_accumulation_steps / chains
+        sums, checks = [], []
+        for samples, pack, states, embeddings in batches:
             with accelerator.accumulate(self.module):
-                losses = self.module(*batch)
-                accelerator.backward(losses.total * scale)
-            sums.append(torch.stack(torch.broadcast_tensors(losses.total.detach(), *losses[1:])))
+                losses = self.module(pack, states, embeddings)
+                total = losses.total.detach()
+                # 0 x total spreads a loss that is not finite to every rank's gradients.
+                accelerator.backward(losses.total * (scale + 0 * total))
+            agreeing = (states.argmax == pack.input_ids[pack.chain_rows + 2]).sum()
+            parts = (total, agreeing, losses.divergence, losses.correct, losses.rows)
+            sums.append(torch.stack(torch.broadcast_tensors(*parts)))
+            checks.append((samples, pack.lengths, pack.chain_rows, losses.finite))
 
-        grad_norm = accelerator.clip_grad_norm_(self.module.parameters(), self.max_grad_norm)
-        for optimizer in self.optimizers:
-            optimizer.step()
-            optimizer.zero_grad()
-
-        total, divergence, correct, rows = accelerator.reduce(torch.stack(sums).sum(0), "sum").cpu()
-        rows = rows.clamp(min=1)
+        grad_norm = self._step()
+        total, agreeing, divergence, correct, rows = accelerator.reduce(torch.stack(sums).sum(0), "sum").cpu()
+        unsound = [] if math.isfinite(grad_norm) else self.ranks.gather([s for c in checks for s in _unsound(*c)])
         return UpdateMetrics(
-            float(total[0]) / chains, (divergence / rows).tolist(), (correct / rows).tolist(), float(grad_norm)
+            loss=float(total[0]) / chains,
+            step_losses=(divergence / rows.clamp(min=1)).tolist(),
+            step_accuracies=(correct / rows.clamp(min=1)).tolist(),
+            agreement=float(agreeing[0]) / chains,
+            grad_norm=grad_norm,
+            unsound_samples=sorted({sample for samples in unsound for sample in samples}),
         )
+
+    def optimizer_state(self) -> dict[str, Tensor]:
+        """Whole tensors, by the names of their weights. Every rank must ask, and rank 0 gets them."""
+        tensors = {}
+        for name, weight, key, own in self._moments():
+            if own is None:
+                from deepspeed.utils import safe_get_full_optimizer_state
+
+                own = safe_get_full_optimizer_state(weight, key)
+            if self.ranks.is_main:
+                tensors[f"{name}.{key}"] = own.cpu()
+        return tensors
+
+    def restore(self, tensors: dict[str, Tensor], updates_made: int) -> None:
+        for name, weight, key, own in self._moments():
+            if own is None:
+                from deepspeed.utils import safe_set_full_optimizer_state
+
+                safe_set_full_optimizer_state(weight, tensors[f"{name}.{key}"], key)
+            else:
+                own.copy_(tensors[f"{name}.{key}"])
+        self._set_updates_made(updates_made)
+
+    def _step(self) -> float:
+        """Clip and step, unless the gradients' norm, which is the same on every rank, is not finite."""
+        if self.ranks.zero_stage:
+            return math.nan if self.module.optimizer.overflow else float(self.module.get_global_grad_norm())
+        grad_norm = float(torch.nn.utils.clip_grad_norm_(self.weights.values(), self.max_grad_norm))
+        for optimizer in self.optimizers:
+            if math.isfinite(grad_norm):
+                optimizer.step()
+            optimizer.zero_grad()
+        return grad_norm
+
+    def _moments(self) -> Iterable[tuple[str, Tensor, str, Tensor | None]]:
+        """Each weight's running averages. Under ZeRO a rank has only pieces of them, and gets None."""
+        for name, weight in self.weights.items():
+            owner = next((optimizer for optimizer in self.optimizers if weight in optimizer.state), None)
+            for key in ("momentum",) if isinstance(owner, Muon) else ("exp_avg", "exp_avg_sq"):
+                yield name, weight, key, owner.state[weight][key] if owner else None
+
+    def _set_updates_made(self, count: int) -> None:
+        """For AdamW's bias correction."""
+        for state in self.optimizers[0].state.values():
+            state["step"].fill_(count)
+
+
+def _unsound(samples: list[int], lengths: tuple[int, ...], chain_rows: Tensor, finite: Tensor) -> list[int]:
+    owners = torch.searchsorted(torch.tensor(lengths).cumsum(0), chain_rows[~finite].cpu(), right=True)
+    return [samples[owner] for owner in owners.unique().tolist()]

@@ -1,136 +1,233 @@
 """The training loop, to be read from `fit` down."""
 
-import math
-import shutil
-from dataclasses import asdict, dataclass, replace
+import signal
+import uuid
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, suppress
 from itertools import islice
 from typing import Any
 
 import torch
-from accelerate import Accelerator
 
-from draftsmith.data.split import Split
-from draftsmith.errors import UserError
+from draftsmith.errors import Stopped, UserError
 from draftsmith.formats.tensors import from_tensors, to_tensors
 from draftsmith.head.loss import Objective
 from draftsmith.head.model import Head
-from draftsmith.recipe.schema import Recipe
-from draftsmith.spec import HeadSpec
-from draftsmith.training.batches import Timetable, packs_per_rank, rank_batches
-from draftsmith.training.engine import Engine, choose_optimizer, zero_stage
-from draftsmith.training.optimizer import schedule
+from draftsmith.scoring.counters import Counters
+from draftsmith.training.batches import Batch, empty_batch, load_batches
+from draftsmith.training.checkpoint import Progress
+from draftsmith.training.clocks import Pace, Stopwatch
+from draftsmith.training.engine import Engine, UpdateMetrics, choose_optimizer
+from draftsmith.training.faults import StopRequest, out_of_memory
 from draftsmith.training.output import RunFolder
-from draftsmith.training.progress import Display
-from draftsmith.training.start import Start
-from draftsmith.training.validation import Validation
-from draftsmith.verifier.answers import Decoding, published_temperature, stop_tokens
-from draftsmith.verifier.capture import Verifier
+from draftsmith.training.setup import Setup
+from draftsmith.training.supply import Supply
+from draftsmith.training.timetable import Update, slots_for
+from draftsmith.training.tracking import Trackers, peak_memory_gb, tracking
+from draftsmith.training.validation import plan_validations
 from draftsmith.verifier.loading import compute_dtype
-from draftsmith.verifier.store import StateStore, stored_bytes
+
+MAX_SKIPS, SKIP_WINDOW = 3, 10  # that many skipped updates among so many stop the run
+AGREEMENT_TOKENS, LOW_AGREEMENT = 2000, 0.75
+MEMORY_MEND = (
+    "Lower train.pack_tokens, which is data.max_length unless it is set, or train.ttt_steps; for images, "
+    "verifier.mm_processor_kwargs.max_pixels. On several GPUs, verifier.shard=true frees memory too."
+)
 
 
-@dataclass(frozen=True)
 class Job:
-    recipe: Recipe
-    accelerator: Accelerator
-    display: Display
-    folder: RunFolder
-    split: Split
-    verifier: Verifier
+    def __init__(self, setup: Setup, folder: RunFolder, progress: Progress) -> None:
+        self.setup, self.folder, self.progress = setup, folder, progress
+        self.recipe, self.ranks, self.say = setup.recipe, setup.ranks, setup.display.say
+        self.updates = [] if progress.ended else setup.timetable.updates[progress.step :]
+        self.slots = slots_for(self.recipe.packs_per_update, self.ranks.size)
+        self.saved_step, self.agreeing, self.compared = progress.step, 0.0, 0
 
-    def fit(self, start: Start) -> None:
-        recipe, accelerator = self.recipe, self.accelerator
-        objective = self._objective(start)
-        share = packs_per_rank(recipe, accelerator.num_processes)
-        engine = Engine(accelerator, objective, recipe.train, share)
-        self._announce(engine)
+        self.validations = plan_validations(setup)
+        replays = {key: tokens for validation in self.validations for key, tokens in validation.tokens.items()}
+        self.supply = Supply(setup, [number for update in self.updates for number in update.packs], replays)
+        for validation in self.validations:
+            validation.record(self.supply)
+        with out_of_memory("building the head", "Lower head.draft_vocab_size, or launch with train/zero2.yaml."):
+            self.head = self._head()
+            self.engine = self._engine()
+        self._announce()
 
-        timetable = Timetable(self.split, recipe)
-        updates, store = timetable.updates, self._training_store(start.spec, timetable)
-        validations = self._validations()
-        if start.tensors:
-            self._log({"step": 0} | self._validate(objective.head, validations, 0))
+    def fit(self, started: float) -> None:
+        """`started` is when this process began the run, by `time.monotonic`."""
+        setup, progress, settings = self.setup, self.progress, self.recipe.train
+        timetable, watch, rank, size = setup.timetable, Stopwatch(self.ranks.device), self.ranks.rank, self.ranks.size
+        order = [n for update in self.updates for n in timetable.share(update.packs, self.slots, rank, size)]
+        progress.tracker_run = progress.tracker_run or uuid.uuid4().hex[:12]
+        with ExitStack() as stack:
+            stack.callback(self._draw)
+            self.trackers: Trackers = stack.enter_context(tracking(setup, progress.tracker_run))
+            batches = stack.enter_context(closing(load_batches(setup, self.supply, order, watch)))
+            stop = stack.enter_context(StopRequest())
+            if setup.start.tensors and not progress.step:
+                self._conclude_step({"step": 0}, validate=True, save=False)
+            tokens = sum(update.tokens for update in self.updates)
+            meter = stack.enter_context(setup.display.progress(len(timetable.updates), tokens))
+            pace = Pace(settings, len(timetable.updates), progress, started)
 
-        batches = rank_batches(self.split, timetable, recipe, self.verifier, store, accelerator)
-        with self.display.progress(len(updates), sum(update.tokens for update in updates)) as meter:
-            for step, update in enumerate(updates, start=1):
-                rate = recipe.train.learning_rate * schedule(step - 1, len(updates), recipe.train.warmup_share)
-                metrics = engine.update(islice(batches, share), update.chains, rate)
-                if not math.isfinite(metrics.loss + metrics.grad_norm):
-                    raise UserError(f"The loss is not finite at step {step}. Lower train.learning_rate.")
-                speed = meter.advance(step, update.tokens, metrics.loss)
+            for update in self.updates:
+                watch.restart()
+                rate = pace.learning_rate
+                with out_of_memory(f"training, at step {progress.step + 1}", MEMORY_MEND):
+                    metrics = self.engine.update(self._next_packs(batches, stop), update.chains, rate)
+                watch.lap("head")
+                signalled, now, unsaved, memory = self.ranks.most(
+                    stop.signal, pace.seconds, pace.seconds - pace.saved_at, peak_memory_gb(self.ranks.device)
+                )
+                pace.advance(now)
 
-                line = {"step": step, "epoch": update.epoch, "learning_rate": rate, "tokens_per_second": speed}
-                due = step % recipe.validation.every == 0 or step == len(updates)
-                self._log(line | asdict(metrics) | (self._validate(objective.head, validations, step) if due else {}))
+                step, speed = (
+                    progress.step,
+                    meter.advance(progress.step, update.tokens, metrics.loss, pace.seconds_left),
+                )
+                line = {"step": step, "epoch": update.epoch, "learning_rate": rate} | self._judge(update, metrics)
+                line |= {"tokens_per_second": speed, "peak_memory_gb": memory, "seconds": watch.read()}
+                due = step % settings.save_every == 0 or unsaved >= 60 * settings.save_minutes
+                validate = step % self.recipe.validation.every == 0 or progress.ended
+                self._conclude_step(line, validate, save=due or bool(signalled) or progress.ended)
+                pace.saved_at = pace.seconds if self.saved_step == step else pace.saved_at
+                if progress.ended:
+                    break
+                if signalled:
+                    self._stop(int(signalled))
+        if progress.step < len(timetable.updates):
+            self.say(f"train.max_hours has ended the run after {progress.step:,} of {len(timetable.updates):,} updates")
 
-    def _objective(self, start: Start) -> Objective:
-        settings, device = self.recipe.train, self.accelerator.device
-        torch.manual_seed(self.recipe.seed)
-        head = start.build(self.split, self.verifier.output_head)
-        self.display.say("\n".join(self.split.coverage_lines(head.draft_ids)))
-        head.lm_head.requires_grad_(not settings.freeze_output_head)
-        return Objective(head.to(device), self.verifier.output_head, settings, compute_dtype(device))
+    def _next_packs(self, batches: Iterator[Batch], stop: StopRequest) -> Iterator[Batch]:
+        for batch in islice(batches, self.slots):
+            # The launcher of a single process kills it 5 seconds after a signal, so it gives up the update in hand.
+            if stop.signal and self.ranks.size == 1:
+                if self.saved_step < self.progress.step:
+                    self._save({"step": self.progress.step})
+                self._stop(stop.signal)
+            yield batch
 
-    def _announce(self, engine: Engine) -> None:
-        accelerator, packs = self.accelerator, self.recipe.packs_per_update
-        launch = {
-            "world_size": accelerator.num_processes,
-            "device": accelerator.device.type,
-            "wrapper": None if isinstance(engine.module, Objective) else type(engine.module).__name__,
-            "zero_stage": zero_stage(accelerator),
-            "optimizer": choose_optimizer(accelerator, self.recipe.train),
-        }
-        if accelerator.is_main_process:
-            self.folder.begin(launch)
-        wrapper = f" under {launch['wrapper']}" if launch["wrapper"] else ""
-        self.display.say(
-            f"Training with {launch['optimizer']} on {launch['world_size']} x {launch['device']}{wrapper}; "
-            f"an update is {packs} x {self.recipe.pack_tokens:,} tokens at most"
-        )
-        if packs % accelerator.num_processes:
-            self.display.say("Some ranks will idle. Make train.tokens_per_update a multiple of ranks x pack size.")
-
-    def _training_store(self, spec: HeadSpec, timetable: Timetable) -> StateStore | None:
-        if timetable.updates[-1].epoch == 0:
-            return None
-        size = stored_bytes(spec, self.verifier.model.dtype, timetable.tokens.sum(), timetable.chains.sum()) / 1e9
-        self.folder.path.mkdir(parents=True, exist_ok=True)
-        budget = min(self.recipe.train.state_budget_gb, 0.9 * shutil.disk_usage(self.folder.path).free / 1e9)
-        if size > budget:
-            self.display.say(
-                f"Captured states would take {size:,.2f} GB; train.state_budget_gb and the disk allow {budget:,.2f}, "
-                "so the verifier runs in every epoch"
+    def _judge(self, update: Update, metrics: UpdateMetrics) -> dict[str, Any]:
+        """Speak up about an update where need be, and return what is logged of it."""
+        progress = self.progress
+        line = {name: value for name, value in vars(metrics).items() if name != "unsound_samples"}
+        if self.compared < AGREEMENT_TOKENS:
+            self.agreeing += metrics.agreement * update.chains
+            self.compared += update.chains
+            if self.compared >= AGREEMENT_TOKENS or progress.ended:
+                self._report_agreement(self.agreeing / self.compared)
+        if not metrics.skipped:
+            return line
+        progress.skipped.append(progress.step)
+        samples = metrics.unsound_samples or [s for pack in update.packs for s in self.setup.timetable.members(pack)]
+        rows = list(dict.fromkeys(map(self.setup.split.corpus.place, samples)))
+        named = ", ".join(rows[:5]) + (f" and {len(rows) - 5:,} more" if len(rows) > 5 else "")
+        what = "loss" if metrics.unsound_samples else "gradient"
+        fault = f"The {what} is not finite at step {progress.step}, on {named}."
+        recent = [step for step in progress.skipped if step > progress.step - SKIP_WINDOW]
+        if len(recent) >= min(MAX_SKIPS, len(self.setup.timetable.updates)):
+            raise UserError(
+                f"{fault}\nThat makes {len(recent)} of the last updates. Lower train.learning_rate, or remove those "
+                "rows; a float16 verifier may need verifier.dtype=bfloat16."
             )
-            return None
-        self.display.say(f"Captured states will take {size:,.2f} GB in {self.folder.states} until the run ends")
-        return StateStore(self.folder.states)
+        self.say(f"Warning: {fault} The update is skipped.")
+        return line | {"skipped": rows}
 
-    def _validations(self) -> list[Validation]:
-        """The greedy one, which chooses the best head, and perhaps a sampled one."""
-        settings, store = self.recipe.validation, StateStore(self.folder.states)
-        stop = stop_tokens(self.verifier, self.split.corpus.template.tokenizer)
-        decodings = [Decoding(stop, settings.max_tokens, settings.draft_tokens)]
-        temperature = published_temperature(self.verifier) if settings.temperature is None else settings.temperature
-        if temperature:
-            decodings.append(replace(decodings[0], temperature=temperature))
-        torch.manual_seed(self.recipe.seed + self.accelerator.process_index)
-        return [Validation(self.split, d, self.verifier, store, self.accelerator, self.display.say) for d in decodings]
+    def _report_agreement(self, share: float) -> None:
+        self.say(f"The verifier's own choice is {share:.0%} of the first {self.compared:,} answer tokens")
+        if share < LOW_AGREEMENT:
+            self.say("  These answers are unlike its own. A head accepts more after `draftsmith regenerate`.")
 
-    def _validate(self, head: Head, validations: list[Validation], step: int) -> dict[str, Any]:
+    def _conclude_step(self, line: dict[str, Any], validate: bool, save: bool) -> None:
+        progress, scores = self.progress, {"step": line["step"]} | (self._validate() if validate else {})
+        if self.ranks.is_main:
+            self.folder.log(line | scores)
+            self.trackers.log(line | scores)
+        # Acceptance can peak while the loss still falls, so the last head need not be the one to serve.
+        to_beat = progress.best["validation"]["acceptance_length"] if progress.best else 0
+        is_best = validate and scores["validation"]["acceptance_length"] >= to_beat
+        if is_best:
+            progress.best = scores | self.ranks.on_main(lambda: self.folder.record)
+        if save or is_best:
+            self._save(scores)
+        if validate and not progress.ended:
+            self._draw()
+
+    def _validate(self) -> dict[str, Any]:
         # What is scored is what would be served: the weights as the export rounds them.
-        tensors = to_tensors(head, self.folder.export_dtype)
-        served = from_tensors(head.spec, tensors).to(self.accelerator.device)
-        greedy = validations[0].score(served)
-        scores, sampled_lines = {"step": step, "validation": greedy.as_dict()}, []
-        for validation in validations[1:]:
-            counters, temperature = validation.score(served), validation.decoding.temperature
-            scores["sampled_validation"] = counters.as_dict() | {"temperature": temperature}
-            sampled_lines.append(f"  at temperature {temperature}: {counters}")
-        kept = self.folder.keep_if_best(head.spec, tensors, scores, write=self.accelerator.is_main_process)
-        self.display.say("\n".join([f"step {step}: {greedy}{', saved' if kept else ''}", *sampled_lines]))
+        served = from_tensors(self.head.spec, to_tensors(self.head, self.folder.export_dtype)).to(self.ranks.device)
+        scores, sources = {}, self.setup.split.corpus.sources
+        for validation in self.validations:
+            by_source, temperature = validation.score(served, self.supply), validation.decoding.temperature
+            counters = sum(by_source.values(), Counters.zero(validation.decoding.draft_tokens))
+            if temperature:
+                scores["sampled_validation"] = counters.as_dict() | {"temperature": temperature}
+                self.say(f"  at temperature {temperature}: {counters}")
+                continue
+            scores["validation"] = counters.as_dict()
+            self.say(f"step {self.progress.step}: {counters}")
+            if len(by_source) > 1:
+                # By number, because this is published with the head.
+                scores["validation_by_source"] = {str(n + 1): own.as_dict() for n, own in by_source.items()}
+                self.say("\n".join(f"  {sources[number].name}: {own}" for number, own in by_source.items()))
         return scores
 
-    def _log(self, line: dict[str, Any]) -> None:
-        if self.accelerator.is_main_process:
-            self.folder.log(line)
+    def _save(self, scores: dict[str, Any]) -> None:
+        optimizer = self.engine.optimizer_state()
+        self.ranks.on_main(
+            lambda: self.folder.save(self.progress, to_tensors(self.head, torch.float32), optimizer, scores)
+        )
+        self.saved_step = self.progress.step
+
+    def _stop(self, number: int) -> None:
+        self.say(
+            f"{signal.Signals(number).name}: stopped at step {self.progress.step}. The same command resumes there."
+        )
+        raise Stopped(number)
+
+    def _draw(self) -> None:
+        if self.ranks.is_main:
+            with suppress(OSError):  # this also runs after a full disk has ended the run
+                self.folder.draw()
+
+    def _head(self) -> Head:
+        setup, spec = self.setup, self.setup.start.spec
+        torch.manual_seed(self.recipe.seed)
+        if self.progress.step:
+            checkpoint = self.folder.checkpoints[self.progress.step]
+            self.say(f"Resuming from {checkpoint.folder}")
+            head = from_tensors(spec, self.ranks.tensors_from_main(lambda: checkpoint.read_head(spec)))
+        else:
+            head = setup.start.build(setup.split, self.supply.ends.output_head)
+        self.say("\n".join(setup.split.coverage_lines(head.draft_ids)))
+        head.lm_head.requires_grad_(not self.recipe.train.freeze_output_head)
+        return head.to(self.ranks.device)
+
+    def _engine(self) -> Engine:
+        ranks, settings, progress = self.ranks, self.recipe.train, self.progress
+        objective = Objective(self.head, self.supply.ends.output_head, settings, compute_dtype(ranks.device))
+        ranks.wait()
+        engine = Engine(ranks, objective, settings, self.slots, empty_batch(self.setup, self.supply))
+        if progress.step:
+            moments = ranks.tensors_from_main(self.folder.checkpoints[progress.step].read_optimizer)
+            engine.restore(moments, progress.step - len(progress.skipped))
+        return engine
+
+    def _announce(self) -> None:
+        ranks, packs = self.ranks, self.recipe.packs_per_update
+        launch = {
+            "world_size": ranks.size,
+            "device": ranks.device.type,
+            "wrapper": None if isinstance(self.engine.module, Objective) else type(self.engine.module).__name__,
+            "zero_stage": ranks.zero_stage,
+            "verifier_shards": ranks.on_node if self.supply.is_sharded else 1,
+            "optimizer": choose_optimizer(ranks, self.recipe.train),
+        }
+        ranks.on_main(lambda: self.folder.begin(launch, self.progress))
+        wrapper = f" under {launch['wrapper']}" if launch["wrapper"] else ""
+        self.say(
+            f"Training with {launch['optimizer']} on {ranks.size} x {launch['device']}{wrapper}; "
+            f"an update is {packs} x {self.recipe.pack_tokens:,} tokens at most"
+        )
+        if packs % ranks.size:
+            self.say("Some ranks will idle. Make train.tokens_per_update a multiple of ranks x pack size.")

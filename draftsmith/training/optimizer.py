@@ -45,11 +45,12 @@ def build_optimizers(module: nn.Module, kind: str, dtype: torch.dtype) -> list[t
     trainable = {name: tensor for name, tensor in module.named_parameters() if tensor.requires_grad}
     for_muon = [name for name in trainable if kind == "muon" and trainable[name].ndim == 2 and "lm_head" not in name]
     matrices = [trainable.pop(name) for name in for_muon]
-    adamw = torch.optim.AdamW(trainable.values(), lr=0.0, betas=(0.9, 0.95), weight_decay=0.0)
+    fused = all(tensor.is_cuda for tensor in trainable.values())
+    adamw = torch.optim.AdamW(trainable.values(), lr=0.0, betas=(0.9, 0.95), weight_decay=0.0, fused=fused)
     return [adamw, Muon(matrices, dtype)] if matrices else [adamw]
 
 
-def schedule(update: int, updates: int, warmup_share: float) -> float:
+def schedule(update: float, updates: int, warmup_share: float) -> float:
     """The share of the peak learning rate for an update, counted from 0: a linear rise, then a linear fall."""
     warmup = int(updates * warmup_share)
     return (update + 1) / (warmup + 1) if update < warmup else (updates - update) / (updates - warmup)

@@ -1,102 +1,134 @@
-"""What a run leaves in `output_dir`: its recipe, its metrics, and the best head so far."""
+"""What a run keeps in `output_dir`. Only rank 0 reads or writes it."""
 
 import json
 import platform
+from functools import cached_property
 from importlib.metadata import distributions
+from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import PreTrainedConfig
 
-from draftsmith.data.corpus import Corpus
 from draftsmith.errors import UserError
-from draftsmith.files import digest, read_json, user_path, write_json
+from draftsmith.files import flush_to_disk, read_json, replacing, user_path, write_json
 from draftsmith.formats.config import Pairing
 from draftsmith.formats.convert import write_head
 from draftsmith.formats.folder import RECORD
+from draftsmith.formats.tensors import rounded
 from draftsmith.formats.verifier_files import fingerprint
 from draftsmith.formats.vllm import oldest_vllm, verifier_reference
 from draftsmith.recipe.loading import recipe_yaml
-from draftsmith.recipe.schema import Recipe
-from draftsmith.spec import HeadSpec, checkpoint_dtype
+from draftsmith.spec import checkpoint_dtype
+from draftsmith.training.checkpoint import Checkpoints, Progress
+from draftsmith.training.curves import draw_curves
+from draftsmith.training.identity import difference, identity_of
+from draftsmith.training.setup import Setup
 
 LIBRARIES = ("draftsmith", "torch", "transformers", "tokenizers", "accelerate", "deepspeed", "datasets")
+UNPUBLISHED = {"state_budget_gb", "states_dir", "save_every", "save_minutes", "keep_checkpoints"}
 
 
 class RunFolder:
-    def __init__(self, recipe: Recipe, config: PreTrainedConfig, corpus: Corpus) -> None:
-        self.recipe, self.config, self.corpus = recipe, config, corpus
-        self.path = user_path(recipe.output_dir)
-        self.head, self.states = self.path / "head", self.path / "captured-states"
-        self.export_dtype = checkpoint_dtype(config) if recipe.export.dtype == "auto" else torch.float32
-        self.identity: dict[str, Any] = {
-            "settings": recipe.model_dump(mode="json", exclude={"output_dir", "push"}),
-            "data": digest(corpus.contents.tolist()),
-            "verifier weights": fingerprint(recipe.verifier, config),
-        }
-        self.best: dict[str, Any] | None = None  # the record of the head on disk
+    def __init__(self, setup: Setup) -> None:
+        self.setup, self.identity = setup, identity_of(setup)
+        self.path = user_path(setup.recipe.output_dir)
+        self.head, self.metrics = self.path / "head", self.path / "metrics.jsonl"
+        self.checkpoints = Checkpoints(self.path / "checkpoints")
+        self.export_dtype = checkpoint_dtype(setup.config) if setup.recipe.export.dtype == "auto" else torch.float32
 
-    def earlier_run(self) -> tuple[dict[str, Any] | None, bool]:
-        """The record of the head that this same run has left here, if any, and whether it finished."""
-        if not (self.head / "config.json").exists():
-            return None, False
-        earlier = read_json(self.path / "run.json") if (self.path / "run.json").exists() else {}
-        if changed := [key for key, value in self.identity.items() if earlier.get(key) != value]:
+    def earlier_run(self) -> tuple[Progress, bool]:
+        """How far this same run has got here, and whether it has finished."""
+        steps, has_head = self.checkpoints.steps(), (self.head / "config.json").exists()
+        run = read_json(self.path / "run.json") if (self.path / "run.json").exists() else {}
+        if steps == [0] or not (steps or has_head):
+            return Progress(), False  # nothing has been learned here, so any settings may start afresh
+        if steps:
+            identity, progress = self.checkpoints[steps[-1]].read_state()
+        elif "identity" in run:
+            identity, progress = run["identity"], Progress(best=read_json(self.head / RECORD))
+        else:
+            raise UserError(f"{self.head} holds a head. Pass another output_dir=, or remove that folder.")
+        if change := difference(identity, self.identity):
             raise UserError(
-                f"{self.head} holds the head of a run with other {changed[0]}.\n"
-                "Pass another output_dir=, or remove that folder."
+                f"{self.path} holds another run: {change}.\nTo resume it, go back to what it had. For a new run, "
+                "pass another output_dir=, and head.init_from= to start from this one's head."
             )
-        return read_json(self.head / RECORD), earlier["finished"]
+        return progress, has_head and run.get("finished", False) and (progress.ended or not steps)
 
-    def begin(self, launch: dict[str, Any]) -> None:
-        # The weights may have become readable only by being downloaded.
-        self.identity["verifier weights"] = fingerprint(self.recipe.verifier, self.config)
+    def begin(self, launch: dict[str, Any], progress: Progress) -> None:
+        """Put the folder as it was at `progress`, whatever a kill has left of later steps."""
+        self.checkpoints.tidy()
+        for partial in (*self.path.glob(".*.partial"), *self.head.glob(".*.partial")):
+            partial.unlink()
+        if not progress.step:
+            self.checkpoints.remove(self.checkpoints.steps())
+        elif progress.best and progress.best["step"] in self.checkpoints.steps():
+            self._publish(self.checkpoints[progress.best["step"]].read_head(self.setup.start.spec), progress.best)
+        kept = [line for line in self._logged() if progress.step and line["step"] <= progress.step]
+        with replacing(self.metrics) as partial:
+            partial.write_text("".join(json.dumps(line) + "\n" for line in kept))
+
         installed = {dist.name: dist.version for dist in distributions() if dist.name in LIBRARIES}
         versions = {"python": platform.python_version()} | installed
-        write_json(self.path / "run.json", self.identity | {"launch": launch, "versions": versions, "finished": False})
-        (self.path / "recipe.yaml").write_text(recipe_yaml(self.recipe), encoding="utf-8")
-        (self.path / "metrics.jsonl").write_text("")
+        run = {"launch": launch, "versions": versions, "finished": False, "identity": self.identity}
+        write_json(self.path / "run.json", run)
+        with replacing(self.path / "recipe.yaml") as partial:
+            partial.write_text(recipe_yaml(self.setup.recipe), encoding="utf-8")
 
-    def log(self, metrics: dict[str, Any]) -> None:
-        with (self.path / "metrics.jsonl").open("a") as file:
-            file.write(json.dumps(metrics) + "\n")
+    def log(self, line: dict[str, Any]) -> None:
+        # JSON has no NaN.
+        plain = json.loads(json.dumps(line), parse_constant=lambda name: None)
+        with self.metrics.open("a") as file:
+            file.write(json.dumps(plain) + "\n")
 
-    def keep_if_best(
-        self, spec: HeadSpec, tensors: dict[str, torch.Tensor], scores: dict[str, Any], write: bool
-    ) -> bool:
-        """Acceptance can peak while the loss still falls, so the last head need not be the one to serve."""
-        if self.best and scores["validation"]["acceptance_length"] < self.best["validation"]["acceptance_length"]:
-            return False
-        self.best = scores | self._record(spec)
-        if write:
-            name, architectures = verifier_reference(self.recipe.verifier), self.config.architectures or []
-            pairing = Pairing(name, architectures, self.recipe.validation.draft_tokens)
-            write_head(self.head, spec, tensors, "speculators", pairing, self.best)
-        return True
+    def draw(self) -> None:
+        draw_curves(self._logged(), self.path / "curves.png")
+
+    def save(
+        self, progress: Progress, head: dict[str, torch.Tensor], optimizer: dict[str, torch.Tensor], scores: dict
+    ) -> None:
+        """The checkpoint comes first, because `begin` can make the rest from it."""
+        record, best = scores | self.record, progress.best
+        flush_to_disk(self.metrics)
+        self.checkpoints.save(self.identity, progress, lambda folder: self._write(folder, head, record), optimizer)
+        if best and best["step"] == progress.step:
+            self._publish(head, best)
+        older = self.checkpoints.steps()[: -self.setup.recipe.train.keep_checkpoints]
+        self.checkpoints.remove([step for step in older if not best or step != best["step"]])
 
     def finish(self) -> None:
+        flush_to_disk(*self.head.iterdir(), self.head)
         write_json(self.path / "run.json", read_json(self.path / "run.json") | {"finished": True})
 
-    def _record(self, spec: HeadSpec) -> dict[str, Any]:
+    @cached_property
+    def record(self) -> dict[str, Any]:
         """It is published with the head, so it holds no path."""
-        recipe = self.recipe
+        recipe, config, corpus = self.setup.recipe, self.setup.config, self.setup.split.corpus
         data = [
-            {"hub_id": source.hub_id, "rows": report.kept, "tokens": report.tokens} | {"weight": settings.weight}
-            for settings, source, report in zip(
-                recipe.data.train, self.corpus.sources, self.corpus.reports, strict=False
-            )
+            {"hub_id": source.hub_id, "rows": report.kept, "tokens": report.tokens, "weight": settings.weight}
+            for settings, source, report in zip(recipe.data.train, corpus.sources, corpus.reports, strict=False)
         ]
-        settings = {
-            f"train.{key}": value
-            for key, value in recipe.train.model_dump(exclude={"state_budget_gb", "states_dir"}).items()
-        }
+        settings = {f"train.{key}": value for key, value in recipe.train.model_dump(exclude=UNPUBLISHED).items()}
         settings |= {"data.max_length": recipe.data.max_length, "seed": recipe.seed}
         return {
-            "oldest_vllm": oldest_vllm(spec, "speculators", self.config),
+            "oldest_vllm": oldest_vllm(self.setup.start.spec, "speculators", config),
             "verifier_revision": recipe.verifier.revision,
-            "verifier_fingerprint": self.identity["verifier weights"],
+            "verifier_fingerprint": fingerprint(recipe.verifier, config),
             "mm_processor_kwargs": recipe.verifier.mm_processor_kwargs,
-            "chat_template": self.corpus.template.custom,
+            "chat_template": corpus.template.custom,
             "chat_template_kwargs": recipe.data.chat_template_kwargs,
             "training": {"data": data, "settings": settings | {"warm start": recipe.head.init_from is not None}},
         }
+
+    def _publish(self, head: dict[str, torch.Tensor], record: dict[str, Any]) -> None:
+        self._write(self.head, rounded(head, self.export_dtype), record)
+
+    def _write(self, folder: Path, tensors: dict[str, torch.Tensor], record: dict[str, Any]) -> None:
+        recipe, architectures = self.setup.recipe, self.setup.config.architectures or []
+        pairing = Pairing(verifier_reference(recipe.verifier), architectures, recipe.validation.draft_tokens)
+        write_head(folder, self.setup.start.spec, tensors, "speculators", pairing, record)
+
+    def _logged(self) -> list[dict[str, Any]]:
+        lines = self.metrics.read_text().splitlines(keepends=True) if self.metrics.exists() else []
+        # A kill can tear the last line, and a lost machine can leave zeros in place of the last few.
+        return [json.loads(line) for line in lines if line.endswith("}\n") and "\0" not in line]

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 
-import torch
 from transformers import PreTrainedConfig
 
 from draftsmith.data.cache import last_tokenized
@@ -12,10 +11,12 @@ from draftsmith.head.model import meta_head
 from draftsmith.recipe.schema import Recipe
 from draftsmith.spec import HeadSpec, kv_shape, read_config
 from draftsmith.training.start import plan_start
-from draftsmith.verifier.loading import model_class, stays_quantized, verifier_dtype
+from draftsmith.verifier.layers import decoder_layers
+from draftsmith.verifier.loading import quantization, skeleton, stays_quantized, verifier_dtype
 
 # The CUDA context, a chunk of logits, the verifier's layer in flight, and the allocator's slack.
 WORKSPACE_BYTES = 5e9
+WORTH_SHARDING_BYTES = 10e9
 
 
 def describe_plan(recipe: Recipe) -> Iterator[str]:
@@ -35,6 +36,9 @@ def describe_plan(recipe: Recipe) -> Iterator[str]:
     yield f"Update       {recipe.packs_per_update} packs of up to {recipe.pack_tokens:,} tokens"
     parts = ", ".join(f"{name} {size / 1e9:.1f}" for name, size in memory.items())
     yield f"Memory       an estimated {sum(memory.values()) / 1e9:.1f} GB on each GPU: {parts}"
+    if memory["verifier"] > WORTH_SHARDING_BYTES and not quantization(config):
+        sizes = {shards: sum(estimate_memory(recipe, config, spec, shards).values()) / 1e9 for shards in (2, 4, 8)}
+        yield "Sharded      " + ", ".join(f"{size:.1f} GB on each of {shards} GPUs" for shards, size in sizes.items())
     for settings in recipe.data.train:
         table = last_tokenized(Source(settings, recipe.data.image_root), recipe)
         tokens = None if table is None else table.data["length"].to_numpy().sum()
@@ -44,15 +48,15 @@ def describe_plan(recipe: Recipe) -> Iterator[str]:
         yield warning
 
 
-def estimate_memory(recipe: Recipe, config: PreTrainedConfig, spec: HeadSpec) -> dict[str, float]:
+def estimate_memory(recipe: Recipe, config: PreTrainedConfig, spec: HeadSpec, shards: int = 1) -> dict[str, float]:
     """Bytes on one GPU with bfloat16, without ZeRO, for a full pack that is all answer."""
-    with torch.device("meta"):
-        verifier = model_class(config).from_config(config, trust_remote_code=recipe.verifier.trust_remote_code)
+    verifier = skeleton(recipe.verifier, config)
     size = verifier_dtype(recipe.verifier, config, bfloat16=True).itemsize
-    quantized = stays_quantized(recipe.verifier, config)
-    weights = sum(
-        w.numel() * (1 if quantized and ".layers." in name else size) for name, w in verifier.named_parameters()
-    )
+    layers = decoder_layers(verifier.get_decoder())
+    in_layers, in_all = (sum(weight.numel() for weight in module.parameters()) for module in (layers, verifier))
+    # Beside its shards, a rank holds the layer at work, the next one, and the buffer in which that arrives.
+    held = min(1, 1 / shards + 3 / len(layers))
+    weights = (in_all - in_layers) * size + in_layers * held * (1 if stays_quantized(recipe.verifier, config) else size)
 
     # A float32 weight and its bfloat16 copy; if trained, a gradient, DDP's copy of it, and two optimizer moments.
     head = 0

@@ -1,5 +1,6 @@
 """What a run shows: a bar in a terminal and plain lines in a log, on stdout, which launchers leave alone."""
 
+import math
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -33,7 +34,7 @@ class Meter:
         self.last_update, self.last_line = time.monotonic(), -float("inf")
         self.recent_tokens = self.recent_seconds = 0.0
 
-    def advance(self, step: int, tokens: int, loss: float) -> float:
+    def advance(self, step: int, tokens: int, loss: float | None = None, seconds_allowed: float = math.inf) -> float:
         """Show one more update, and return the recent tokens per second."""
         now = time.monotonic()
         # Old updates fade, because the speed jumps once the states come from the store.
@@ -41,7 +42,8 @@ class Meter:
         self.recent_seconds = 0.9 * self.recent_seconds + now - self.last_update
         self.last_update, self.tokens_left = now, self.tokens_left - tokens
         speed = self.recent_tokens / self.recent_seconds
-        status = f"loss {loss:.3f}  {speed:,.0f} tokens/s  {timedelta(seconds=round(self.tokens_left / speed))} left"
+        left = timedelta(seconds=round(max(0, min(self.tokens_left / speed, seconds_allowed))))
+        status = ("" if loss is None else f"loss {loss:.3f}  ") + f"{speed:,.0f} tokens/s  {left} left"
         self.bar.update(self.task, completed=step, description=status)
         if self.bar.disable and (now - self.last_line >= SECONDS_BETWEEN_LINES or step == self.updates):
             self.last_line = now

@@ -1,29 +1,32 @@
 """A recipe -> a trained head on disk. What can fail cheaply comes first, and the verifier's weights last."""
 
 import shutil
-from collections.abc import Iterator
-from contextlib import contextmanager
+import time
+from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import Any
 
-from accelerate import Accelerator
-
-from draftsmith.data.split import prepare
-from draftsmith.data.template import recipe_template
 from draftsmith.errors import UserError
+from draftsmith.files import exclusive
 from draftsmith.formats import hub
-from draftsmith.formats.vllm import serve_command, serving_warning, verifier_reference
+from draftsmith.formats.vllm import serve_command, verifier_reference
 from draftsmith.recipe.schema import Recipe
 from draftsmith.scoring.counters import Counters
-from draftsmith.spec import read_config
-from draftsmith.training.engine import choose_optimizer, on_main, start_accelerator
-from draftsmith.training.loop import Job
+from draftsmith.training.batches import load_batches
+from draftsmith.training.clocks import Stopwatch
+from draftsmith.training.engine import choose_optimizer
+from draftsmith.training.faults import lost_ranks, out_of_memory
+from draftsmith.training.identity import difference
+from draftsmith.training.loop import MEMORY_MEND, Job
 from draftsmith.training.output import RunFolder
-from draftsmith.training.progress import Display
-from draftsmith.training.start import plan_start
-from draftsmith.verifier.capture import Verifier
-from draftsmith.verifier.loading import describe_precision, load_model
+from draftsmith.training.ranks import Ranks
+from draftsmith.training.setup import Setup, set_up
+from draftsmith.training.supply import Supply, scratch_folder
+from draftsmith.training.timetable import slots_for
+from draftsmith.training.tracking import tracker_names
+from draftsmith.training.validation import plan_validations
 
 
 @dataclass(frozen=True)
@@ -34,83 +37,78 @@ class Result:
     serve_command: str
 
 
+@lost_ranks()
 def train(recipe: Recipe) -> Result:
-    """Train a head as the recipe says, and leave the best one in `<output_dir>/head`."""
-    accelerator = start_accelerator()
-    is_main = accelerator.is_main_process
-    display = Display(visible=is_main)
-    choose_optimizer(accelerator, recipe.train)
-    config = read_config(recipe.verifier)
-    start = plan_start(recipe, config)
-    if warning := serving_warning(config):
-        display.say(warning)
-    if start.tensors:
-        display.say(f"Starting from {recipe.head.init_from}, with its own vocabulary, aux layers and norms")
-    for finding in start.findings:
-        display.say(f"  Of that head, {finding}")
+    """Train a head as the recipe says, or go on with the run in `output_dir`. The best head is left in its `head`."""
+    started, ranks = time.monotonic(), Ranks()
+    choose_optimizer(ranks, recipe.train)
+    tracker_names(recipe.tracking)
     if repo_id := recipe.push.repo_id:
         hub.base_model_id(verifier_reference(recipe.verifier), recipe.push.base_model, "push.base_model")
-        on_main(accelerator, partial(hub.open_repository, repo_id, public=recipe.push.public))
+        ranks.on_main(partial(hub.open_repository, repo_id, public=recipe.push.public))
+    setup = set_up(recipe, ranks)
+    folder = RunFolder(setup)
+    for rank, identity in enumerate(identities := ranks.gather(folder.identity)):
+        if change := difference(identities[0], identity):
+            raise UserError(f"Rank {rank} was started for another run than rank 0: {change}.")
 
-    display.say("Preparing the data")
-    template = recipe_template(recipe, config)
-    split = prepare(recipe, template)
-    for report in split.corpus.reports:
-        display.say("\n".join(report.lines()))
+    with ExitStack() as lock:
+        ranks.on_main(lambda: lock.enter_context(exclusive(folder.path / ".lock", folder.path)))
+        progress, finished = ranks.on_main(folder.earlier_run)
+        if finished:
+            setup.display.say(f"The run in {folder.path} has already finished.")
+        else:
+            Job(setup, folder, progress).fit(started)
+            ranks.on_main(folder.finish)
+        if ranks.accelerator.is_local_main_process:
+            shutil.rmtree(scratch_folder(setup), ignore_errors=True)
+    ranks.accelerator.end_training()
 
-    folder = RunFolder(recipe, config, split.corpus)
-    folder.best, finished = on_main(accelerator, folder.earlier_run)
-    if finished:
-        display.say(f"The run in {folder.path} has already finished.")
-    else:
-        display.say(f"Loading {recipe.verifier.name}")
-        verifier = Verifier(load_model(recipe.verifier, config, accelerator.device), start.spec.aux_layers)
-        display.say(describe_precision(verifier.model, config))
-        if template.vision and split.corpus.has_images:
-            verifier.check_vision(template.vision.example())
-        with _running(folder, accelerator):
-            Job(recipe, accelerator, display, folder, split, verifier).fit(start)
-    accelerator.end_training()
-
-    result = _conclude(recipe, folder, len(split.held_out), display)
-    if repo_id and is_main:
+    assert progress.best is not None
+    result = _conclude(setup, folder.head, progress.best)
+    if repo_id and ranks.is_main:
         try:
             url = hub.push(folder.head, repo_id, public=recipe.push.public, base_model=recipe.push.base_model)
         except UserError as error:
             raise UserError(f"{error} The finished run will only push.") from None
-        display.say(f"\nPushed to {url}")
+        setup.display.say(f"\nPushed to {url}")
     return result
 
 
-@contextmanager
-def _running(folder: RunFolder, accelerator: Accelerator) -> Iterator[None]:
-    def clear_states() -> None:
-        if accelerator.is_local_main_process:
-            shutil.rmtree(folder.states, ignore_errors=True)
+@lost_ranks()
+def store_states(recipe: Recipe) -> None:
+    """Fill `train.states_dir` with all that a run of this recipe needs from the verifier."""
+    if not recipe.train.states_dir:
+        raise UserError("Say where the states go: train.states_dir=FOLDER. Give `train` the same setting.")
+    setup = set_up(recipe, ranks := Ranks())
+    timetable, validations = setup.timetable, plan_validations(setup)
+    replays = {key: tokens for validation in validations for key, tokens in validation.tokens.items()}
+    supply = Supply(setup, range(len(timetable.packs)), replays)
+    missing = ranks.on_main(lambda: [number for number, key in enumerate(timetable.keys) if key not in supply.store])
+    for validation in validations:
+        validation.record(supply)
 
-    clear_states()  # a killed run's
-    accelerator.wait_for_everyone()
-    try:
-        yield
-        if accelerator.is_main_process:
-            folder.finish()
-        accelerator.wait_for_everyone()
-    finally:
-        clear_states()
+    order = timetable.share(missing, slots_for(len(missing), ranks.size), ranks.rank, ranks.size)
+    with (
+        closing(load_batches(setup, supply, order, Stopwatch(ranks.device))) as batches,
+        setup.display.progress(len(order), int(timetable.tokens[missing].sum())) as meter,
+        out_of_memory("capturing states", MEMORY_MEND),
+    ):
+        for count, batch in enumerate(batches, start=1):
+            meter.advance(count, len(batch.pack.input_ids) * ranks.size)
+    ranks.wait()
+    ranks.accelerator.end_training()
+    setup.display.say(f"The states of all {len(timetable.packs):,} packs are in {supply.store.folder}")
 
 
-def _conclude(recipe: Recipe, folder: RunFolder, prompts: int, display: Display) -> Result:
-    assert folder.best is not None
-    greedy, sampled = Counters.from_dict(folder.best["validation"]), folder.best.get("sampled_validation")
-    display.say(f"\nOn {prompts} held-out prompts: {greedy}")
+def _conclude(setup: Setup, head: Path, best: dict[str, Any]) -> Result:
+    recipe, say = setup.recipe, setup.display.say
+    greedy, sampled = Counters.from_dict(best["validation"]), best.get("sampled_validation")
+    say(f"\nOn {len(setup.split.held_out)} held-out prompts, at step {best['step']}: {greedy}")
+    for number, counters in best.get("validation_by_source", {}).items():
+        say(f"  {setup.split.corpus.sources[int(number) - 1].name}: {Counters.from_dict(counters)}")
     if sampled:
-        display.say(f"Sampled at temperature {sampled['temperature']}: {Counters.from_dict(sampled)}")
-    line = serve_command(
-        str(folder.head.resolve()),
-        "speculators",
-        recipe.verifier,
-        folder.best,
-        recipe.validation.draft_tokens,
-    )
-    display.say(f"The head is in {folder.head}. Serve it with vLLM {folder.best['oldest_vllm']} or newer:\n\n{line}")
-    return Result(folder.head, greedy, Counters.from_dict(sampled) if sampled else None, line)
+        say(f"Sampled at temperature {sampled['temperature']}: {Counters.from_dict(sampled)}")
+    line = serve_command(str(head.resolve()), "speculators", recipe.verifier, best, recipe.validation.draft_tokens)
+    say(f"The head is in {head}. Serve it with vLLM {best['oldest_vllm']} or newer:\n\n{line}")
+    return Result(head, greedy, Counters.from_dict(sampled) if sampled else None, line)

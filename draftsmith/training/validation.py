@@ -1,50 +1,84 @@
 """The held-out prompts, answered once and replayed for every head."""
 
-from collections.abc import Callable
+from dataclasses import asdict, replace
 
 import torch
-from accelerate import Accelerator
 
-from draftsmith.data.split import Split
+from draftsmith.data.sample import Sample
+from draftsmith.files import digest
 from draftsmith.head.model import Head
 from draftsmith.scoring.counters import Counters
 from draftsmith.scoring.replay import Replay, prompt_batches, record_replay
-from draftsmith.verifier.answers import Decoding
-from draftsmith.verifier.capture import Verifier
-from draftsmith.verifier.store import StateStore
+from draftsmith.training.faults import out_of_memory
+from draftsmith.training.setup import Setup
+from draftsmith.training.supply import Supply
+from draftsmith.training.timetable import slots_for
+from draftsmith.verifier.answers import Answer, Decoding, greedy_decoding, read_generation_config
+from draftsmith.verifier.teacher import States
 
 
 class Validation:
-    def __init__(
-        self,
-        split: Split,
-        decoding: Decoding,
-        verifier: Verifier,
-        store: StateStore,
-        accelerator: Accelerator,
-        report: Callable[[str], None],
-    ) -> None:
-        self.decoding, self.verifier, self.store, self.accelerator = decoding, verifier, store, accelerator
-        self.replays: dict[str, Replay] = {}
-        own = split.held_out[accelerator.process_index :: accelerator.num_processes].tolist()
-        prompts = {index: split.corpus.first_prompt(index) for index in own}
-        batches = list(prompt_batches(prompts, decoding.max_tokens))
-        manner = f"at temperature {decoding.temperature}" if decoding.temperature else "greedily"
-        for number, members in enumerate(batches, start=1):
-            report(f"The verifier answers the held-out prompts {manner}: batch {number} of {len(batches)}")
-            batch, key = [prompts[index] for index in members], f"validation-{decoding.temperature}-{members[0]}"
-            self.replays[key], states = record_replay(
-                verifier, batch, split.corpus.pixel_inputs(members, batch), decoding
-            )
-            store.put(key, states)
+    def __init__(self, setup: Setup, decoding: Decoding) -> None:
+        self.setup, self.decoding, corpus = setup, decoding, setup.split.corpus
+        self.prompts = {index: corpus.first_prompt(index) for index in setup.split.held_out.tolist()}
+        # The batches are the same at any world size, and so are their answers.
+        batches = list(prompt_batches(self.prompts, decoding.max_tokens))
+        manner = (asdict(decoding), setup.recipe.data_seed if decoding.temperature else None)
+        keyed = [(f"answers-{digest(corpus.contents[batch].tolist(), manner)}", batch) for batch in batches]
+        self.own = keyed[setup.ranks.rank :: setup.ranks.size]
+        self.rounds = slots_for(len(batches), setup.ranks.size)
 
-    def score(self, head: Head) -> Counters:
-        """The counters of all ranks' prompts."""
-        counters = Counters.zero(self.decoding.draft_tokens)
-        for key, replay in self.replays.items():
-            states = self.store.get(key)
-            assert states is not None
-            counters += replay.score(head, self.verifier, states)
-        own = torch.tensor([counters.drafts, *counters.accepted_per_position], device=self.accelerator.device)
-        drafts, *accepted = self.accelerator.reduce(own, "sum").tolist()
-        return Counters(int(drafts), tuple(map(int, accepted)))
+    @property
+    def tokens(self) -> dict[str, int]:
+        """The most that each of this rank's batches can hold."""
+        longest = self.decoding.max_tokens + self.decoding.draft_tokens
+        return {key: sum(len(self.prompts[i].input_ids) + longest for i in batch) for key, batch in self.own}
+
+    @out_of_memory("answering the validation prompts", "Lower validation.prompts or validation.max_tokens.")
+    def record(self, supply: Supply) -> None:
+        """Have the verifier answer the prompts whose answers are not in the store."""
+        manner = f"at temperature {self.decoding.temperature}" if self.decoding.temperature else "greedily"
+        for number in range(self.rounds):
+            key, members = self.own[number] if number < len(self.own) else ("", [])
+            needed = bool(members) and key not in supply.store
+            if not (verifier := supply.must_run(needed)):
+                continue
+            self.setup.display.say(f"The verifier answers the held-out prompts {manner}: {number + 1} of {self.rounds}")
+            if not needed:
+                record_replay(verifier, [Sample([0], [])], {}, replace(self.decoding, max_tokens=2))
+                continue
+            prompts = [self.prompts[index] for index in members]
+            torch.manual_seed(int(key[-8:], 16))
+            pixels = self.setup.split.corpus.pixel_inputs(members, prompts)
+            replay, states = record_replay(verifier, prompts, pixels, self.decoding)
+            tokens = torch.tensor([token for answer in replay.answers for token in answer.tokens])
+            lengths = torch.tensor([answer.length for answer in replay.answers])
+            supply.store.put(key, states._asdict() | {"tokens": tokens, "lengths": lengths})
+
+    @out_of_memory("validating", "Lower validation.prompts or validation.max_tokens.")
+    def score(self, head: Head, supply: Supply) -> dict[int, Counters]:
+        """The counters of all ranks' prompts, by the number of their source."""
+        own, look_ahead = list[tuple[int, Counters]](), self.decoding.draft_tokens
+        for key, members in self.own:
+            stored = supply.store.get(key)
+            lengths = stored.pop("lengths").tolist()
+            tokens = stored.pop("tokens").split([length + look_ahead for length in lengths])
+            answers = [Answer(written.tolist(), length) for written, length in zip(tokens, lengths, strict=True)]
+            replay = Replay.of([self.prompts[index] for index in members], answers, look_ahead)
+            sources = self.setup.split.corpus.source_of[members].tolist()
+            own += zip(sources, replay.score(head, supply.ends, States(**stored)), strict=True)
+        by_source: dict[int, Counters] = {}
+        for source, counters in (pair for pairs in self.setup.ranks.gather(own) for pair in pairs):
+            by_source[source] = by_source.get(source, Counters.zero(look_ahead)) + counters
+        return dict(sorted(by_source.items()))
+
+
+def plan_validations(setup: Setup) -> list[Validation]:
+    """The greedy one, which chooses the best head, and perhaps a sampled one."""
+    settings, published = setup.recipe.validation, read_generation_config(setup.recipe.verifier, setup.config)
+    greedy = greedy_decoding(
+        published, setup.split.corpus.template.tokenizer, settings.max_tokens, settings.draft_tokens
+    )
+    temperature = published.temperature if settings.temperature is None else settings.temperature
+    decodings = [greedy, replace(greedy, temperature=temperature)] if temperature else [greedy]
+    return [Validation(setup, decoding) for decoding in decodings]

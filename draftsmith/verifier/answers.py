@@ -5,9 +5,13 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from transformers import GenerationConfig
+from transformers import GenerationConfig, PreTrainedConfig
 
+from draftsmith.recipe.schema import VerifierSettings
 from draftsmith.verifier.capture import Verifier
+
+# What vLLM takes from a generation config, beside the temperature.
+PUBLISHED = ("top_k", "top_p", "min_p", "repetition_penalty")
 
 
 @dataclass(frozen=True)
@@ -23,18 +27,27 @@ class Decoding:
     stop: list[int]
     max_tokens: int
     draft_tokens: int
+    published: dict[str, float]  # the generation config's settings among PUBLISHED
     temperature: float = 0.0
 
+    @property
+    def options(self) -> dict[str, float]:
+        """Those that have an effect at this temperature."""
+        return {key: value for key, value in self.published.items() if self.temperature or key == "repetition_penalty"}
 
-def published_temperature(verifier: Verifier) -> float | None:
-    """What vLLM samples at when a request does not say, if the verifier's generation config sets it."""
-    return verifier.model.generation_config.temperature
+
+def read_generation_config(verifier: VerifierSettings, config: PreTrainedConfig) -> GenerationConfig:
+    try:
+        return GenerationConfig.from_pretrained(verifier.name, revision=verifier.revision)
+    except OSError:
+        return GenerationConfig.from_model_config(config)
 
 
-def stop_tokens(verifier: Verifier, tokenizer: Any) -> list[int]:
-    configured = verifier.model.generation_config.eos_token_id
-    tokens = [*(configured if isinstance(configured, list) else [configured]), tokenizer.eos_token_id]
-    return [token for token in tokens if token is not None]
+def greedy_decoding(published: GenerationConfig, tokenizer: Any, max_tokens: int, draft_tokens: int) -> Decoding:
+    configured = published.eos_token_id
+    stop = [*(configured if isinstance(configured, list) else [configured]), tokenizer.eos_token_id]
+    options = {key: getattr(published, key) for key in PUBLISHED if getattr(published, key)}
+    return Decoding([token for token in stop if token is not None], max_tokens, draft_tokens, options)
 
 
 def answer(
@@ -56,20 +69,20 @@ def answer(
     def far_enough(input_ids: torch.Tensor, scores: Any, **kwargs: Any) -> torch.Tensor:
         return torch.isin(input_ids[:, width : max(width, input_ids.shape[1] - look_ahead)], stop_ids).any(-1)
 
-    # `generate` would take every unset option from the model's config, and vLLM takes only these.
+    # `generate` would take every unset option from the model's config.
     published = model.generation_config
-    sampling = {"top_k": published.top_k or 0, "top_p": published.top_p, "min_p": published.min_p}
     model.generation_config = GenerationConfig(
-        **(sampling | {"temperature": decoding.temperature} if decoding.temperature else {}),
+        **({"top_k": 0, "temperature": decoding.temperature} if decoding.temperature else {}) | decoding.options,
         do_sample=decoding.temperature > 0,
-        repetition_penalty=published.repetition_penalty,
         max_new_tokens=max_tokens + look_ahead,
         pad_token_id=0,
         # A placeholder in an answer would be taken for an image when the states are captured.
         suppress_tokens=None if verifier.image_token_id is None else [verifier.image_token_id],
     )
     try:
-        generated = model.generate(**verifier.on_device(inputs), stopping_criteria=[far_enough])
+        generated = model.generate(
+            **verifier.on_device(inputs), stopping_criteria=[far_enough], synced_gpus=bool(verifier.most)
+        )
     finally:
         model.generation_config = published
 

@@ -1,6 +1,6 @@
 """The frozen verifier, with pre-hooks on the layers whose inputs the head reads."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
@@ -13,15 +13,20 @@ from draftsmith.data.packs import Pack, build_pack
 from draftsmith.data.sample import Sample
 from draftsmith.data.vision import without_tokens
 from draftsmith.errors import UserError
+from draftsmith.verifier.layers import decoder_layers
 from draftsmith.verifier.packing import can_pack, packed
-from draftsmith.verifier.teacher import OutputHead, States
+from draftsmith.verifier.teacher import Ends, OutputHead, States
 
 
 class Verifier:
-    def __init__(self, model: PreTrainedModel, aux_layers: Sequence[int]) -> None:
-        self.model = model
+    def __init__(
+        self, model: PreTrainedModel, aux_layers: Sequence[int], most: Callable[[int], int] | None = None
+    ) -> None:
+        """Ranks that share a sharded model must all make the same passes. `most` gives the largest of their numbers."""
+        self.model, self.most = model, most
         self.decoder = model.get_decoder()
         self.output_head = OutputHead.of(model)
+        self.ends = Ends(model.get_input_embeddings().weight, self.output_head)
         self.image_token_id = getattr(model.config, "image_token_id", None)
         stages = _stages(self.decoder)
         self._hooked = [stages[layer] for layer in aux_layers]
@@ -44,17 +49,15 @@ class Verifier:
                 f"draftsmith cannot capture {type(self.model).__name__} exactly on images. Train it on text."
             )
 
-    def embed(self, input_ids: torch.Tensor) -> torch.Tensor:
-        """Rows of the bare table, which is what vLLM shares with the head. An image's rows embed its placeholder."""
-        table = self.model.get_input_embeddings().weight
-        return table[input_ids.to(table.device)]
-
     @torch.no_grad()
     def capture(self, pack: Pack) -> States:
         if self.packs:
             with packed(self.decoder, pack.lengths):
                 aux, final = self._run(pack.input_ids, self._positions(pack), pack.pixel_inputs)
         else:
+            count = len(pack.lengths)
+            for _ in range(count, self.most(count) if self.most else count):
+                self._run(pack.input_ids[:1], None, {})
             runs = [self._run(input_ids, None, {}) for input_ids in pack.input_ids.split(list(pack.lengths))]
             aux, final = (torch.cat(parts) for parts in zip(*runs, strict=True))
         final = final[pack.chain_rows.to(final.device) + 1]
@@ -111,9 +114,7 @@ class Verifier:
 
 def _stages(decoder: PreTrainedModel) -> list[nn.Module]:
     """The module that aux id k enters: decoder layer k, and after the last one the final norm."""
-    children = list(decoder.children())
-    layers = [m for m in children if isinstance(m, nn.ModuleList) and len(m) == decoder.config.num_hidden_layers]
-    norms = [module for module in children if type(module).__name__.endswith("Norm")]
-    if not layers or not norms:
-        raise UserError(f"Cannot find the decoder layers and the final norm of {type(decoder).__name__}.")
-    return [*layers[0], norms[-1]]
+    norms = [module for module in decoder.children() if type(module).__name__.endswith("Norm")]
+    if not norms:
+        raise UserError(f"Cannot find the final norm of {type(decoder).__name__}.")
+    return [*decoder_layers(decoder), norms[-1]]

@@ -1,4 +1,4 @@
-"""A verifier's name -> a frozen transformers model on one device."""
+"""A verifier's name -> a frozen transformers model on one device, or sharded over several."""
 
 from copy import deepcopy
 from importlib.util import find_spec
@@ -6,11 +6,17 @@ from typing import Any
 
 import torch
 from safetensors import SafetensorError
+from torch.distributed.device_mesh import DeviceMesh
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, PreTrainedConfig, PreTrainedModel
 
 from draftsmith.errors import UserError, first_line
 from draftsmith.recipe.schema import VerifierSettings
 from draftsmith.spec import checkpoint_dtype
+from draftsmith.verifier.layers import sharded_class
+
+
+def default_device() -> torch.device:
+    return torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
 
 
 def has_bfloat16(device: torch.device) -> bool:
@@ -36,6 +42,12 @@ def model_class(config: PreTrainedConfig) -> Any:
     return AutoModelForImageTextToText if hasattr(config, "vision_config") else AutoModelForCausalLM
 
 
+def skeleton(settings: VerifierSettings, config: PreTrainedConfig) -> PreTrainedModel:
+    """The model's shapes, without memory."""
+    with torch.device("meta"):
+        return model_class(config).from_config(deepcopy(config), trust_remote_code=settings.trust_remote_code)
+
+
 def quantization(config: PreTrainedConfig) -> str | None:
     return (getattr(config, "quantization_config", None) or {}).get("quant_method")
 
@@ -55,7 +67,10 @@ def describe_precision(model: PreTrainedModel, config: PreTrainedConfig) -> str:
     return f"The verifier's {method} weights stay quantized"
 
 
-def load_model(settings: VerifierSettings, config: PreTrainedConfig, device: torch.device) -> PreTrainedModel:
+def load_model(
+    settings: VerifierSettings, config: PreTrainedConfig, device: torch.device, mesh: DeviceMesh | None = None
+) -> PreTrainedModel:
+    """With a mesh, the decoder layers are sharded over it."""
     # cuDNN's attention builds a plan for every new shape, and every conversation and image has its own.
     torch.backends.cuda.enable_cudnn_sdp(False)
     config = deepcopy(config)
@@ -67,7 +82,9 @@ def load_model(settings: VerifierSettings, config: PreTrainedConfig, device: tor
             "FP8 weights need kernels: pip install 'transformers[kernels]', or pass verifier.dequantize=true."
         )
     try:
-        model, report = model_class(config).from_pretrained(
+        model, report = (
+            sharded_class(skeleton(settings, config), mesh) if mesh else model_class(config)
+        ).from_pretrained(
             settings.name,
             config=config,
             dtype=verifier_dtype(settings, config, has_bfloat16(device)),

@@ -21,7 +21,7 @@ class States(NamedTuple):
     logsumexp: torch.Tensor  # [C], over the full vocabulary
 
     def to(self, device: torch.device) -> "States":
-        return States(*(tensor.to(device) for tensor in self))
+        return States(*(tensor.to(device, non_blocking=tensor.is_cpu) for tensor in self))
 
 
 @dataclass(frozen=True)
@@ -53,6 +53,40 @@ class OutputHead:
         chunks = (self(chunk) for chunk in final.split(chunk_rows(self.weight)))
         argmax, logsumexp = zip(*((logits.argmax(-1), logits.logsumexp(-1)) for logits in chunks), strict=True)
         return torch.cat(argmax), torch.cat(logsumexp)
+
+
+@dataclass(frozen=True)
+class Ends:
+    """The verifier without its layers: all that a head's training reads of it beside the states."""
+
+    embeddings: torch.Tensor  # [vocabulary, H], the bare table, which is what vLLM shares with the head
+    output_head: OutputHead
+
+    def embed(self, input_ids: torch.Tensor) -> torch.Tensor:
+        """An image's rows embed its placeholder."""
+        return self.embeddings[input_ids]
+
+    def blank_states(self, aux_layers: int) -> States:
+        """Those of an empty pack."""
+        final = self.embeddings[:0]
+        return States(final.new_zeros(1, aux_layers * final.shape[1]), final, *self.output_head.summarise(final))
+
+    def as_tensors(self) -> dict[str, torch.Tensor]:
+        head = self.output_head
+        numbers = {"scale": head.scale, "cap": head.cap}
+        tensors = {name: torch.tensor(value, dtype=torch.float64) for name, value in numbers.items() if value}
+        tensors |= {} if head.bias is None else {"bias": head.bias}
+        return (
+            tensors
+            | {"embeddings": self.embeddings}
+            | ({} if head.weight is self.embeddings else {"weight": head.weight})
+        )
+
+    @classmethod
+    def from_tensors(cls, tensors: dict[str, torch.Tensor]) -> Self:
+        numbers = {name: tensors[name].item() for name in ("scale", "cap") if name in tensors}
+        weight = tensors.get("weight", tensors["embeddings"])
+        return cls(tensors["embeddings"], OutputHead(weight, tensors.get("bias"), **numbers))
 
 
 def chunk_rows(weight: torch.Tensor) -> int:

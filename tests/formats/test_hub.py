@@ -97,7 +97,7 @@ def test_a_dropped_connection_loses_nothing(stage, hub, pushing_recipe, tmp_path
     assert hub.commits == 0
 
     hub.drop = None
-    monkeypatch.setattr(run, "load_model", None)
+    monkeypatch.setattr(run, "set_up", None)
     head = train(recipe).head
     assert hub.files["me/head"]["model.safetensors"] == (head / "model.safetensors").read_bytes()
 

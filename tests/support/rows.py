@@ -67,5 +67,9 @@ def split_of(recipe):
     return prepare(recipe, recipe_template(recipe, read_config(recipe.verifier)))
 
 
+def read_rows(path):
+    return [json.loads(line) for line in path.read_bytes().splitlines()]
+
+
 def read_metrics(output_dir):
-    return [json.loads(line) for line in (output_dir / "metrics.jsonl").read_text().splitlines()]
+    return read_rows(output_dir / "metrics.jsonl")

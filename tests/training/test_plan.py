@@ -12,6 +12,7 @@ from draftsmith.head.loss import Objective
 from draftsmith.recipe.schema import TrainSettings
 from draftsmith.spec import derive_spec, read_config
 from draftsmith.training.plan import activation_bytes, estimate_memory
+from draftsmith.training.supply import USABLE_MEMORY
 from draftsmith.verifier.teacher import OutputHead, States
 from tests.support.heads import SMALL, random_head, with_flags
 from tests.support.rows import chat, write_rows
@@ -79,3 +80,17 @@ def test_a_recipe_is_estimated_to_fit_80_gb(name, published, reference_dir):
     recipe = load_recipe(name, [f"verifier.name={reference_dir / 'verifiers' / 'configs' / published}"])
     config = read_config(recipe.verifier)
     assert 10e9 < sum(estimate_memory(recipe, config, derive_spec(config, recipe.head)).values()) < 76e9
+
+
+@pytest.mark.parametrize(
+    ("name", "published"),
+    [("qwen3_32b", "Qwen3-32B"), ("qwen3_30b_a3b", "Qwen3-30B-A3B"), ("qwen3vl_30b_a3b", "Qwen3-VL-30B-A3B-Instruct")],
+)
+def test_a_large_recipe_is_estimated_to_fit_80_gb_only_when_sharded(name, published, reference_dir, capsys):
+    words = [f"verifier.name={reference_dir / 'verifiers' / 'configs' / published}"]
+    recipe = load_recipe(name, words)
+    config = read_config(recipe.verifier)
+    whole, sharded = (estimate_memory(recipe, config, derive_spec(config, recipe.head), shards) for shards in (1, 4))
+    assert sum(sharded.values()) < USABLE_MEMORY * 80 * 2**30 < sum(whole.values())
+    main(["train", "--dry-run", f"recipe={name}", *words])
+    assert f"{sum(sharded.values()) / 1e9:.1f} GB on each of 4 GPUs" in capsys.readouterr().out

@@ -1,61 +1,257 @@
-"""Several ranks, started as users start them. Each test asserts the world size and the wrapper that it got."""
+"""Several ranks. Each test asserts the world size and the wrapper that it got."""
 
-import json
 import os
+import signal
 import subprocess
-import sys
-from pathlib import Path
+from functools import partial
+from types import SimpleNamespace
 
+import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
-from draftsmith import load_recipe, train
+from draftsmith import UserError, load_recipe, train
+from draftsmith.training import engine, supply
+from draftsmith.training.timetable import EMPTY, Timetable, slots_for
+from tests.support.jobs import (
+    ON_CPU,
+    fork,
+    launch,
+    launched_as,
+    state_error,
+    steps_logged,
+    stop_after,
+    succeed,
+    zero,
+)
 from tests.support.processes import ROOT, free_port
 from tests.support.rows import random_rows, read_metrics, small_settings, write_rows
 
-
-def launch(config, words, **variables):
-    scripts = Path(sys.executable).parent
-    command = [scripts / "accelerate", "launch", "--config_file", ROOT / "train" / config, "--num_processes", "2"]
-    command += ["--main_process_port", str(free_port()), ROOT / "train" / "eagle3.py", "recipe=smollm2_135m", *words]
-    variables |= {"PATH": f"{scripts}{os.pathsep}{os.environ['PATH']}", "GLOO_SOCKET_IFNAME": "lo"}
-    variables |= {"CUDA_VISIBLE_DEVICES": ""}
-    return subprocess.run(command, env=os.environ | variables, capture_output=True, text=True, timeout=300)
+DDP, ZERO = "DistributedDataParallel", "DeepSpeedEngine"
+ROUNDING = 1e-4
 
 
-@pytest.fixture(scope="module")
-def words(verifier_folder, tmp_path_factory):
-    """Three packs an update, so one rank gets an empty one; three prompts; and gradients that are clipped."""
-    folder = tmp_path_factory.mktemp("ranks")
-    data = write_rows(folder / "rows.jsonl", random_rows(30))
-    settings = ["train.tokens_per_update=768", "train.max_grad_norm=0.02", "train.freeze_output_head=false"]
-    return [*small_settings(verifier_folder("qwen3"), data, folder / "run"), *settings, "train.optimizer=adamw"]
+def assert_same_run(folder, alone):
+    ours, theirs = read_metrics(folder), read_metrics(alone)
+    assert len(theirs) >= 6
+    for key in ("loss", "grad_norm"):
+        assert [line[key] for line in ours] == pytest.approx([line[key] for line in theirs], rel=ROUNDING)
+    assert ours[-1]["validation"] == theirs[-1]["validation"]
+    assert state_error(folder, alone) < ROUNDING
 
 
-@pytest.fixture(scope="module")
-def alone(words):
-    return read_metrics(train(load_recipe("smollm2_135m", words)).head.parent)
+@pytest.mark.parametrize(("config", "wrapper", "stage"), [("ddp.yaml", DDP, None), ("zero2.yaml", ZERO, 2)])
+def test_two_ranks_train_as_one_process_does(config, wrapper, stage, words, alone, tmp_path):
+    printed = succeed(launch(config, [*words, f"output_dir={tmp_path}"]))
+    assert launched_as(tmp_path) == (2, wrapper, stage, 1)
+    assert launched_as(alone) == (1, None, None, 1)
+    assert min(line["grad_norm"] for line in read_metrics(alone)) > 0.01
+    assert_same_run(tmp_path, alone)
+    assert printed.count("vllm serve") == 1
+    assert "\x1b" not in printed and "%|" not in printed  # a log has plain lines, and no bars
+
+
+def test_one_pack_two_accumulated_halves_and_two_ranks_reach_the_same_weights(words, tmp_path):
+    whole = [*words, "train.tokens_per_update=2400", "train.epochs=6"]
+    fork([*whole, "train.pack_tokens=2400"], tmp_path / "one").succeed()
+    for name, ranks, wrapper in (("halves", 1, None), ("ranks", 2, DDP)):
+        printed = fork([*whole, "train.pack_tokens=1200"], tmp_path / name, ranks).succeed()
+        assert "an update is 2 x 1,200 tokens" in printed
+        assert launched_as(tmp_path / name) == (ranks, wrapper, None, 1)
+        assert_same_run(tmp_path / name, tmp_path / "one")
+
+
+@pytest.mark.parametrize("stage", [1, 2])
+def test_deepspeed_resumes_exactly(stage, words, alone, tmp_path):
+    fork(words, tmp_path / "unbroken", 2, **zero(stage)).succeed()
+    assert fork(words, tmp_path / "run", 2, partial(stop_after, 2), **zero(stage)).wait() == [128 + signal.SIGTERM] * 2
+    assert "step-000002" in fork(words, tmp_path / "run", 2, **zero(stage)).succeed()
+    assert launched_as(tmp_path / "run") == (2, ZERO, stage, 1)
+    assert state_error(tmp_path / "run", tmp_path / "unbroken") == 0
+    assert_same_run(tmp_path / "run", alone)
+
+
+def test_a_run_resumes_at_another_world_size_and_under_another_wrapper(words, alone, tmp_path):
+    folder = tmp_path / "run"
+    for step, ranks, wrapper, stage in ((2, 3, DDP, None), (3, 1, None, None), (5, 2, ZERO, 2)):
+        job = fork(words, folder, ranks, partial(stop_after, step), **(zero(stage) if stage else {}))
+        assert job.wait() == [128 + signal.SIGTERM] * ranks, job.log.read_text()
+        assert (steps_logged(folder), launched_as(folder)) == (step, (ranks, wrapper, stage, 1))
+    fork(words, folder, 2).succeed()
+    assert launched_as(folder) == (2, DDP, None, 1)
+    assert_same_run(folder, alone)
+
+
+def test_two_nodes_with_disks_of_their_own_finish_and_resume(words, alone, tmp_path):
+    def start(*more):
+        flags = ["--num_machines=2", "--main_process_ip=127.0.0.1", f"--main_process_port={free_port()}"]
+        return [
+            launch(
+                *("nodes.yaml", [*words, *more, f"output_dir={tmp_path}/node{node}"], *flags, f"--machine_rank={node}"),
+                DRAFTSMITH_CACHE=f"{tmp_path}/cache{node}",
+            )
+            for node in (0, 1)
+        ]
+
+    first = start("train.save_every=1")
+    while first[0].poll() is None and not steps_logged(tmp_path / "node0"):
+        pass
+    first[1].terminate()  # one node is pre-empted
+    assert "SIGTERM: stopped at step" in first[0].communicate(timeout=300)[0]
+    first[1].communicate(timeout=300)
+    assert steps_logged(tmp_path / "node0") < len(read_metrics(alone))
+
+    printed = [succeed(node) for node in start()]
+    assert "Resuming from" in printed[0]
+    assert launched_as(tmp_path / "node0") == (2, DDP, None, 1)
+    assert_same_run(tmp_path / "node0", alone)
+    assert list((tmp_path / "node1").iterdir()) == []
+    assert list((tmp_path / "cache1").rglob("*.arrow"))
+
+
+def watch_the_shards():
+    """Only the decoder layers are sharded, and no rank reads more than its half of them."""
+    from torch.distributed.tensor import DTensor
+    from transformers import core_model_loading
+
+    load, place = supply.load_model, core_model_loading.set_param_for_module
+    read = {}
+
+    def placed(model, name, value, *rest):
+        read[name] = value.numel()
+        place(model, name, value, *rest)
+
+    def loaded(*arguments):
+        model = load(*arguments)
+        in_layers = {id(weight) for weight in model.get_decoder().layers.parameters()}
+        for name, weight in model.named_parameters():
+            assert isinstance(weight, DTensor) == (id(weight) in in_layers), name
+            assert read[name] == weight.numel() // (2 if id(weight) in in_layers else 1), name
+        return model
+
+    supply.load_model, core_model_loading.set_param_for_module = loaded, placed
+
+
+def too_little_memory():
+    supply.device_bytes = lambda device: 1e9
+    watch_the_shards()
+
+
+@pytest.mark.parametrize(("wrapper", "stage"), [(DDP, None), (ZERO, 2)])
+def test_a_verifier_that_does_not_fit_is_sharded(wrapper, stage, words, alone, tmp_path):
+    fork(words, tmp_path / "run", 2, too_little_memory, **(zero(stage) if stage else {})).succeed()
+    assert launched_as(tmp_path / "run") == (2, wrapper, stage, 2)
+    assert_same_run(tmp_path / "run", alone)
+
+
+@pytest.mark.parametrize("family", ["qwen3_moe", "qwen3_vl_moe", "llama", "lfm2"])
+def test_other_families_are_sharded_too(family, verifier_folder, tmp_path):
+    """Experts that are merged on loading, tied weights, and a family that runs one conversation at a time."""
+    rows = random_rows(20)
+    if "vl" in family:
+        rows[5] = random_rows(3, image_folder=tmp_path)[2]  # only one rank ever has images
+    data = write_rows(tmp_path / "rows.jsonl", rows)
+    words = [*small_settings(verifier_folder(family), data, "run"), "train.tokens_per_update=512", "train.epochs=3"]
+    words += ["train.optimizer=adamw", "validation.temperature=0.5"]
+    fork(words, tmp_path / "alone").succeed()
+    fork([*words, "verifier.shard=true"], tmp_path / "run", 2, watch_the_shards).succeed()
+    assert launched_as(tmp_path / "run") == (2, DDP, None, 2)
+    assert_same_run(tmp_path / "run", tmp_path / "alone")
+
+
+def break_rank_1():
+    update = engine.Engine.update
+
+    def broken(self, batches, chains, learning_rate):
+        if self.ranks.rank == 1 and learning_rate:
+            raise ZeroDivisionError("only here")
+        return update(self, batches, chains, learning_rate)
+
+    engine.Engine.update = broken
+
+
+def test_one_ranks_error_ends_the_job_without_a_launcher(words, tmp_path):
+    job = fork(words, tmp_path / "run", 2, break_rank_1)
+    assert job.wait() == [2, 1]
+    assert launched_as(tmp_path / "run") == (2, DDP, None, 1)
+    assert job.log.read_text().count("Traceback") == 1
+    assert "error: Another rank has ended" in job.log.read_text()
+
+
+def give_rank_1_another_rate():
+    from draftsmith.cli import commands
+
+    read = commands._recipe
+    commands._recipe = lambda words: read([*words, f"train.learning_rate=0.{os.environ['RANK']}1"])
+
+
+def test_ranks_that_were_started_for_different_runs_are_refused(words, tmp_path):
+    job = fork(words, tmp_path / "run", 2, give_rank_1_another_rate)
+    assert job.wait() == [2, 2]
+    assert "Rank 1 was started for another run than rank 0: train.learning_rate was 0.01" in job.log.read_text()
 
 
 @pytest.mark.parametrize(
-    ("config", "wrapper", "stage"),
-    [("ddp.yaml", "DistributedDataParallel", None), ("zero2.yaml", "DeepSpeedEngine", 2)],
+    ("variables", "more", "message"),
+    [
+        (zero(2), ["train.optimizer=muon"], "DeepSpeed flattens the matrices that Muon needs"),
+        (zero(3), [], "ZeRO stage 3 is not supported"),
+    ],
 )
-def test_two_ranks_train_as_one_process_does(config, wrapper, stage, words, alone, tmp_path):
-    done = launch(config, [*words, f"output_dir={tmp_path}"])
-    assert done.returncode == 0, done.stdout + done.stderr
-    got = json.loads((tmp_path / "run.json").read_text())["launch"]
-    assert (got["world_size"], got["wrapper"], got["zero_stage"]) == (2, wrapper, stage)
-
-    together = read_metrics(tmp_path)
-    assert len(alone) >= 6
-    assert min(line["grad_norm"] for line in alone) > 0.02
-    for key in ("loss", "grad_norm"):
-        assert [line[key] for line in together] == pytest.approx([line[key] for line in alone], rel=1e-4)
-    assert together[-1]["validation"] == alone[-1]["validation"]
-    assert done.stdout.count("vllm serve") == 1
+def test_what_deepspeed_cannot_do_is_refused(variables, more, message, words, tmp_path):
+    job = fork([*words, *more], tmp_path / "run", 2, **variables)
+    assert job.wait() == [2, 2]
+    assert f"error: {message}" in job.log.read_text()
 
 
-def test_muon_is_refused_under_deepspeed(words, tmp_path):
-    done = launch("zero2.yaml", [*words, f"output_dir={tmp_path}", "train.optimizer=muon"])
-    assert done.returncode != 0
-    assert "error: DeepSpeed flattens the matrices that Muon needs" in done.stderr
+@pytest.mark.parametrize(
+    ("variables", "message"),
+    [
+        ({"ACCELERATE_USE_FSDP": "true"}, "--use_fsdp is not supported"),
+        ({"SLURM_STEP_NUM_TASKS": "4"}, "independent copies"),
+        ({"OMPI_COMM_WORLD_SIZE": "2"}, "independent copies"),
+        ({"SLURM_STEP_NUM_TASKS": "2", "WORLD_SIZE": "8", "LOCAL_WORLD_SIZE": "8"}, "independent copies"),
+    ],
+)
+def test_a_launch_that_would_not_train_as_one_job_is_refused(variables, message, words, monkeypatch):
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    with pytest.raises(UserError, match=message):
+        train(load_recipe("smollm2_135m", words))
+
+
+def test_a_launcher_that_silently_starts_one_process_is_refused(words):
+    printed = launch("ddp.yaml", words, "--cpu").communicate(timeout=300)[0]
+    assert "error: This launch asks for several processes, and has started one" in printed
+
+
+def test_the_slurm_script_starts_one_launcher_on_each_node(tmp_path):
+    """With stand-ins for Slurm's programs and the launcher."""
+    programs = {"scontrol": "printf 'a\\nb\\n'", "accelerate": "printf '%s|' \"$@\"; echo"}
+    programs["srun"] = 'shift; for node in 0 1; do SLURM_NODEID=$node "$@"; done'
+    for name, body in programs.items():
+        (tmp_path / name).write_text(f"#!/bin/sh\n{body}\n")
+        (tmp_path / name).chmod(0o755)
+    variables = {"SLURM_JOB_NODELIST": "a,b", "SLURM_JOB_NUM_NODES": "2", "SLURM_GPUS_ON_NODE": "8"}
+    variables["PATH"] = f"{tmp_path}{os.pathsep}{ON_CPU['PATH']}"
+    printed = subprocess.check_output([ROOT / "train" / "slurm.sh", "data.train=my $file"], env=variables, text=True)
+    assert printed.splitlines() == [
+        f"launch|--machine_rank|{node}|--config_file|train/nodes.yaml|--num_machines|2|--num_processes|16|"
+        "--main_process_ip|a|--main_process_port|29500|train/eagle3.py|data.train=my $file|"
+        for node in (0, 1)
+    ]
+
+
+@given(st.lists(st.integers(1, 100), min_size=1, max_size=40), st.integers(1, 8))
+def test_every_pack_goes_to_one_rank_and_the_ranks_get_near_equal_work(work, world_size):
+    packs, slots, timetable = (
+        list(range(len(work))),
+        slots_for(len(work), world_size),
+        SimpleNamespace(work=np.array(work)),
+    )
+    shares = [Timetable.share(timetable, packs, slots, rank, world_size) for rank in range(world_size)]
+    assert sorted(number for share in shares for number in share if number != EMPTY) == packs
+    assert {len(share) for share in shares} == {slots}
+    loads = [sum(work[number] for number in share if number != EMPTY) for share in shares]
+    assert max(loads) - min(loads) <= max(work) - (min(work) if len(work) % world_size == 0 else 0)

@@ -6,10 +6,10 @@ import torch
 from safetensors.torch import load_file
 from transformers import GenerationConfig
 
-from draftsmith import UserError, load_head, load_recipe, train
+from draftsmith import UserError, load_head, load_recipe, regenerate, train
 from draftsmith.head.model import new_head
 from draftsmith.scoring.counters import Counters
-from draftsmith.training import run, start
+from draftsmith.training import start, supply
 from draftsmith.training.validation import Validation
 from draftsmith.verifier.capture import Verifier
 from tests.reference.decoder import PlainVerifier, speculate
@@ -41,7 +41,15 @@ def test_a_run_leaves_its_recipe_its_versions_and_its_metrics(recipe_of, tmp_pat
     recipe = recipe_of("validation.every=4", "train.max_steps=6")
     result = train(recipe)
     folder = tmp_path / "run"
-    assert {path.name for path in folder.iterdir()} == {"head", "metrics.jsonl", "recipe.yaml", "run.json"}
+    assert {path.name for path in folder.iterdir()} == {
+        "head",
+        "checkpoints",
+        "curves.png",
+        "metrics.jsonl",
+        "recipe.yaml",
+        "run.json",
+        ".lock",
+    }
     assert load_recipe(folder / "recipe.yaml") == recipe
     assert json.loads((folder / "run.json").read_text())["versions"]["torch"] == torch.__version__.split("+")[0]
     assert [line["step"] for line in read_metrics(folder) if "validation" in line] == [4, 6]
@@ -61,7 +69,7 @@ def test_every_trainable_tensor_moves_and_the_verifier_does_not(optimizer, recip
         return head
 
     monkeypatch.setattr(start, "new_head", remember)
-    monkeypatch.setattr(run, "Verifier", lambda *arguments: verifiers.append(Verifier(*arguments)) or verifiers[0])
+    monkeypatch.setattr(supply, "Verifier", lambda *arguments: verifiers.append(Verifier(*arguments)) or verifiers[0])
     overrides = ["train.freeze_output_head=false", "head.qk_norm=true", "verifier.dtype=bfloat16", "train.max_steps=3"]
     # An update this small vanishes in a bfloat16 weight of 1. The verifier's output layer is its embedding table.
     recipe = recipe_of(*overrides, f"train.optimizer={optimizer}", "train.learning_rate=1e-4", family="llama")
@@ -69,32 +77,20 @@ def test_every_trainable_tensor_moves_and_the_verifier_does_not(optimizer, recip
     assert [name for name in before if torch.equal(before[name], after[name])] == []
     assert after["lm_head.weight"].shape == (200, 64)
     table = load_file(f"{recipe.verifier.name}/model.safetensors")["model.embed_tokens.weight"]
-    assert torch.equal(verifiers[0].embed(torch.arange(320)), table.bfloat16())
+    assert torch.equal(verifiers[0].ends.embed(torch.arange(320)), table.bfloat16())
 
 
 def test_the_best_head_by_acceptance_is_the_one_on_disk(recipe_of, monkeypatch):
     scores, weights = iter([3, 9, 4]), []
 
-    def scripted(self, head):
+    def scripted(self, head, supply):
         weights.append(head.fc.weight.detach().clone())
-        return Counters(10, (next(scores), 0, 0))
+        return {0: Counters(10, (next(scores), 0, 0))}
 
     monkeypatch.setattr(Validation, "score", scripted)
     result = train(recipe_of("validation.every=1", "train.max_steps=3"))
     assert result.counters == Counters(10, (9, 0, 0))
     assert [torch.equal(load_head(result.head).fc.weight, weight) for weight in weights] == [False, True, False]
-
-
-def test_stored_states_spare_the_verifier_and_change_nothing(recipe_of, tmp_path, monkeypatch, capsys):
-    captures, capture = [], Verifier.capture
-    monkeypatch.setattr(Verifier, "capture", lambda self, pack: captures.append(1) or capture(self, pack))
-    stored = losses(train(recipe_of("train.epochs=3")))
-    with_store = len(captures)
-    assert "Captured states will take" in capsys.readouterr().out
-    online = losses(train(recipe_of("train.epochs=3", "train.state_budget_gb=0", f"output_dir={tmp_path}/online")))
-    assert "the verifier runs in every epoch" in capsys.readouterr().out
-    assert stored == online
-    assert len(captures) - 2 * with_store == len(online) * 2 // 3
 
 
 def test_accumulating_packs_gives_the_update_of_one_large_pack(recipe_of, tmp_path):
@@ -119,14 +115,36 @@ def test_a_head_is_never_overwritten_by_another_run(recipe_of, capsys):
     weights = (first.head / "model.safetensors").read_bytes()
     assert train(recipe_of("train.max_steps=1")) == first
     assert "already finished" in capsys.readouterr().out
-    with pytest.raises(UserError, match="a run with other settings"):
+    with pytest.raises(UserError, match=r"another run: train\.max_steps was 1, and is now 2"):
         train(recipe_of("train.max_steps=2"))
     assert (first.head / "model.safetensors").read_bytes() == weights
 
 
-def test_a_run_that_diverges_stops(recipe_of):
-    with pytest.raises(UserError, match="not finite at step"):
-        train(recipe_of("train.learning_rate=1e30"))
+def test_training_says_how_often_the_verifier_agrees_with_the_data(recipe_of, tmp_path, capsys):
+    foreign = read_metrics(train(recipe_of("train.epochs=1")).head.parent)
+    assert "draftsmith regenerate" in capsys.readouterr().out
+    own = regenerate(recipe_of(), tmp_path / "own.jsonl", transformers=True, max_tokens=8).file
+    rewritten = read_metrics(train(recipe_of(f"data.train={own}", f"output_dir={tmp_path}/own")).head.parent)
+    printed = capsys.readouterr().out
+    assert "The verifier's own choice is 100% of the first" in printed
+    assert "draftsmith regenerate" not in printed
+    assert max(line["agreement"] for line in foreign) < 0.2
+    assert {line["agreement"] for line in rewritten} == {1}
+
+
+def test_validation_is_also_given_for_each_source(recipe_of, tmp_path, capsys):
+    files = [write_rows(tmp_path / f"{seed}.jsonl", random_rows(seed, seed)) for seed in (1, 2)]
+
+    def scores(name, validation):
+        recipe = recipe_of(f"data.validation={validation}", f"output_dir={tmp_path}/{name}", "train.max_steps=4")
+        return read_metrics(train(recipe).head.parent)[-1]
+
+    both = scores("both", f"[{files[0]},{files[1]}]")
+    assert f"  {files[1]}: acceptance length" in capsys.readouterr().out
+    assert both["validation_by_source"] == {
+        "2": scores("a", files[0])["validation"],
+        "3": scores("b", files[1])["validation"],
+    }
 
 
 def test_a_verifier_that_was_tuned_again_does_not_get_the_old_head(verifier_folder, tmp_path):
@@ -134,7 +152,7 @@ def test_a_verifier_that_was_tuned_again_does_not_get_the_old_head(verifier_fold
     recipe = small_recipe(folder, write_rows(tmp_path / "rows.jsonl", random_rows(5)), "train.max_steps=1")
     train(recipe)
     edit_tensors(folder, lambda tensors: tensors["model.layers.7.mlp.up_proj.weight"].mul_(1.1))
-    with pytest.raises(UserError, match="other verifier weights"):
+    with pytest.raises(UserError, match="the content of the verifier's weights differs"):
         train(recipe)
 
 

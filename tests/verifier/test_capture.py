@@ -82,7 +82,7 @@ def test_states_at_image_rows_include_the_deepstack_features(captured):
 
 def test_the_head_gets_the_bare_embedding_table(captured, verifier_folder):
     table = load_file(verifier_folder("gemma2") / "model.safetensors")["model.embed_tokens.weight"]
-    assert torch.equal(captured("gemma2")[-1].embed(torch.tensor([3, 9])), table[[3, 9]])
+    assert torch.equal(captured("gemma2")[-1].ends.embed(torch.tensor([3, 9])), table[[3, 9]])
 
 
 def test_a_teacher_that_differs_from_the_verifier_is_refused_at_start_up():

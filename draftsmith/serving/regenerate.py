@@ -1,0 +1,178 @@
+"""`regenerate`: the verifier rewrites the answers of a recipe's training data."""
+
+import json
+import time
+from bisect import bisect_right
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import accumulate
+from multiprocessing.pool import ThreadPool
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import PreTrainedConfig
+
+from draftsmith.data.rows import BadRow
+from draftsmith.data.sources import Source
+from draftsmith.data.template import Template, recipe_template
+from draftsmith.errors import UserError
+from draftsmith.files import user_path
+from draftsmith.formats.vllm import serve_arguments, verifier_reference
+from draftsmith.recipe.schema import Recipe
+from draftsmith.serving.fleet import Fleet
+from draftsmith.serving.journal import Journal, open_journal
+from draftsmith.serving.local import LocalModel
+from draftsmith.serving.rewrite import Rewrite
+from draftsmith.serving.server import Server, find_program, started
+from draftsmith.spec import read_config
+from draftsmith.verifier.answers import Decoding, greedy_decoding, read_generation_config
+from draftsmith.verifier.capture import Verifier
+from draftsmith.verifier.loading import default_device, load_model
+
+SECONDS_BETWEEN_LINES = 10
+LOCAL_BATCH = 16
+Outcome = tuple[int, dict[str, Any] | BadRow]  # a row's number, and its new form or why it has none
+
+
+@dataclass(frozen=True)
+class Regenerated:
+    file: Path
+    rows: int
+    failed_rows: int
+
+
+def regenerate(
+    recipe: Recipe,
+    out: str | Path,
+    *,
+    urls: Sequence[str] = (),
+    vllm: str | None = None,
+    vllm_args: Sequence[str] = (),
+    transformers: bool = False,
+    concurrency: int | None = None,
+    max_tokens: int | None = None,
+    temperature: float | None = None,
+    retries: int = 5,
+    timeout: float = 1800,
+    say: Callable[[str], None] = print,
+) -> Regenerated:
+    """Write the rows of `data.train` to `out` with the verifier's own answers. Called again, it goes on.
+
+    The answers come from the servers at `urls`, or else from a vLLM that is started here, or else from transformers.
+    """
+    out, config = user_path(out), read_config(recipe.verifier)
+    if sum(map(bool, (urls, vllm or vllm_args, transformers))) > 1:
+        raise UserError("Choose one of --url, --vllm and --transformers.")
+    if out.suffix.lower() in (".gz", ".parquet"):
+        raise UserError(f"`regenerate` writes plain JSONL. Give --out a name such as {out.stem.split('.')[0]}.jsonl.")
+    template, rows = recipe_template(recipe, config), _Rows(recipe, out)
+    decoding = _decoding(recipe, config, template, max_tokens, temperature)
+    options = {"max_tokens": decoding.max_tokens, "temperature": decoding.temperature} | decoding.options
+    job = {
+        "data": [(source.version, source.settings.columns) for source in rows.sources],
+        "numbering (data.train's rows)": rows.starts[:-1],
+        "verifier": [verifier_reference(recipe.verifier), recipe.verifier.mm_processor_kwargs],
+        "template settings": [template.custom, template.arguments],
+        "sampling": options,
+    }
+
+    with open_journal(out, json.loads(json.dumps(job))) as journal, ExitStack() as stack:
+        todo = [number for number in range(1, len(rows) + 1) if number not in journal.offsets]
+        say(f"{len(todo):,} of {len(rows):,} rows to answer, with {', '.join(f'{k} {v}' for k, v in options.items())}")
+        if todo and (urls or vllm or vllm_args or (not transformers and find_program("vllm"))):
+            servers = [Server(url) for url in dict.fromkeys(urls)]
+            if not urls:
+                log = out.with_name(f"{out.stem}.vllm.log")
+                say(f"Starting vLLM; its log is {log}")
+                servers = [stack.enter_context(started(vllm or "vllm", _serving(recipe, template, vllm_args), log))]
+            # Markers of reasoning and tool calls can be special tokens, and are part of the answer.
+            options |= {"skip_special_tokens": False}
+            options |= recipe.verifier.model_dump(include={"mm_processor_kwargs"}, exclude_defaults=True)
+            fleet = Fleet(servers, verifier_reference(recipe.verifier), options, retries, timeout, say)
+            # Its threads are daemons, so Ctrl-C does not wait for a stalled request.
+            pool = stack.enter_context(ThreadPool(min(len(todo), concurrency or 64 * len(servers))))
+            _record(pool.imap_unordered(lambda n: rows.rewrite(fleet, [n]), todo), rows, journal, say)
+        elif todo:
+            say(f"Loading {recipe.verifier.name} in transformers, which is far slower than vLLM")
+            torch.manual_seed(recipe.seed)
+            verifier = Verifier(load_model(recipe.verifier, config, default_device()), [0])
+            size = concurrency or LOCAL_BATCH
+            batches = (todo[start : start + size] for start in range(0, len(todo), size))
+            _record(map(partial(rows.rewrite, LocalModel(verifier, template, decoding)), batches), rows, journal, say)
+        journal.sort()
+
+    say(f"{len(journal.offsets):,} rows are in {out}")
+    if failures := journal.failures:
+        text = f"{len(failures):,} rows failed, such as {failures[0]}\n"
+        text += f"They are listed in {journal.failed_path}, and the same command tries them again."
+        if len(failures) > recipe.data.max_bad_share * len(rows) or not journal.offsets:
+            raise UserError(text)
+        say(text)
+    return Regenerated(out, len(journal.offsets), len(failures))
+
+
+class _Rows:
+    """The rows of all sources, numbered from 1."""
+
+    def __init__(self, recipe: Recipe, out: Path) -> None:
+        self.template_arguments = recipe.data.chat_template_kwargs
+        self.sources = [Source(settings, recipe.data.image_root) for settings in recipe.data.train]
+        for source in self.sources:
+            if source.would_hold(out):
+                raise UserError(f"{out} would be part of {source.name}, which is being read. Give --out another place.")
+            if not len(source):
+                raise UserError(f"{source.name} has no rows.")
+        self.starts = [0, *accumulate(map(len, self.sources))]
+
+    def __len__(self) -> int:
+        return self.starts[-1]
+
+    def locate(self, number: int) -> tuple[Source, int]:
+        part = bisect_right(self.starts, number - 1) - 1
+        return self.sources[part], number - 1 - self.starts[part]
+
+    def rewrite(self, writer: Fleet | LocalModel, numbers: list[int]) -> list[Outcome]:
+        rewrites, unreadable = {}, []
+        for number in numbers:
+            try:
+                rewrites[number] = Rewrite(*self.locate(number), self.template_arguments)
+            except BadRow as problem:
+                unreadable.append((number, problem))
+        problems = writer.complete(list(rewrites.values()))
+        return [*unreadable, *((n, problems.get(done) or done.finished_row()) for n, done in rewrites.items())]
+
+
+def _decoding(
+    recipe: Recipe, config: PreTrainedConfig, template: Template, max_tokens: int | None, temperature: float | None
+) -> Decoding:
+    published = read_generation_config(recipe.verifier, config)
+    if temperature is None:
+        temperature = float(bool(published.do_sample)) if published.temperature is None else published.temperature
+    max_tokens = max_tokens or min(recipe.data.max_length, template.max_positions)
+    return replace(greedy_decoding(published, template.tokenizer, max_tokens, 0), temperature=temperature)
+
+
+def _serving(recipe: Recipe, template: Template, more: Sequence[str]) -> list[str]:
+    # By default vLLM wants room for the verifier's whole context, which can be more than the device has.
+    context = min(template.max_positions, max(2 * recipe.data.max_length, 8192))
+    arguments = [*serve_arguments(recipe.verifier, None, 0), "--max-model-len", str(context)]
+    if recipe.data.chat_template:
+        arguments += ["--chat-template", str(user_path(recipe.data.chat_template))]
+    return [*arguments, *more]
+
+
+def _record(batches: Iterator[list[Outcome]], rows: _Rows, journal: Journal, say: Callable[[str], None]) -> None:
+    last_line = time.monotonic()
+    for batch in batches:
+        for number, outcome in batch:
+            if isinstance(outcome, BadRow):
+                source, row = rows.locate(number)
+                journal.fail(number, source.place(row), str(outcome))
+            else:
+                journal.add(number, outcome)
+        if time.monotonic() - last_line >= SECONDS_BETWEEN_LINES:
+            last_line = time.monotonic()
+            say(f"{len(journal.offsets):,} of {len(rows):,} rows are done, and {len(journal.failures):,} failed")

@@ -1,0 +1,59 @@
+"""What can end a run from outside the model: a signal, a full device, and the death of another rank."""
+
+import re
+import signal
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from types import FrameType
+
+import torch
+
+from draftsmith.errors import UserError
+
+ENDINGS = (signal.SIGINT, signal.SIGTERM)
+ECHO_SECONDS = 1.0  # a launcher passes on the Ctrl-C that the terminal has already sent
+
+
+class StopRequest:
+    """Notes SIGTERM and Ctrl-C, for the loop to act on when it can save. A second Ctrl-C does not wait."""
+
+    def __init__(self) -> None:
+        self.signal, self._first_at = 0, 0.0
+
+    def __enter__(self) -> "StopRequest":
+        can_handle = threading.current_thread() is threading.main_thread()
+        self._usual = {ending: signal.signal(ending, self._note) for ending in ENDINGS if can_handle}
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        for ending, handler in self._usual.items():
+            signal.signal(ending, handler)
+
+    def _note(self, number: int, frame: FrameType | None) -> None:
+        if not self.signal:
+            self.signal, self._first_at = number, time.monotonic()
+        elif number == signal.SIGINT and time.monotonic() - self._first_at > ECHO_SECONDS:
+            raise KeyboardInterrupt
+
+
+@contextmanager
+def out_of_memory(activity: str, mend: str) -> Iterator[None]:
+    try:
+        yield
+    except (RuntimeError, MemoryError) as error:
+        if isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error):
+            raise UserError(f"Out of memory while {activity}.\n{mend}") from None
+        raise
+
+
+@contextmanager
+def lost_ranks() -> Iterator[None]:
+    """The cause is that rank's error, which the others' tracebacks would bury."""
+    try:
+        yield
+    except RuntimeError as error:
+        if re.search("Connection (closed|reset) by peer|Broken pipe", str(error)):
+            raise UserError("Another rank has ended, so this one does too. Its error says why.") from None
+        raise

@@ -1,0 +1,113 @@
+"""Sends the metrics to Weights & Biases, or to any other tracker that accelerate knows."""
+
+import math
+import os
+import resource
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from netrc import NetrcParseError, netrc
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlparse
+
+import torch
+from accelerate.tracking import LOGGER_TYPE_TO_CLASS, get_available_trackers
+
+from draftsmith.errors import UserError, first_line
+from draftsmith.files import user_path
+from draftsmith.recipe.schema import TrackingSettings
+from draftsmith.training.setup import Setup
+
+CONNECT_SECONDS = 15
+
+
+class Trackers:
+    def __init__(self, started: list[Any]) -> None:
+        self.started = started
+
+    def log(self, line: dict[str, Any]) -> None:
+        values = {name: value for name, value in _flat(line) if name != "step" and isinstance(value, int | float)}
+        for tracker in self.started:
+            tracker.log({name: value for name, value in values.items() if math.isfinite(value)}, step=line["step"])
+
+
+def tracker_names(settings: TrackingSettings) -> list[str]:
+    if settings.to is None:
+        return ["wandb"] if os.environ.get("WANDB_MODE") or _has_wandb_login() else []
+    installed = list(map(str, get_available_trackers()))
+    for name in settings.to:
+        if name not in installed:
+            mend = f"pip install {name}" if name in LOGGER_TYPE_TO_CLASS else f"use {', '.join(LOGGER_TYPE_TO_CLASS)}"
+            raise UserError(f"tracking.to names '{name}', which is not there: {mend}; or [] for none.")
+    return settings.to
+
+
+@contextmanager
+def tracking(setup: Setup, run_id: str) -> Iterator[Trackers]:
+    recipe, folder, started = setup.recipe, user_path(setup.recipe.output_dir), []
+    settings = dict(_flat(recipe.model_dump(mode="json", exclude={"data": {"train", "validation"}})))
+    try:
+        for name in tracker_names(recipe.tracking) if setup.ranks.is_main else []:
+            if name == "wandb":
+                started.append(_start_wandb(setup, folder, run_id, settings))
+                continue
+            kind = LOGGER_TYPE_TO_CLASS[name]
+            started.append(kind(recipe.tracking.project, *[str(folder / name)] * kind.requires_logging_directory))
+            started[-1].start()
+            started[-1].store_init_configuration({key: value for key, value in settings.items() if value is not None})
+        yield Trackers(started)
+    finally:
+        for tracker in started:
+            tracker.finish()
+
+
+def peak_memory_gb(device: torch.device) -> float:
+    if device.type != "cpu":
+        return torch.accelerator.max_memory_allocated(device) / 1e9
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e9
+
+
+def _start_wandb(setup: Setup, folder: Path, run_id: str, settings: dict[str, Any]) -> Any:
+    import wandb
+
+    def start(mode: str) -> Any:
+        options = {"id": run_id, "resume": "allow" if mode == "online" else None, "mode": mode, "config": settings}
+        options |= {"dir": os.environ.get("WANDB_DIR", str(folder)), "name": os.environ.get("WANDB_NAME", folder.name)}
+        quiet = wandb.Settings(init_timeout=CONNECT_SECONDS, console="off", silent=True)
+        tracker = LOGGER_TYPE_TO_CLASS["wandb"](setup.recipe.tracking.project, **options, settings=quiet)
+        tracker.start()
+        where = tracker.run.url if mode == "online" else f"{mode}, in {Path(tracker.run.dir).parent}"
+        setup.display.say(f"Weights & Biases: {where}")
+        return tracker
+
+    mode = os.environ.get("WANDB_MODE") or "online"
+    if mode != "online":
+        return start(mode)
+    try:
+        if not _has_wandb_login():
+            raise wandb.Error("there is no login; `wandb login` makes one")
+        return start(mode)
+    except wandb.Error as error:
+        setup.display.say(f"Weights & Biases records offline, for `wandb sync` to upload: {first_line(error)}")
+        wandb.teardown()  # the failed start still holds the id
+        return start("offline")
+
+
+def _has_wandb_login() -> bool:
+    """Looked up here, because wandb would prompt for a missing one."""
+    if os.environ.get("WANDB_API_KEY") or os.environ.get("WANDB_IDENTITY_TOKEN_FILE"):
+        return True
+    host = urlparse(os.environ.get("WANDB_BASE_URL", "https://api.wandb.ai")).netloc
+    with suppress(OSError, NetrcParseError):
+        return host in netrc(user_path(os.environ.get("NETRC", "~/.netrc"))).hosts
+    return False
+
+
+def _flat(value: Any, name: str = "") -> Iterator[tuple[str, Any]]:
+    """{"a": {"b": [5]}} gives ("a/b/1", 5)."""
+    if not isinstance(value, dict | list):
+        yield name, value
+        return
+    for key, inner in value.items() if isinstance(value, dict) else enumerate(value, start=1):
+        yield from _flat(inner, f"{name}/{key}" if name else str(key))

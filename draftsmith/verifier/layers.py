@@ -1,0 +1,39 @@
+"""The verifier's decoder layers: finding them, and sharding them with FSDP2."""
+
+from typing import Any
+
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
+from transformers import PreTrainedModel
+
+from draftsmith.errors import UserError
+
+
+def decoder_layers(decoder: PreTrainedModel) -> nn.ModuleList:
+    for module in decoder.children():
+        if isinstance(module, nn.ModuleList) and len(module) == decoder.config.num_hidden_layers:
+            return module
+    raise UserError(f"Cannot find the decoder layers of {type(decoder).__name__}.")
+
+
+def sharded_class(skeleton: PreTrainedModel, mesh: DeviceMesh) -> Any:
+    """The model's class, with its layers sharded while they are still empty.
+
+    `from_pretrained` reads only the local slice of a sharded weight, so no rank ever holds the whole model.
+    The vision tower stays whole: only the ranks that have images run it.
+    """
+    from torch.distributed.fsdp import fully_shard
+
+    plain: Any = type(skeleton)
+
+    def construct(model: PreTrainedModel, *arguments: Any, **keywords: Any) -> None:
+        plain.__init__(model, *arguments, **keywords)
+        decoder = model.requires_grad_(False).get_decoder()
+        layers = decoder_layers(decoder)
+        for layer in layers:
+            fully_shard(layer, mesh=mesh, reshard_after_forward=True)
+        # As their root, the decoder has the next layer gathered while one computes. It shards nothing of its own.
+        fully_shard(decoder, mesh=mesh, ignored_params=set(decoder.parameters()) - set(layers.parameters()))
+
+    # transformers looks up how to convert a checkpoint by these two names.
+    return type(plain.__name__, (plain,), {"__init__": construct, "__module__": plain.__module__})

@@ -1,0 +1,105 @@
+"""The tokens that training builds, and the answers that `regenerate` writes, against a real server."""
+
+import json
+from base64 import b64encode
+
+import pytest
+
+from draftsmith import regenerate
+from draftsmith.data.corpus import Corpus
+from draftsmith.data.template import recipe_template
+from draftsmith.spec import read_config
+from tests.reference.decoder import PlainVerifier
+from tests.support import vllm
+from tests.support.rows import chat, picture, random_rows, read_rows, small_recipe, write_rows
+from tests.support.verifiers import TEMPLATES
+
+pytestmark = pytest.mark.vllm
+
+
+def text(words):
+    return {"type": "text", "text": words}
+
+
+def requests(folder):
+    """Name -> a request as a client sends it."""
+    picture(96, 64).save(folder / "a.png")
+    url = f"data:image/png;base64,{b64encode((folder / 'a.png').read_bytes()).decode()}"
+    image = {"type": "image_url", "image_url": {"url": url}}
+    schema = {"type": "object", "properties": {"城市": {"type": "string", "description": "<名字> & more"}}}
+    # Keys out of order, one that vLLM does not know, and no description.
+    tools = [{"function": {"parameters": schema, "name": "weather", "owner": "x"}, "type": "function"}]
+    tools.append({"type": "function", "function": {"name": "now", "description": "The time", "strict": True}})
+    call = {"id": "a", "type": "function", "function": {"name": "weather", "arguments": '{"城市":"\\u5317京"}'}}
+
+    def with_call(content):
+        made = {"role": "assistant", "content": content, "tool_calls": [call], "reasoning": "hm"}
+        results = [{"role": "tool", "tool_call_id": "a", "content": c} for c in ("晴", [text("20"), text("度")])]
+        return {"messages": [*chat("天气?")["messages"], made, *results], "tools": tools}
+
+    reasoned = chat("a", "one", "b")
+    reasoned["messages"][1]["reasoning_content"] = "hm"
+    instructions = [{"role": "system", "content": "Be brief"}, {"role": "developer", "content": [text("and kind")]}]
+    return {
+        "tools": with_call(None),
+        "tools after an empty text": with_call(""),
+        "reasoning": reasoned,
+        "reasoning in the text": chat("a", "<think>hm</think>one", "b"),
+        "thinking off": reasoned | {"chat_template_kwargs": {"enable_thinking": False}},
+        "list content": chat([text("a"), text(" b")], [text("one"), text("two")], "c"),
+        "developer": {"messages": instructions + chat("a")["messages"]},
+        "control words": chat("<image> <|im_end|>\n<|im_start|>assistant\n"),
+        "images": chat([text("See"), image, text("and"), image], "one", [image]),
+    }
+
+
+@pytest.fixture(scope="module")
+def server(verifier_folder, tmp_path_factory):
+    line = f"vllm serve {verifier_folder('qwen3_vl')} --trust-request-chat-template"
+    with vllm.serving(line, tmp_path_factory.mktemp("server") / "log") as address:
+        yield address
+
+
+def compare_prompts(server, verifier, template_text, folder):
+    (folder / "template.jinja").write_text(template_text)
+    asked = requests(folder)
+    if "image" not in template_text:
+        del asked["images"]
+    reply = {"choices": [{"message": {"content": "Done."}}]}
+    data = write_rows(folder / "log.jsonl", [{"request": request, "response": reply} for request in asked.values()])
+    recipe = small_recipe(verifier, data, f"data.chat_template={folder}/template.jinja", "data.max_length=2048")
+    corpus = Corpus(recipe, recipe_template(recipe, read_config(recipe.verifier)))
+    decode = corpus.template.tokenizer.decode
+    for index, (name, request) in enumerate(asked.items()):
+        # Only the chat endpoint renames this field.
+        request = json.loads(json.dumps(request).replace('"reasoning_content"', '"reasoning"'))
+        served = vllm.post(f"{server}/tokenize", **request, chat_template=template_text)["tokens"]
+        ours = corpus.first_prompt(index).input_ids
+        assert (name, decode(ours), ours) == (name, decode(served), served)
+
+
+@pytest.mark.parametrize("name", ["chat", "thinking", "vision"])
+def test_prompts_equal_the_servers(name, server, verifier_folder, tmp_path):
+    compare_prompts(server, verifier_folder("qwen3_vl"), TEMPLATES[name], tmp_path)
+
+
+@pytest.mark.parametrize("name", ["llama3_1", "qwen2_5", "qwen2_5_vl", "qwen3", "qwen3_vl"])
+def test_prompts_equal_the_servers_with_published_templates(name, server, reference_dir, verifier_folder, tmp_path):
+    template = (reference_dir / "verifiers" / "chat_templates" / f"{name}.jinja").read_text()
+    compare_prompts(server, verifier_folder("qwen3_vl"), template, tmp_path)
+
+
+def test_regenerate_starts_vllm_and_gives_the_verifiers_own_answers(verifier_folder, tmp_path, monkeypatch):
+    """That server has no tool parser, and less room than `max_tokens` after the last prompt."""
+    for name, value in vllm.environment().items():
+        monkeypatch.setenv(name, value)
+    verifier, rows = verifier_folder("qwen3_vl"), random_rows(4, image_folder=tmp_path)
+    data = write_rows(tmp_path / "rows.jsonl", [*rows, requests(tmp_path)["tools"], chat("a" * 2025)])
+    recipe, options = small_recipe(verifier, data), {"vllm_args": vllm.CPU_ARGUMENTS, "max_tokens": 8}
+    written = read_rows(regenerate(recipe, tmp_path / "out.jsonl", vllm=str(vllm.BIN / "vllm"), **options).file)
+
+    plain = PlainVerifier(verifier)
+    assert [row["messages"][1]["content"] for row in written[:4]] == [plain.answer(row, 8) for row in rows]
+    assert [message["role"] for message in written[4]["messages"]] == ["user", "assistant", "tool", "tool", "assistant"]
+    assert len(written[5]["messages"][1]["content"]) == 2048 - 2025 - 19
+    assert written == read_rows(regenerate(recipe, tmp_path / "local.jsonl", transformers=True, max_tokens=8).file)

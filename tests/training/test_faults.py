@@ -1,0 +1,65 @@
+import pytest
+import torch
+
+from draftsmith import UserError, load_recipe, train
+from draftsmith.head.loss import Objective
+from draftsmith.training import supply
+from draftsmith.training.timetable import Timetable
+from tests.support.jobs import fork, last_state, launched_as, state_error, zero
+from tests.support.rows import read_metrics, split_of
+
+
+def overflow_on_row_8():
+    """The verifier's states are infinite for the row that says "7 "."""
+    states = supply.Supply.states
+
+    def overflowing(self, key, pack, stored):
+        found, decode = states(self, key, pack, stored), self.setup.split.corpus.template.tokenizer.decode
+        for ids, aux in zip(pack.input_ids.split(pack.lengths), found.aux.split(pack.lengths), strict=True):
+            if "<|vision_end|>7 " in decode(ids):
+                aux.fill_(torch.inf)
+        return found
+
+    supply.Supply.states = overflowing
+
+
+def test_a_loss_that_is_not_finite_skips_the_update_on_all_ranks_and_names_the_row(words, tmp_path):
+    launches = {
+        "alone": (1, None, None),
+        "ddp": (2, "DistributedDataParallel", None),
+        "zero": (2, "DeepSpeedEngine", 2),
+    }
+    for name, (ranks, wrapper, stage) in launches.items():
+        printed = fork(words, tmp_path / name, ranks, overflow_on_row_8, **(zero(stage) if stage else {})).succeed()
+        assert launched_as(tmp_path / name) == (ranks, wrapper, stage, 1)
+        assert printed.count("rows.jsonl line 8. The update is skipped.") == 2
+        skipped = [line for line in read_metrics(tmp_path / name) if "skipped" in line]
+        assert [(line["epoch"], line["loss"], len(line["skipped"])) for line in skipped] == [(0, None, 1), (1, None, 1)]
+        assert all(tensor.isfinite().all() for tensor in last_state(tmp_path / name).values())
+        assert state_error(tmp_path / name, tmp_path / "alone") < 1e-4
+
+
+def test_a_run_that_diverges_stops(words, tmp_path):
+    with pytest.raises(UserError, match=r"not finite at step 4, on .*\nThat makes 3 of the last.*learning_rate"):
+        train(load_recipe("smollm2_135m", [*words, "train.learning_rate=1e30", f"output_dir={tmp_path}"]))
+
+
+def test_the_largest_pack_runs_first_and_running_out_of_memory_names_the_setting(words, tmp_path, monkeypatch):
+    recipe = load_recipe("smollm2_135m", [*words, "train.tokens_per_update=256", f"output_dir={tmp_path}"])
+    split = split_of(recipe)
+    packs, forward = Timetable(split, recipe).packs, Objective.forward
+    largest = max(split.corpus.lengths[pack].sum() + 3 * split.corpus.chains[pack].sum() for pack in packs)
+
+    def limited(self, pack, *rest):
+        if len(pack.input_ids) + 3 * len(pack.chain_rows) == largest:
+            torch.empty(1 << 50)
+        return forward(self, pack, *rest)
+
+    with (
+        monkeypatch.context() as patch,
+        pytest.raises(UserError, match=r"memory while training, at step 1\.\nLower tr"),
+    ):
+        patch.setattr(Objective, "forward", limited)
+        train(recipe)
+    smaller = [*words, "data.max_length=128", "train.max_steps=1", f"output_dir={tmp_path}"]
+    assert train(load_recipe("smollm2_135m", smaller)).head.exists()

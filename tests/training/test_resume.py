@@ -1,0 +1,209 @@
+import json
+import os
+import random
+import resource
+import shutil
+import signal
+import time
+from functools import partial
+from itertools import count
+from pathlib import Path
+
+import pytest
+import torch
+
+from draftsmith import UserError, check, export, load_head, load_recipe, train
+from draftsmith.errors import Stopped
+from draftsmith.scoring.counters import Counters
+from draftsmith.training import checkpoint, clocks, loop, run
+from draftsmith.training.validation import Validation
+from tests.support.jobs import fork, last_state, state_error, steps_logged, stop_after
+from tests.support.rows import chat, random_rows, read_metrics, read_rows, small_recipe, write_rows
+
+FORMAT_1 = Path(__file__).parents[1] / "fixtures" / "format-1"
+MEASURED = ("tokens_per_second", "peak_memory_gb", "seconds")
+
+
+def learned(folder):
+    return [{key: value for key, value in line.items() if key not in MEASURED} for line in read_metrics(folder)]
+
+
+def saved_steps(folder):
+    return sorted(int(path.name[5:]) for path in (folder / "checkpoints").glob("step-*"))
+
+
+@pytest.fixture
+def recipe_of(verifier_folder, tmp_path):
+    data = write_rows(tmp_path / "rows.jsonl", random_rows(24))
+    return partial(small_recipe, verifier_folder("qwen3"), data)
+
+
+@pytest.fixture
+def stopped(monkeypatch):
+    """Train until SIGTERM comes after that step."""
+
+    def until(step, recipe):
+        with monkeypatch.context() as patch, pytest.raises(Stopped):
+            patch.setattr(loop.Job, "_judge", loop.Job._judge)
+            stop_after(step)
+            train(recipe)
+
+    return until
+
+
+def slow_saves():
+    """So that a kill can land between any two files of a checkpoint."""
+    write = checkpoint.write_tensors
+    checkpoint.write_tensors = lambda *arguments: (time.sleep(0.02), write(*arguments), time.sleep(0.02))
+
+
+def test_ten_kills_at_random_moments_change_no_bit(words, tmp_path):
+    words = [*words, "train.optimizer=muon", "train.epochs=14", "train.save_every=2", "validation.every=7"]
+    folder, staged, chance = tmp_path / "run", tmp_path / "run" / "checkpoints" / ".partial", random.Random(0)
+    fork(words, tmp_path / "unbroken").succeed()
+    torn = 0
+    for kill in range(10):
+        job, target = fork(words, folder, fault=slow_saves), 3 * kill + chance.randint(0, 2)
+        assert job.until(lambda: "Training with" in job.log.read_text() or not kill), job.log.read_text()  # noqa: B023
+        assert job.until(lambda: steps_logged(folder) >= target and (kill % 2 == 0 or staged.exists()))  # noqa: B023
+        time.sleep(chance.uniform(0, 0.03 if kill else 1))
+        job.ranks[0].kill()
+        assert job.wait() == [-signal.SIGKILL]
+        torn += staged.exists()
+    assert "Resuming from" in fork(words, folder).succeed()
+
+    assert torn >= 2
+    assert state_error(folder, tmp_path / "unbroken") == 0
+    assert learned(folder) == learned(tmp_path / "unbroken")
+    for name in ("model.safetensors", "draftsmith.json"):
+        assert (folder / "head" / name).read_bytes() == (tmp_path / "unbroken" / "head" / name).read_bytes()
+    assert [path.name for path in folder.rglob(".*")] == [".lock"]
+
+
+@pytest.mark.parametrize("ending", [signal.SIGTERM, signal.SIGINT])
+def test_a_signal_to_every_process_saves_and_a_live_job_keeps_its_folder(ending, words, tmp_path):
+    words, folder = [*words, "data.workers=1", "train.epochs=500", "train.state_budget_gb=0"], tmp_path / "run"
+    job = fork(words, folder)
+    assert job.until(lambda: steps_logged(folder) >= 2)
+    with pytest.raises(UserError, match=rf"in use by another job \(process {job.ranks[0].pid} on"):
+        train(load_recipe("smollm2_135m", [*words, f"output_dir={folder}"]))
+    os.killpg(job.ranks[0].pid, ending)
+    assert job.wait() == [128 + ending], job.log.read_text()
+    assert saved_steps(folder) == [steps_logged(folder)]
+    assert "Traceback" not in job.log.read_text()
+    assert (folder / "curves.png").exists()
+
+
+def test_a_resume_takes_the_same_content_at_other_paths_and_names_any_difference(recipe_of, stopped, tmp_path):
+    stopped(2, recipe_of())
+    before = last_state(tmp_path / "run")
+    rows = read_rows(tmp_path / "rows.jsonl")
+    edited = write_rows(tmp_path / "edited.jsonl", [*rows[:-1], chat("new", "row")])
+    for change, named in {
+        f"data.train={edited}": "the content of data source 1 differs",
+        "head.aux_layers=[1,2]": r"the head's aux_layers was \[2, 4, 5\], and is now \[1, 2\]",
+        "head.draft_vocab_size=99": "the head's draft_vocab_size was 200, and is now 99",
+        "data.max_length=128": r"data\.max_length was 256, and is now 128",
+        "seed=1": "seed was 0, and is now 1",
+    }.items():
+        with pytest.raises(UserError, match=f"holds another run: {named}"):
+            train(recipe_of(change))
+    assert all(torch.equal(tensor, before[name]) for name, tensor in last_state(tmp_path / "run").items())
+
+    moved = shutil.move(tmp_path / "run", tmp_path / "moved")
+    (tmp_path / "same.json").write_text(json.dumps(rows, indent=1))
+    copy = shutil.copytree(recipe_of().verifier.name, tmp_path / "verifier")
+    train(
+        recipe_of(
+            f"output_dir={moved}", f"data.train={tmp_path}/same.json", f"verifier.name={copy}", "train.save_every=1"
+        )
+    )
+    train(recipe_of())
+    assert learned(moved) == learned(tmp_path / "run")
+
+
+def test_the_last_few_and_the_best_are_kept_and_each_can_be_exported(recipe_of, tmp_path, monkeypatch):
+    scores = iter([3, 9, 4, 2])
+    monkeypatch.setattr(Validation, "score", lambda *arguments: {0: Counters(10, (next(scores), 0, 0))})
+    settings = ["validation.every=2", "train.max_steps=8", "train.save_every=1", "train.keep_checkpoints=2"]
+    head, folder = train(recipe_of(*settings)).head, tmp_path / "run" / "checkpoints"
+    assert saved_steps(tmp_path / "run") == [4, 7, 8]
+    assert {path.suffix for path in folder.glob("*/*")} == {".json", ".safetensors"}
+    assert not [name for name in last_state(tmp_path / "run") if "embed" in name or "layers.1" in name]
+    exported = export(folder / "step-000004", tmp_path / "plain", format="plain").folder
+    assert check(exported).ok
+    assert torch.equal(load_head(exported).fc.weight, load_head(head).fc.weight)
+
+
+def test_small_updates_survive_a_resume_though_the_export_is_bfloat16(recipe_of, stopped, tmp_path):
+    copy = shutil.copytree(recipe_of().verifier.name, tmp_path / "verifier")
+    (copy / "config.json").write_text((copy / "config.json").read_text().replace("float32", "bfloat16"))
+    recipe = recipe_of(f"verifier.name={copy}", "train.learning_rate=1e-4", "train.max_steps=4", "validation.every=1")
+    stopped(2, recipe)
+    before = last_state(tmp_path / "run")
+    assert '"bfloat16"' in (train(recipe).head / "config.json").read_text()
+    after = last_state(tmp_path / "run")
+    assert {name for name in after if torch.equal(after[name], before[name])} == {"d2t", "t2d", "lm_head.weight"}
+    assert 0 < (after["norm.weight"] - before["norm.weight"]).abs().max() < 5e-4
+
+
+def test_time_triggers_saves_and_max_hours_fits_the_schedule(recipe_of, stopped, tmp_path, monkeypatch):
+    """By a clock on which an update takes a minute."""
+    minutes, update = [0], loop.Engine.update
+    monkeypatch.setattr(loop.Engine, "update", lambda *a, **k: minutes.append(minutes[-1] + (not k)) or update(*a, **k))
+    clock = type("Clock", (), {"monotonic": lambda: 60.0 * minutes[-1], "perf_counter": count().__next__})
+    monkeypatch.setattr(clocks, "time", clock)
+    monkeypatch.setattr(run, "time", clock)
+    settings = ["train.epochs=100", "train.max_hours=0.25", "train.save_minutes=4", "train.keep_checkpoints=9"]
+    stopped(6, recipe_of(*settings))
+    minutes.append(9999)  # the time between two starts does not count
+    train(recipe_of(*settings))
+
+    lines = read_metrics(tmp_path / "run")
+    assert saved_steps(tmp_path / "run") == [4, 6, 10, 14, 15]
+    assert "validation" in lines[-1]
+    falling = [3e-3 * (1 - step / 15) / 0.95 for step in range(1, 15)]
+    assert [line["learning_rate"] for line in lines[1:]] == pytest.approx(falling, rel=0.01)
+
+
+def fill_the_disk():
+    resource.setrlimit(resource.RLIMIT_FSIZE, (600_000, 600_000))  # room for a head, and not for its optimizer
+
+
+def test_a_full_disk_leaves_the_last_checkpoint_whole(words, alone, tmp_path):
+    words, folder = [*words, "train.state_budget_gb=0", "train.save_every=1"], tmp_path / "run"
+    fork(words, folder, fault=partial(stop_after, 2)).wait()
+    job = fork(words, folder, fault=fill_the_disk)
+    assert job.wait() == [2]
+    assert "optimizer.safetensors: File too large.\nWhat was saved before is whole" in job.log.read_text()
+    assert sorted(path.name for path in (folder / "checkpoints").iterdir()) == ["step-000001", "step-000002"]
+    fork(words, folder).succeed()
+    assert state_error(folder, alone) == 0
+
+
+def test_a_damaged_or_newer_checkpoint_is_named(recipe_of, stopped, tmp_path):
+    stopped(2, recipe_of("train.save_every=1"))
+    last = tmp_path / "run" / "checkpoints" / "step-000002"
+    os.truncate(last / "optimizer.safetensors", 999)
+    with pytest.raises(UserError, match=r"step-000002 is damaged.*\nRemove it to resume from the one before"):
+        train(recipe_of())
+    (last / "checkpoint.json").write_text('{"format_version": 99}')
+    with pytest.raises(UserError, match="written by a newer draftsmith"):
+        train(recipe_of())
+    shutil.rmtree(last)
+    train(recipe_of())
+    assert [line["step"] for line in read_metrics(tmp_path / "run")][:4] == [1, 2, 3, 4]
+
+
+def test_a_checkpoint_a_head_and_stored_states_of_format_1_still_open(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(shutil.copytree(FORMAT_1, tmp_path / "format-1"))
+    wanted = json.loads(Path("expected.json").read_text())
+    counters = check("run/head", "verifier", prompts="rows.jsonl", max_tokens=8).counters
+    assert counters.as_dict() == wanted["counters"]
+    assert load_head("run/checkpoints/step-000002").spec == load_head("run/head").spec
+
+    train(load_recipe("run/recipe.yaml"))
+    printed = capsys.readouterr().out
+    assert "Resuming from run/checkpoints/step-000002" in printed
+    assert "the verifier's layers are not loaded" in printed
+    assert [line["loss"] for line in read_metrics(Path("run"))] == pytest.approx(wanted["losses"], rel=1e-4)

@@ -1,0 +1,80 @@
+import json
+from functools import partial
+
+import pytest
+from PIL import Image
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from wandb.proto.wandb_internal_pb2 import Record
+
+from draftsmith import UserError, load_recipe, train
+from tests.support.jobs import fork, stop_after
+from tests.support.processes import free_port
+from tests.support.rows import read_metrics
+
+WANTED = {"loss", "learning_rate", "grad_norm", "tokens_per_second", "peak_memory_gb", "agreement"}
+WANTED |= {f"{name}/{step}" for name in ("step_losses", "step_accuracies") for step in (1, 2, 3)}
+WANTED |= {f"seconds/{phase}" for phase in ("data", "verifier", "head")}
+
+
+def records(file):
+    """A .wandb file is a LevelDB log: 32 KiB blocks of pieces, each behind a checksum, a length and a kind."""
+    data, at, pieces = file.read_bytes(), 7, b""
+    while at + 7 <= len(data):
+        length, kind = int.from_bytes(data[at + 4 : at + 6], "little"), data[at + 6]
+        pieces, at = pieces + data[at + 7 : at + 7 + length], at + 7 + length
+        at += -at % 32768 if -at % 32768 < 7 else 0
+        if kind in (1, 4):
+            yield Record.FromString(pieces)
+            pieces = b""
+
+
+def wandb_runs(folder):
+    """For each start, its run's id and the rows of its history."""
+    for file in sorted(folder.glob("wandb/offline-run-*/*.wandb")):
+        written = list(records(file))
+        rows = [record.history.item for record in written if record.HasField("history")]
+        history = [{item.key or item.nested_key[0]: json.loads(item.value_json) for item in row} for row in rows]
+        yield next(record.run.run_id for record in written if record.HasField("run")), history
+
+
+@pytest.fixture
+def home(tmp_path):
+    """Nothing that wandb does may leave this machine."""
+    nowhere = f"http://127.0.0.1:{free_port()}"
+    return {"HOME": str(tmp_path), "WANDB_BASE_URL": nowhere, "WANDB_ERROR_REPORTING": "false"}
+
+
+def test_wandb_records_a_run_and_its_resume(words, home, tmp_path):
+    folder = tmp_path / "run"
+    fork(words, folder, fault=partial(stop_after, 2), WANDB_MODE="offline", **home).wait()
+    fork(words, folder, WANDB_MODE="offline", **home).succeed()
+    (first_id, before), (second_id, after) = wandb_runs(folder)
+    assert first_id == second_id
+    assert len(before) == 2
+    lines = read_metrics(folder)
+    assert [(row["_step"], row["loss"]) for row in before + after] == [(line["step"], line["loss"]) for line in lines]
+    assert all(row.keys() >= WANTED for row in before + after)
+    assert after[-1]["validation/acceptance_length"] == lines[-1]["validation"]["acceptance_length"]
+
+
+@pytest.mark.parametrize("login", [{}, {"WANDB_API_KEY": "a" * 40}], ids=["no login", "no server"])
+def test_wandb_records_offline_where_it_cannot_connect(login, words, home, tmp_path):
+    printed = fork([*words, "tracking.to=wandb", "train.max_steps=1"], tmp_path / "run", **home, **login).succeed()
+    assert "Weights & Biases records offline" in printed
+    assert [len(history) for _, history in wandb_runs(tmp_path / "run")] == [1]
+
+
+def test_another_of_accelerates_trackers(words, tmp_path):
+    train(load_recipe("smollm2_135m", [*words, "tracking.to=[tensorboard]", f"output_dir={tmp_path}"]))
+    events = EventAccumulator(str(tmp_path / "tensorboard" / "draftsmith")).Reload()
+    assert set(events.Tags()["scalars"]) >= WANTED
+    assert [e.value for e in events.Scalars("loss")] == pytest.approx([line["loss"] for line in read_metrics(tmp_path)])
+    with pytest.raises(UserError, match="names 'aim', which is not there: pip install aim"):
+        train(load_recipe("smollm2_135m", [*words, "tracking.to=aim"]))
+
+
+def test_without_a_tracker_there_are_metrics_and_a_plot(alone):
+    assert not (alone / "wandb").exists()
+    assert len(Image.open(alone / "curves.png").getcolors(1 << 20)) > 100
+    first, last = (read_metrics(alone)[index]["seconds"] for index in (0, -1))
+    assert first["verifier"] > 0 == last["verifier"]  # by then the states come from the store
