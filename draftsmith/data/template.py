@@ -69,7 +69,7 @@ class Template:
     @cached_property
     def ending(self) -> tuple[str, str]:
         """What the template writes after an answer that the verifier would not, and what it leaves out."""
-        closing = self._probe({"content": [{"type": "text", "text": PROBE}]}).rpartition(PROBE)[2]
+        closing = self._probe(PROBE).rpartition(PROBE)[2]
         for token_id in self.encode(closing):
             if (token := self.added_tokens.get(token_id, "")).strip():
                 return closing.partition(token)[2], ""
@@ -79,7 +79,7 @@ class Template:
     @cached_property
     def thinks(self) -> bool:
         """Whether an answer's reasoning is trained on: the template writes it, or opens it in the prompt."""
-        written = self._probe({"content": [], "reasoning": PROBE, "reasoning_content": PROBE})
+        written = self._probe("Yes", reasoning=PROBE, reasoning_content=PROBE)
         return PROBE in written or self._probe(None).rstrip().endswith(OPEN)
 
     @cached_property
@@ -91,9 +91,10 @@ class Template:
         limits = (self.max_positions, self.vocab_size, transformers.__version__)
         return digest(tokenizer, self.text, self.vision and self.vision.fingerprint, limits)
 
-    def _probe(self, answer: Message | None) -> str:
+    def _probe(self, answer: str | None, **fields: str) -> str:
         request = Conversation([{"role": "user", "content": [{"type": "text", "text": "Hello"}]}], {}, [], None, {})
-        return self.render(request, answer and {"role": "assistant"} | answer)
+        message = {"role": "assistant", "content": [{"type": "text", "text": answer}], **fields}
+        return self.render(request, message if answer else None)
 
     def _without_developer(self, messages: list[Message]) -> list[Message]:
         """For a template that does not name that role, vLLM makes one system message of all instructions."""

@@ -63,6 +63,11 @@ def test_the_real_tokenizer_keeps_the_prompt_whole_when_the_answer_could_merge_w
     assert supervised(row, template) == [["\n\nVery well." + END]]
 
 
+def test_a_real_vision_template_that_needs_a_part_in_every_message():
+    template = template_of("HuggingFaceTB/SmolVLM-256M-Instruct")
+    assert supervised(chat("a", "one", "b", "two"), template) == [[" one<end_of_utterance>", " two<end_of_utterance>"]]
+
+
 def test_an_answer_that_was_cut_short_has_no_end_token(chatml):
     assert supervised(chat("a", "one", "b", "two", finish_reason="length"), chatml) == [["one" + END, "two"]]
 
