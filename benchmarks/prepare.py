@@ -60,7 +60,7 @@ def prepare(data: Path) -> tuple[dict, float, float]:
             peak = max(peak, sum(process.memory_full_info().pss for process in (job, *job.children(recursive=True))))
         except psutil.Error:
             continue
-        time.sleep(0.2)
+        time.sleep(0.5)
     return json.load(job.stdout), time.perf_counter() - start, peak / 1e6
 
 

@@ -1,9 +1,11 @@
 """A verifier's config -> the head's shape. Reads no weights."""
 
+from __future__ import annotations
+
 import shlex
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from transformers import AutoConfig, LlamaConfig, PreTrainedConfig
@@ -12,7 +14,9 @@ from transformers.utils import find_adapter_config_file
 
 from draftsmith.errors import UserError, first_line
 from draftsmith.files import read_json
-from draftsmith.recipe.schema import HeadSettings, VerifierSettings
+
+if TYPE_CHECKING:  # benchmarks/step.py runs without pydantic
+    from draftsmith.recipe.schema import HeadSettings, VerifierSettings
 
 # The scalings whose frequencies do not depend on the sequence's length, and the keys that each one reads.
 ROPE_KEYS = {

@@ -6,6 +6,7 @@ data:
   max_length: 1024
 head:
   draft_vocab_size: 4096
+  start_copying: true
 train:
   epochs: 2
   tokens_per_update: 1024

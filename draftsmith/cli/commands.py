@@ -59,7 +59,7 @@ def prepare(arguments: Namespace) -> None:
         print(f"--- {corpus.place(index)}\n{marked}\n")
     for report in corpus.reports:
         print(*report.lines(), sep="\n")
-    print(*split.coverage_lines(start.draft_ids(split)) if len(split.train) else [NOTHING_LEFT], sep="\n")
+    print(*split.lines(start.draft_ids(split)) if len(split.train) else [NOTHING_LEFT], sep="\n")
 
 
 def regenerate(arguments: Namespace) -> None:

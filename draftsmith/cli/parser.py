@@ -1,7 +1,9 @@
 """The commands and their flags."""
 
 import argparse
+import atexit
 import errno
+import gc
 import os
 import shlex
 import sys
@@ -29,6 +31,10 @@ def main(argv: Sequence[str] | None = None) -> None:
         # In a log, the libraries' progress bars are lines of noise.
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
         os.environ.setdefault("HF_DATASETS_DISABLE_PROGRESS_BARS", "1")
+    # torch and transformers make a million lasting objects. Searching those for garbage, on import and at exit,
+    # takes seconds.
+    gc.set_threshold(100_000)
+    atexit.register(gc.freeze)
     try:
         arguments.run(arguments)
     except UserError as error:

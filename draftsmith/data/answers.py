@@ -7,15 +7,17 @@ from draftsmith.data.template import CLOSE, OPEN, Template
 
 def answer_text(request: Conversation, prompt: str, answer: Message, template: Template) -> str:
     """With the end-of-turn token, unless the answer was cut short. `prompt` is the request's text."""
-    cut_short = answer["finish_reason"] == "length"
+    cut_short = answer["finish_reason"] in ("length", "abort", "content_filter")
     opened = prompt.rstrip().endswith(OPEN)
     message = answer if text_of(answer) else _with_text(answer, "")
-    if "reasoning" not in message and (template.thinks or opened):
-        message = _split_reasoning(message, prompt.rstrip().endswith(CLOSE), opened and cut_short)
+    if template.thinks or opened:
+        message = _split_reasoning(message, prompt, cut_short)
 
     text = template.render(request, message)
     if "tool_calls" in message and text == template.render(request, _without_calls(message)):
         raise BadRow(CANNOT_EXPRESS, "it leaves out tool calls")
+    if "tool_calls" in message and text_of(message).strip() not in text:
+        raise BadRow(CANNOT_EXPRESS, "it leaves out the text beside a tool call")
     before = prompt.rpartition(OPEN)[0]
     if opened and text.startswith(before) and not text.startswith(prompt):
         # The template opens the reasoning, but never writes one that is over.
@@ -36,16 +38,23 @@ def _without_calls(message: Message) -> Message:
     return {key: value for key, value in message.items() if key != "tool_calls"}
 
 
-def _split_reasoning(message: Message, thinking_is_over: bool, may_be_unfinished: bool) -> Message:
-    text = text_of(message)
+def _split_reasoning(message: Message, prompt: str, cut_short: bool) -> Message:
+    """Tell reasoning in the content from an answer that only mentions its tags."""
+    text, given = text_of(message), message.get("reasoning")
     has_opening = text.lstrip().startswith(OPEN)
     before, closed, after = (text.lstrip().removeprefix(OPEN) if has_opening else text).partition(CLOSE)
-    if has_opening or (closed and not thinking_is_over and OPEN not in before) or may_be_unfinished:
-        reasoning, message = before.strip("\n"), _with_text(message, after.lstrip("\n"))
+    if given:
+        is_reasoning = has_opening and bool(closed)  # the same reasoning once more
     elif closed:
-        reasoning = ""  # the answer only mentions the tag, and this keeps a template from splitting it there
+        on_its_own_line = before.endswith("\n") and after.startswith("\n")
+        is_reasoning = has_opening or (OPEN not in before and (on_its_own_line or not prompt.rstrip().endswith(CLOSE)))
     else:
+        is_reasoning = cut_short and (has_opening or prompt.rstrip().endswith(OPEN))
+    if not (is_reasoning or closed):
         return message
+    # Reasoning that is there, though empty, keeps a template from splitting the content by itself.
+    reasoning = given or (before.strip("\n") if is_reasoning else "")
+    message = _with_text(message, after.lstrip("\n")) if is_reasoning else message
     return message | {"reasoning": reasoning, "reasoning_content": reasoning}
 
 

@@ -10,6 +10,7 @@ from draftsmith.data.shapes import IMAGE_MARKER
 
 ROLES = ("system", "developer", "user", "assistant", "tool")
 TEXT_PARTS, IMAGE_PARTS = ("text", "input_text", "output_text"), ("image", "image_url", "input_image")
+PART_KEYS = ("type", "text", "image", "image_url", "url", "path", "index", "detail")
 TOOL_FIELDS = ("name", "description", "parameters")
 IMAGE = {"type": "image"}
 ImageRef = str | bytes  # a path, a file or data URL, or the bytes of an image file
@@ -67,7 +68,8 @@ def parse_conversation(row: dict[str, Any]) -> Conversation:
     if reader.unused:
         raise BadRow("an image without a placeholder", f"mark its place with {IMAGE_MARKER} or an image part")
     tools = [_tool(tool) for tool in objects(row.get("tools"), "tools")]
-    arguments = mapping(row.get("chat_template_kwargs"), "chat_template_kwargs")
+    given = mapping(row.get("chat_template_kwargs"), "chat_template_kwargs")
+    arguments = {key: value for key, value in given.items() if value not in (None, "auto")}  # vLLM's "not set"
     return Conversation(messages, answers, reader.placed, tools or None, arguments)
 
 
@@ -104,9 +106,9 @@ class _MessageReader:
         return message
 
     def _entries(self, content: Any, role: str) -> list[dict[str, Any]]:
-        if role == "tool" and not isinstance(content, str | None) and not _is_parts(content):
+        if role == "tool" and not isinstance(content, str | None) and not _is_parts(content, images=True):
             content = json.dumps(content, ensure_ascii=False, default=str)
-        elif role != "tool" and not self.verbatim and _is_parts(parts := maybe_decoded(content)):
+        elif role != "tool" and not self.verbatim and _is_parts(parts := maybe_decoded(content), role != "assistant"):
             content = parts
         given = content if isinstance(content, list) else [] if content is None else [content]
         return [entry if isinstance(entry, dict) else {"text": entry} for entry in given]
@@ -115,6 +117,8 @@ class _MessageReader:
         kind = _kind(entry)
         if kind in IMAGE_PARTS:
             return [self._place(first(entry, "image_url", "image", "url", "path"), entry.get("index"))]
+        if kind not in TEXT_PARTS and not entry.get("type") and not re.match("video|audio", kind):
+            raise BadRow("content is not text", f"put {str(entry)[:40]} in quotes")
         if kind not in TEXT_PARTS:
             raise BadRow(f"{str(kind)[:30]} content is not supported", "only text and images are")
         text = _text(entry.get("text"))
@@ -144,9 +148,15 @@ def _kind(entry: dict[str, Any]) -> Any:
     return entry.get("type") or next((key for key, value in entry.items() if value is not None), "text")
 
 
-def _is_parts(value: Any) -> bool:
+def _is_parts(value: Any, images: bool) -> bool:
+    """Strictly, because an answer or a tool's result can be JSON that looks much the same, such as a page's layout."""
+
     def is_part(entry: Any) -> bool:
-        return isinstance(entry, dict) and entry.get("type") in (IMAGE_PARTS + TEXT_PARTS * ("text" in entry))
+        if not isinstance(entry, dict) or any(
+            inner is not None and key not in PART_KEYS for key, inner in entry.items()
+        ):
+            return False
+        return entry.get("type") in IMAGE_PARTS * images + TEXT_PARTS * ("text" in entry)
 
     return isinstance(value, list) and bool(value) and all(map(is_part, value))
 

@@ -1,15 +1,17 @@
 """Samples laid end to end without padding, with every index that the verifier and the head need."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple, Self
 
 import numpy as np
 import torch
+from torch.utils._pytree import tree_map_only
 
 from draftsmith.data.sample import Sample
 
 OPEN_PACKS = 32
+TOKEN_INPUTS = ("input_ids", "attention_mask", "token_type_ids", "mm_token_type_ids")
 
 
 class Span(NamedTuple):
@@ -19,6 +21,19 @@ class Span(NamedTuple):
     first_row: int
     first_chain: int
     chains: int
+
+
+class Bounds(NamedTuple):
+    """Where each conversation lies, for a kernel that takes the whole pack at once.
+
+    Its queries are a suffix of its rows, from its first chain on. Those that start no chain are filler.
+    """
+
+    rows: torch.Tensor  # [conversations + 1], int32
+    queries: torch.Tensor  # the same, among the queries
+    chain_slots: torch.Tensor  # [C], each chain's place among the queries
+    query_count: int
+    longest: int
 
 
 @dataclass(frozen=True)
@@ -35,15 +50,23 @@ class Pack:
     chain_rows: torch.Tensor  # [C]
     chain_depths: torch.Tensor  # [C], how many chains of the same answer come before this one
     spans: tuple[Span, ...]
+    bounds: Bounds
     pixel_inputs: dict[str, torch.Tensor] = field(default_factory=dict)
 
     def to(self, device: torch.device) -> Self:
-        moved = {
-            name: value.to(device, non_blocking=True)
-            for name, value in vars(self).items()
-            if isinstance(value, torch.Tensor)
-        }
-        return replace(self, **moved)  # type: ignore[arg-type]
+        """Without its pixels, which only the verifier reads."""
+        return replace(self, pixel_inputs={})._changed(lambda tensor: tensor.to(device, non_blocking=True))
+
+    def pin_memory(self) -> Self:
+        return self._changed(torch.Tensor.pin_memory)
+
+    def _changed(self, change: Callable[[torch.Tensor], torch.Tensor]) -> Self:
+        return replace(self, **tree_map_only(torch.Tensor, change, vars(self)))
+
+
+def without_tokens(inputs: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    """A processor's output -> a pack's `pixel_inputs`."""
+    return {name: value for name, value in inputs.items() if name not in TOKEN_INPUTS}
 
 
 def build_pack(samples: Sequence[Sample], pixel_inputs: dict[str, torch.Tensor] | None = None) -> Pack:
@@ -53,7 +76,8 @@ def build_pack(samples: Sequence[Sample], pixel_inputs: dict[str, torch.Tensor] 
     positions: list[int] = []
     rows: list[int] = []
     depths: list[int] = []
-    spans = []
+    slots: list[int] = []
+    spans, row_bounds, query_bounds = [], [0], [0]
     for sample in samples:
         offset = len(input_ids)
         for start, end in sample.answers:
@@ -63,13 +87,21 @@ def build_pack(samples: Sequence[Sample], pixel_inputs: dict[str, torch.Tensor] 
                 depths += range(count)
         input_ids += sample.input_ids
         positions += range(len(sample.input_ids))
+        own_rows = rows[len(slots) :]
+        first_query = own_rows[0] if own_rows else len(input_ids) - 1
+        slots += [query_bounds[-1] + row - first_query for row in own_rows]
+        row_bounds.append(len(input_ids))
+        query_bounds.append(query_bounds[-1] + len(input_ids) - first_query)
+    lengths = tuple(len(sample.input_ids) for sample in samples)
+    edges = torch.tensor(row_bounds, dtype=torch.int32), torch.tensor(query_bounds, dtype=torch.int32)
     return Pack(
         input_ids=torch.tensor(input_ids),
         positions=torch.tensor(positions),
-        lengths=tuple(len(sample.input_ids) for sample in samples),
+        lengths=lengths,
         chain_rows=torch.tensor(rows, dtype=torch.long),
         chain_depths=torch.tensor(depths, dtype=torch.long),
         spans=tuple(spans),
+        bounds=Bounds(*edges, torch.tensor(slots, dtype=torch.long), query_bounds[-1], max(lengths)),
         pixel_inputs=pixel_inputs or {},
     )
 

@@ -2,16 +2,19 @@
 
 import gzip
 import json
+import math
 import re
 import shutil
 import zlib
 from array import array
 from codecs import BOM_UTF8, BOM_UTF16_BE, BOM_UTF16_LE
+from datetime import date
 from pathlib import Path
 from typing import Any
 
 import datasets
 import pyarrow as pa
+import pyarrow.parquet as pq
 
 from draftsmith.data.rows import BadRow
 from draftsmith.errors import UserError, first_line
@@ -36,6 +39,10 @@ class JsonLines:
                 starts_line = piece.endswith(b"\n")
                 offset, number = offset + len(piece), number + starts_line
 
+    @property
+    def version(self) -> str:
+        return file_digest(self.file)
+
     def __len__(self) -> int:
         return len(self.offsets)
 
@@ -45,7 +52,7 @@ class JsonLines:
             line = file.readline(MAX_ROW_BYTES + 1)
         _refuse_large(len(line))
         try:
-            return json.loads(line.decode("utf-8-sig"))
+            return json.loads(line.decode("utf-8-sig"), parse_constant=lambda name: None)  # pandas writes NaN for null
         except UnicodeDecodeError:
             raise BadRow("not UTF-8 text", "save the file as UTF-8") from None
         except (ValueError, RecursionError) as error:
@@ -60,14 +67,14 @@ class JsonLines:
 class Table:
     """Memory-mapped by `datasets`. Images stay the bytes of their files, for `load_image` to check and decode."""
 
-    def __init__(self, table: datasets.Dataset, name: str) -> None:
-        self.table, self.name = table, name
+    def __init__(self, table: datasets.table.Table, name: str, version: str) -> None:
+        self.table, self.name, self.version = table, name, version
 
     def __len__(self) -> int:
         return len(self.table)
 
     def __getitem__(self, row: int) -> Any:
-        one = self.table.data.fast_slice(row, 1)
+        one = self.table.fast_slice(row, 1)
         _refuse_large(one.nbytes)
         return _as_written(one.to_pylist()[0], pa.struct(one.schema))
 
@@ -80,20 +87,30 @@ Reader = JsonLines | Table
 
 def open_file(file: Path, name: str, limit: int | None) -> Reader:
     if file.suffix.lower() == ".parquet":
-        try:
-            return Table(datasets.Dataset.from_parquet(str(file)), name)
-        except (OSError, ValueError, datasets.exceptions.DatasetsError) as error:
-            raise UserError(f"Cannot read '{name}' as a parquet file: {first_line(error.__cause__ or error)}") from None
+        return _parquet(file, name)
     if name.lower().endswith(".gz"):
         file = _gunzipped(file, name)
     with file.open("rb") as opened:
-        start = opened.read(4096)
+        start = opened.read(1 << 20)
     if start.startswith((BOM_UTF16_LE, BOM_UTF16_BE)):
         raise UserError(f"{name} is UTF-16 text. Save it as UTF-8.")
-    # An array, or objects that are laid out over several lines.
-    if re.match(rb"\s*(\[|\{\s*\n)", start.removeprefix(BOM_UTF8)):
+    # An array that is not the first of many lines like it, or objects that are laid out over several lines.
+    if re.match(rb"\s*(\[(?![^\n]*\]\s*\n\s*\[)|\{\s*\n)", start.removeprefix(BOM_UTF8)):
         return JsonLines(_one_row_a_line(file, name), name, limit, unit="row")
     return JsonLines(file, name, limit)
+
+
+def _parquet(file: Path, name: str) -> Table:
+    """`datasets` would know its own copy by the file's date, and read its name as a glob."""
+    if not (arrow := cache_folder() / "unpacked" / f"{file_digest(file)}.arrow").exists():
+        try:
+            parquet = pq.ParquetFile(file)
+            with replacing(arrow) as partial, pa.ipc.new_stream(str(partial), parquet.schema_arrow) as out:
+                for batch in parquet.iter_batches(256):
+                    out.write(batch)
+        except pa.ArrowException as error:
+            raise UserError(f"Cannot read '{name}' as a parquet file: {first_line(error)}") from None
+    return Table(datasets.table.MemoryMappedTable.from_file(str(arrow)), name, arrow.stem)
 
 
 def _gunzipped(file: Path, name: str) -> Path:
@@ -142,4 +159,8 @@ def _as_written(value: Any, kind: pa.DataType) -> Any:
     if isinstance(value, str) and isinstance(kind, pa.JsonType):
         # `datasets` stores the text "42" as it stores the number.
         return json.loads(value) if value.lstrip().startswith(('"', "[", "{")) else value
-    return value
+    if isinstance(value, float) and math.isnan(value):
+        return None
+    if isinstance(value, date):  # Arrow reads a text that looks like a date as one
+        return value.isoformat().removesuffix("T00:00:00")
+    return value if isinstance(value, str | bytes | int | float | list | dict | None) else str(value)

@@ -52,6 +52,8 @@ def row_records(source: Source, row: int, template: Template, max_length: int) -
         else:
             samples, about["lost"] = given_tokens(fields, template, max_length)
             opening = [sample.input_ids[: sample.answers[0][0]] for sample in samples]
+        if "absent_column" in fields:
+            about["warning"] = f"have nothing in the mapped column `{fields['absent_column']}`."
         if not samples:
             raise BadRow(TOO_LONG)
     except BadRow as problem:

@@ -16,6 +16,7 @@ SPEAKERS = {
     **dict.fromkeys(("gpt", "chatgpt", "bing", "bard", "model"), "assistant"),
     **dict.fromkeys(("observation", "function", "function_response", "ipython"), "tool"),
 }
+LOG = ("request", "response")
 PAIRS = {"instruction": "output", "prompt": "completion", "question": "answer"}
 
 
@@ -49,18 +50,22 @@ def _mapped(row: Row, columns: Mapping[Any, str]) -> Row:
     deciding = [key for key in columns if key in SHAPES]
     if deciding and all(found[key] is None for key in deciding):
         raise BadRow(f"no column `{columns[deciding[0]]}`", f"its columns are {', '.join(list(row)[:10])}")
-    hidden = {*columns, *columns.values(), *(SHAPES if deciding else ())}
-    hidden |= {*PAIRS.values()} if columns.keys() & {*PAIRS.values(), "response"} else set()
+    hidden = {*columns, *columns.values()}
+    if deciding and columns.keys().isdisjoint(LOG):
+        hidden |= {key for key in SHAPES if _holds(row, key) or key in PAIRS}
+    if columns.keys() & {*PAIRS.values(), "response"}:
+        hidden |= {*PAIRS.values()}
     kept = {key: value for key, value in row.items() if key not in hidden}
-    return kept | {key: value for key, value in found.items() if value is not None}
+    absent = next((columns[key] for key, value in found.items() if value is None), None)
+    return kept | {key: value for key, value in (found | {"absent_column": absent}).items() if value is not None}
 
 
 def _holds(row: Row, key: str) -> bool:
     """A column of one of these names may also be something else, such as an id or a count."""
     if key not in row:
         return False
-    value = maybe_decoded(row[key]) if key in ("request", "response", "conversation", "turns") else row[key]
-    if key in ("request", "response"):
+    value = maybe_decoded(row[key]) if key in (*LOG, "conversation", "turns") else row[key]
+    if key in LOG:
         return isinstance(value, dict) and ("messages" if key == "request" else "choices") in _body(value)
     if key in PAIRS:
         return PAIRS[key] in row or not any(pair <= row.keys() for pair in map(set, PAIRS.items()))
@@ -81,10 +86,10 @@ def _log(row: Row) -> Row:
     if request.get("continue_final_message") or request.get("add_generation_prompt") is False:
         raise BadRow("the logged request does not ask for a new answer")
     messages = _as_context(objects(request.get("messages"), "messages"))
-    if "response" in row:
-        choice = next(iter(objects(_body(row["response"]).get("choices"), "choices")), {})
-        if not (reply := mapping(choice.get("message"), "message")):
-            raise BadRow("the logged response has no message", "it is an error, or a piece of a stream")
+    # An error, or a piece of a stream, has no message. Its request is still a prompt.
+    response = maybe_decoded(row.get("response"))
+    choice = next(iter(objects(_body(response).get("choices"), "choices")), {}) if isinstance(response, dict) else {}
+    if reply := mapping(choice.get("message") or (isinstance(response, str) and {"content": response}), "message"):
         messages.append(reply | {"role": "assistant", "finish_reason": choice.get("finish_reason")})
 
     # vLLM gives the template these two fields of a request, too.
@@ -92,7 +97,8 @@ def _log(row: Row) -> Row:
     if "reasoning_effort" in arguments:
         arguments["enable_thinking"] = arguments["reasoning_effort"] != "none"
     arguments |= mapping(request.get("chat_template_kwargs"), "chat_template_kwargs")
-    return {"messages": messages, "tools": request.get("tools"), "chat_template_kwargs": arguments, "verbatim": True}
+    seen = {"messages": messages, "tools": request.get("tools"), "chat_template_kwargs": arguments, "verbatim": True}
+    return dict.fromkeys(("system", "image", "images")) | seen  # a log's own columns were not in the request
 
 
 def _listed(key: str, row: Row) -> Row:
@@ -101,11 +107,12 @@ def _listed(key: str, row: Row) -> Row:
 
 def _pair(key: str, row: Row) -> Row:
     question, answer = row[key], first(row, PAIRS[key], *PAIRS.values(), "response")
-    if _is_messages(question):
-        messages = _as_context(question)
+    if _is_messages(maybe_decoded(question)):
+        messages = _as_context(maybe_decoded(question))
+        answer = maybe_decoded(answer) if _is_messages(maybe_decoded(answer)) else answer
     else:
-        if key == "instruction" and row.get("input") not in (None, ""):
-            question = f"{question}\n{row['input']}" if question else row["input"]
+        if key == "instruction" and (passage := first(row, "input", "context")) not in (None, ""):
+            question = f"{question}\n{passage}" if question else passage
         history = decoded(row.get("history") or [], "history")
         if not (isinstance(history, list) and all(isinstance(pair, list) and len(pair) == 2 for pair in history)):
             raise BadRow("malformed `history`", "it must be a list of [question, answer] pairs")
@@ -113,7 +120,11 @@ def _pair(key: str, row: Row) -> Row:
         if images and isinstance(question, str) and IMAGE_MARKER not in f"{question}{history}":
             question = IMAGE_MARKER * (len(images) if isinstance(images, list) else 1) + question
         messages = _alternating([*(text for pair in history for text in pair), question])
-    reply = {"role": "assistant", "content": answer, "reasoning": first(row, "reasoning", "reasoning_content")}
+    reply = {
+        "role": "assistant",
+        "content": answer,
+        "reasoning": first(row, "reasoning", "reasoning_content", "thinking"),
+    }
     return {"messages": messages + (answer if _is_messages(answer) else [reply] if answer is not None else [])}
 
 
@@ -125,7 +136,7 @@ def _turns(row: Row) -> Row:
 
 # The first whose column a row holds is its shape.
 SHAPES: dict[str, Callable[[Row], Row]] = {
-    **dict.fromkeys(("request", "response"), _log),
+    **dict.fromkeys(LOG, _log),
     **{key: partial(_listed, key) for key in ("messages", "conversations", "conversation")},
     "input_ids": lambda row: {},
     **{key: partial(_pair, key) for key in PAIRS},

@@ -2,6 +2,7 @@
 
 import glob
 from bisect import bisect_right
+from fnmatch import fnmatch
 from functools import cached_property
 from itertools import accumulate
 from pathlib import Path
@@ -29,7 +30,8 @@ class Source:
         self.path = bundled.DATA.get(settings.path, user_path(settings.path))
         self.given_image_root = user_path(image_root).resolve() if image_root else None
         self._is_saved = any((self.path / name).is_file() for name in ("state.json", "dataset_dict.json"))
-        self._has_card = (card := self.path / "README.md").is_file() and b"\nconfigs:" in card.read_bytes()
+        self._card = self.path / "README.md"
+        self._has_card = self._card.is_file() and self._card.read_bytes().startswith(b"---")
         self.files = self._find_files()
         self.hub_id = None if self.files else settings.path
         has_splits = self.hub_id or self._is_saved or self._has_card
@@ -62,19 +64,18 @@ class Source:
         """Whether the file, once it is written, would be read as a part of this source."""
         file, own = file.resolve(), self.path.resolve()
         in_folder = own in file.parents and file.name.lower().endswith(DATA_SUFFIXES)
-        return in_folder or file == own or (not own.exists() and file.match(str(own)))
+        at_any_depth = "**" in self.name and fnmatch(str(file), str(own).replace("**/", "*"))
+        return in_folder or file == own or (not own.exists() and (file.match(str(own)) or at_any_depth))
 
     @cached_property
     def local_digest(self) -> str:
         """Of the content of its files on this machine."""
-        return digest([file_digest(file) for file in self.files])
+        return digest([file_digest(file) for file in self.files + [self._card] * self._has_card])
 
     @property
     def version(self) -> str:
         """Changes whenever the content does."""
-        if self.files:
-            return self.local_digest
-        return digest([r.table._fingerprint if isinstance(r, Table) else file_digest(r.file) for r in self._readers])
+        return self.local_digest if self.files else digest([reader.version for reader in self._readers])
 
     def _find_files(self) -> list[Path]:
         if self.path.is_file():
@@ -123,18 +124,21 @@ class Source:
 
     def _saved(self) -> list[Reader]:
         table = datasets.load_from_disk(self.path)
-        return [Table(self._own_split(table) if isinstance(table, dict) else table, self.name)]
+        return [self._whole(self._own_split(table) if isinstance(table, dict) else table)]
 
     def _published(self) -> list[Reader]:
         builder = datasets.load_dataset_builder(self.hub_id or str(self.path), self.settings.config)
         # Offline, a builder knows its cached tables and no files.
         urls = self._own_split(builder.config.data_files) if builder.config.data_files else []
-        is_json = urls and all(url.lower().endswith(DATA_SUFFIXES[:-1]) for url in urls)
-        if is_json and not getattr(builder.config, "field", None):
+        ours = DATA_SUFFIXES[:-1] if self.hub_id else DATA_SUFFIXES
+        if urls and all(url.lower().endswith(ours) for url in urls) and not getattr(builder.config, "field", None):
             names = [f"{self.name} {Path(url).name}" for url in urls]
             return self._opened(list(zip(map(Path, datasets.DownloadManager().download([*urls])), names, strict=True)))
         builder.download_and_prepare()
-        return [Table(builder.as_dataset(self.settings.split), self.name)]
+        return [self._whole(builder.as_dataset(self.settings.split))]
+
+    def _whole(self, dataset: datasets.Dataset) -> Table:
+        return Table(dataset.data, self.name, dataset._fingerprint)
 
     def _own_split(self, splits: dict[str, Any]) -> Any:
         if self.settings.split not in splits:

@@ -25,6 +25,7 @@ class Split:
     corpus: Corpus
     train: np.ndarray  # the samples of one epoch; a weight above 1 repeats some
     held_out: np.ndarray  # one sample for each validation prompt
+    withheld: int  # samples of the training sources that open as one of those does
 
     def coverage(self, draft_ids: torch.Tensor) -> tuple[float, list[float]]:
         """The share of answer tokens that the head can propose: of the held-out samples, and of each whole source."""
@@ -33,8 +34,9 @@ class Split:
         held_out, *sources = (coverage(corpus.answer_token_counts(s), draft_ids) for s in (self.held_out, *of_sources))
         return held_out, sources
 
-    def coverage_lines(self, draft_ids: torch.Tensor) -> Iterator[str]:
+    def lines(self, draft_ids: torch.Tensor) -> Iterator[str]:
         held_out, sources = self.coverage(draft_ids)
+        yield f"{len(self.held_out):,} validation prompts keep {self.withheld:,} samples out of training"
         yield f"The draft vocabulary of {len(draft_ids):,} covers {held_out:.1%} of held-out answer tokens"
         for source, share in zip(self.corpus.sources, sources, strict=True):
             yield f"  and {share:.1%} of all those in {source.name}"
@@ -55,21 +57,25 @@ def split_corpus(corpus: Corpus, recipe: Recipe) -> Split:
 
     candidates = _first_of_each_row(corpus, corpus.usable[~for_training] if recipe.data.validation else train)
     by_source = [candidates[corpus.source_of[candidates] == number] for number in range(len(corpus.sources))]
-    queues = [
-        iter(random.permutation(samples)) if recipe.data.validation else _affordable(corpus, samples, random)
-        for samples in by_source
-        if len(samples)
-    ]
+    if recipe.data.validation:
+        queues = [iter(random.permutation(samples)) for samples in by_source]
+    else:
+        _, groups, sizes = np.unique(corpus.openings[candidates], return_inverse=True, return_counts=True)
+        costs = np.zeros(len(corpus.rows), int)
+        costs[candidates] = sizes[groups]
+        dearest = max(len(candidates) * MAX_HELD_OUT_SHARE, sizes.min())
+        queues = [_affordable(corpus, own[costs[own] <= dearest], costs, len(own), random) for own in by_source]
     # The sources take turns, so that a small one has a figure of its own.
     in_turns = (sample for turn in zip_longest(*queues) for sample in turn if sample is not None)
     held_out = np.sort(list(islice(in_turns, recipe.validation.prompts)))
-    train = train[~np.isin(corpus.openings[train], corpus.openings[held_out])]
+    withheld = np.isin(corpus.openings[train], corpus.openings[held_out])
+    train = train[~withheld]
 
     weighted = []
     for number, source in enumerate(recipe.data.train):
         own = random.permutation(train[corpus.source_of[train] == number])
         weighted.append(np.resize(own, int(np.ceil(len(own) * source.weight))))
-    return Split(corpus, np.sort(np.concatenate(weighted)), held_out)
+    return Split(corpus, np.sort(np.concatenate(weighted)), held_out, int(withheld.sum()))
 
 
 def _first_of_each_row(corpus: Corpus, samples: np.ndarray) -> np.ndarray:
@@ -77,11 +83,13 @@ def _first_of_each_row(corpus: Corpus, samples: np.ndarray) -> np.ndarray:
     return samples[(np.diff(rows, prepend=-1) != 0) | (np.diff(sources, prepend=-1) != 0)]
 
 
-def _affordable(corpus: Corpus, samples: np.ndarray, random: np.random.Generator) -> Iterator[int]:
-    """All rows with an opening leave training together, so a common opening ("Hi") is too dear to hold out."""
-    _, first, sizes = np.unique(corpus.openings[samples], return_index=True, return_counts=True)
-    budget = max(int(len(samples) * MAX_HELD_OUT_SHARE), sizes.min())
-    for group in random.permutation(len(first)):
-        if sizes[group] <= budget:
-            budget -= sizes[group]
-            yield samples[first[group]]
+def _affordable(
+    corpus: Corpus, samples: np.ndarray, costs: np.ndarray, rows: int, random: np.random.Generator
+) -> Iterator[int]:
+    """All rows with an opening, of any source, leave training together. A common one ("Hi") costs too many."""
+    firsts = samples[np.unique(corpus.openings[samples], return_index=True)[1]]
+    budget = max(int(rows * MAX_HELD_OUT_SHARE), costs[firsts].min(initial=len(costs)))
+    for sample in random.permutation(firsts):
+        if costs[sample] <= budget:
+            budget -= costs[sample]
+            yield sample

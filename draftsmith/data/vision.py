@@ -5,11 +5,11 @@ from typing import Any
 import torch
 from PIL import Image
 
+from draftsmith.data.packs import without_tokens
 from draftsmith.data.rows import BadRow
 from draftsmith.errors import UserError, first_line, nearest
 from draftsmith.files import digest
 
-TOKEN_INPUTS = ("input_ids", "attention_mask", "token_type_ids", "mm_token_type_ids")
 SIZE_ALIASES = {"min_pixels": "shortest_edge", "max_pixels": "longest_edge"}
 
 
@@ -51,10 +51,6 @@ class Vision:
     def _process(self, text: str, images: list[Image.Image]) -> dict[str, torch.Tensor]:
         options = {"add_special_tokens": False, "return_tensors": "pt", **self.arguments}
         return dict(self.processor(text=[text], images=[images], **options))
-
-
-def without_tokens(inputs: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-    return {name: value for name, value in inputs.items() if name not in TOKEN_INPUTS}
 
 
 def _image_arguments(overrides: dict[str, Any], image_processor: Any) -> dict[str, Any]:

@@ -1,26 +1,107 @@
-"""Attention over one block of keys, with its log-sum-exp, by the best kernel that the device has.
+"""The chains' attention to the step-0 keys, with its log-sum-exp, by the best kernel that the device has.
 
-Tensors are [1, heads, rows, d], with fewer heads for keys and values; a log-sum-exp is [1, heads, rows].
-`mask` is False for none, True for a square causal block, or [queries, keys] booleans that say what is visible.
-The backward pass takes the output and the log-sum-exp of the whole softmax, of which
-this block is a part, and returns this block's share of the gradients.
+Queries are [C, heads, d], keys and values [T, kv_heads, d], and a log-sum-exp is [C, heads]. `reach` is how many rows a
+query sees, or None for all. The backward pass takes the output and the log-sum-exp of the whole softmax, of which these
+keys are a part, and returns their share of the gradients.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
+from draftsmith.data.packs import Bounds, Span
+from draftsmith.verifier import flash
+
 aten = torch.ops.aten
 PLAIN_QUERY_ROWS = 256
-Mask = bool | Tensor
+Mask = bool | Tensor  # False for none, True for a square causal block, or [queries, keys] for what is visible
+
+
+@dataclass(frozen=True)
+class WholePack:
+    """One call of CUDA's flash kernel."""
+
+    bounds: Bounds
+    reach: int | None
+
+    def forward(self, query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+        out, lse = flash.forward(self._spread(query), key, value, self._layout)
+        return out[self.bounds.chain_slots], lse[self.bounds.chain_slots]
+
+    def backward(
+        self, grad: Tensor, query: Tensor, key: Tensor, value: Tensor, out: Tensor, lse: Tensor
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        grad, query, out, lse = map(self._spread, (grad, query, out, lse))
+        dquery, dkey, dvalue = flash.backward(grad, query, key, value, out, lse, self._layout)
+        return dquery[self.bounds.chain_slots], dkey, dvalue
+
+    @property
+    def _layout(self) -> flash.Layout:
+        return flash.Layout(self.bounds.queries, self.bounds.rows, self.bounds.longest, self.reach)
+
+    def _spread(self, per_chain: Tensor) -> Tensor:
+        """The filler is zero, so it adds nothing to a gradient."""
+        spread = per_chain.new_zeros(self.bounds.query_count, *per_chain.shape[1:])
+        return spread.index_copy_(0, self.bounds.chain_slots, per_chain)
+
+
+@dataclass(frozen=True)
+class ByAnswer:
+    """A block of keys at a time, as [1, heads, rows, d]."""
+
+    spans: Sequence[Span]
+    reach: int | None
+
+    def forward(self, query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+        out = torch.zeros_like(query, dtype=torch.float32)
+        lse = out.new_full(query.shape[:2], -torch.inf)
+        for chains, rows, mask in self._blocks(query.device):
+            part, part_lse = block_forward(mask, *_heads_first(query[chains], key[rows], value[rows]))
+            merged = torch.logaddexp(lse[chains], part_lse[0].T)
+            out[chains].lerp_(part[0].transpose(0, 1).float(), (part_lse[0].T - merged).exp()[..., None])
+            lse[chains] = merged
+        return out.to(query.dtype), lse
+
+    def backward(
+        self, grad: Tensor, query: Tensor, key: Tensor, value: Tensor, out: Tensor, lse: Tensor
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        dquery, dkey, dvalue = (torch.zeros_like(tensor, dtype=torch.float32) for tensor in (query, key, value))
+        for chains, rows, mask in self._blocks(query.device):
+            block = _heads_first(grad[chains], query[chains], key[rows], value[rows], out[chains], lse[chains])
+            for total, part in zip(
+                (dquery[chains], dkey[rows], dvalue[rows]), block_backward(mask, *block), strict=True
+            ):
+                total += part[0].transpose(0, 1)
+        return dquery.to(query.dtype), dkey.to(query.dtype), dvalue.to(query.dtype)
+
+    def _blocks(self, device: torch.device) -> Iterator[tuple[slice, slice, Mask]]:
+        """Chains, the rows that they attend to, and the mask between them."""
+        reach = self.reach
+        for start, first_row, first_chain, count in self.spans:
+            if reach is None or first_row + count - start <= reach:
+                # An answer's queries are a suffix of its keys: all of them see what comes before the first.
+                chains = slice(first_chain, first_chain + count)
+                yield chains, slice(first_row, first_row + count), True
+                if first_row > start:
+                    yield chains, slice(start, first_row), False
+                continue
+            for offset in range(0, count, PLAIN_QUERY_ROWS):
+                size, row = min(PLAIN_QUERY_ROWS, count - offset), first_row + offset
+                rows = slice(max(start, row - reach + 1), row + size)
+                queries, keys = (torch.arange(first, rows.stop, device=device) for first in (row, rows.start))
+                behind = queries[:, None] - keys
+                yield slice(first_chain + offset, first_chain + offset + size), rows, (behind >= 0) & (behind < reach)
+
+
+def _heads_first(*tensors: Tensor) -> list[Tensor]:
+    return [tensor.transpose(0, 1)[None] for tensor in tensors]
 
 
 def block_forward(mask: Mask, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
     if isinstance(mask, bool) and q.device.type == "cpu":
         return aten._scaled_dot_product_flash_attention_for_cpu(q, k, v, 0.0, mask)
-    if isinstance(mask, bool) and _has_cuda_flash(q):
-        return aten._scaled_dot_product_flash_attention(q, k, v, 0.0, mask)[:2]
     return plain_forward(mask, q, k, v)
 
 
@@ -29,17 +110,7 @@ def block_backward(
 ) -> tuple[Tensor, Tensor, Tensor]:
     if isinstance(mask, bool) and q.device.type == "cpu":
         return aten._scaled_dot_product_flash_attention_for_cpu_backward(grad, q, k, v, out, lse, 0.0, mask)
-    if isinstance(mask, bool) and _has_cuda_flash(q):
-        no_dropout_state = torch.empty(2, dtype=torch.uint64, device=q.device)
-        return aten._scaled_dot_product_flash_attention_backward(
-            *(grad, q, k, v, out, lse.contiguous(), None, None, q.shape[2], k.shape[2]),
-            *(0.0, mask, no_dropout_state, no_dropout_state),
-        )
     return plain_backward(mask, grad, q, k, v, out, lse)
-
-
-def _has_cuda_flash(q: Tensor) -> bool:
-    return q.is_cuda and q.dtype == torch.bfloat16 and q.shape[-1] % 8 == 0 and q.shape[-1] <= 256
 
 
 def plain_forward(mask: Mask, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:

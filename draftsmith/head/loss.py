@@ -1,15 +1,19 @@
 """The distillation loss over all steps of the unroll, in chunks that make their gradient at once and keep no logits."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from functools import partial
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from draftsmith.data.packs import Pack
+from draftsmith.head.compiled import compiled
 from draftsmith.head.model import Head
-from draftsmith.recipe.schema import TrainSettings
 from draftsmith.verifier.teacher import OutputHead, States, chunk_rows
+
+if TYPE_CHECKING:  # benchmarks/step.py runs without pydantic
+    from draftsmith.recipe.schema import TrainSettings
 
 
 class Losses(NamedTuple):
@@ -29,13 +33,17 @@ def autocast(device: torch.device, dtype: torch.dtype) -> torch.autocast:
 class Objective(nn.Module):
     """The module that DDP or DeepSpeed wraps: one `forward` does the whole unroll and touches every parameter."""
 
-    def __init__(self, head: Head, teacher: OutputHead, settings: TrainSettings, dtype: torch.dtype) -> None:
+    def __init__(self, head: Head, teacher: OutputHead, settings: "TrainSettings", dtype: torch.dtype) -> None:
         super().__init__()
         self.head = head
         self.teacher = teacher.restricted_to(head.draft_ids)  # not a module, so it is neither trained nor sent around
         self.temperature, self.dtype = settings.teacher_temperature, dtype
         weights = settings.step_decay ** torch.arange(settings.ttt_steps, device=head.draft_ids.device)
         self.step_weights = weights / weights.sum()
+        self.compare: Callable[..., tuple[Tensor, Tensor, Tensor]] = _compare
+        if head.draft_ids.is_cuda if settings.compile == "auto" else settings.compile:
+            head.compile_rows()
+            self.targets, self.compare = compiled(self.targets), compiled(_compare)  # type: ignore[method-assign]
 
     def forward(self, pack: Pack, states: States, embeddings: Tensor) -> Losses:
         steps = len(self.step_weights)
@@ -45,21 +53,37 @@ class Objective(nn.Module):
         aligned = torch.stack([output.to(self.dtype).roll(step, dims=0) for step, output in enumerate(outputs)])
         live = pack.chain_depths >= torch.arange(steps, device=aligned.device)[:, None]  # [steps, C]
 
-        def targets(rows: slice) -> Tensor:
-            # Scaled by the verifier's true mass on the draft vocabulary: a row that cannot be won counts for little.
-            logits = self.teacher(states.final[rows])
-            mass = (logits.logsumexp(-1) - states.logsumexp[rows]).exp()
-            return (logits / self.temperature).softmax(-1) * mass[:, None]
+        def judge(rows: slice) -> Callable[[Tensor, Tensor], tuple[Tensor, Tensor, Tensor]]:
+            return partial(self.compare, *self.targets(states.final[rows], states.logsumexp[rows]))
 
         weights = live * self.step_weights[:, None]
-        total, divergence, best = _ChunkedDivergence.apply(aligned, self.head.lm_head.weight, weights, targets)
+        total, divergence, best = _ChunkedDivergence.apply(aligned, self.head.lm_head.weight, weights, judge)
         correct = self.head.draft_ids[best] == states.argmax
         divergence = divergence.where(live, 0)
         return Losses(total, divergence.sum(-1), (correct & live).sum(-1), live.sum(-1), divergence.isfinite().all(0))
 
+    def targets(self, final: Tensor, logsumexp: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The teacher's distribution, the verifier's true mass on the draft vocabulary, and the former's entropy."""
+        logits = self.teacher(final)
+        log_p = (logits / self.temperature).log_softmax(-1)
+        p = log_p.exp()
+        return p, (logits.logsumexp(-1) - logsumexp).exp(), -torch.linalg.vecdot(p, log_p)
+
+
+def _compare(
+    p: Tensor, mass: Tensor, entropy: Tensor, logits: Tensor, weights: Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Each row's mass x KL(p || softmax(logits)), its draft, and the weighted gradient of the first.
+
+    The mass makes a row that cannot be won count for little.
+    """
+    log_q = logits.log_softmax(-1, dtype=torch.float32)
+    divergence = mass * (-torch.linalg.vecdot(p, log_q) - entropy)
+    return divergence, logits.argmax(-1), log_q.exp_().sub_(p).mul_((mass * weights)[:, None]).to(logits.dtype)
+
 
 class _ChunkedDivergence(torch.autograd.Function):
-    """Sum of weights x mass x KL(target / mass || softmax(states @ weight.T)), where mass is a target's sum."""
+    """The weighted sum of the divergences of states @ weight.T."""
 
     @staticmethod
     def forward(
@@ -67,7 +91,7 @@ class _ChunkedDivergence(torch.autograd.Function):
         states: Tensor,  # [steps, C, H]
         weight: Tensor,  # [draft vocabulary, H]
         weights: Tensor,  # [steps, C]
-        targets: Callable[[slice], Tensor],  # rows -> [rows, draft vocabulary]
+        judge: Callable[[slice], Callable],  # rows -> `_compare` with their teacher
     ) -> tuple[Tensor, Tensor, Tensor]:
         dstates = torch.empty_like(states)
         dweight = torch.zeros_like(weight) if ctx.needs_input_grad[1] else None
@@ -76,14 +100,9 @@ class _ChunkedDivergence(torch.autograd.Function):
 
         for start in range(0, states.shape[1], size):
             rows = slice(start, start + size)
-            target = targets(rows)
-            mass = target.sum(-1)
-            least = torch.xlogy(target, target).sum(-1) - torch.xlogy(mass, mass)
+            compare = judge(rows)
             for step, state in enumerate(states[:, rows]):
-                log_q = (state @ weight.T).log_softmax(-1, dtype=torch.float32)
-                divergence[step, rows] = least - torch.linalg.vecdot(target, log_q)
-                best[step, rows] = log_q.argmax(-1)
-                dlogits = log_q.exp_().mul_(mass[:, None]).sub_(target).mul_(weights[step, rows, None]).to(state.dtype)
+                divergence[step, rows], best[step, rows], dlogits = compare(state @ weight.T, weights[step, rows])
                 dstates[step, rows] = dlogits @ weight
                 if dweight is not None:
                     dweight += dlogits.T @ state

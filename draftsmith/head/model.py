@@ -1,11 +1,14 @@
 """The Eagle3 head, as vLLM runs it."""
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from draftsmith.data.packs import Pack
 from draftsmith.head.attention import chain_attention
+from draftsmith.head.compiled import compiled
 from draftsmith.spec import HeadSpec
 from draftsmith.verifier.teacher import chunk_rows
 
@@ -14,6 +17,10 @@ class RMSNorm(nn.RMSNorm):
     def forward(self, x: Tensor) -> Tensor:
         # In float32 like the weight, whatever the precision of the matrix products around it.
         return super().forward(x.float())
+
+    def unweighted(self, x: Tensor) -> Tensor:
+        """For a frozen input. With the weight folded into the next matrix, no gradient has to reach the rows."""
+        return F.rms_norm(x.float(), self.normalized_shape, eps=self.eps)
 
 
 class Attention(nn.Module):
@@ -30,13 +37,13 @@ class Attention(nn.Module):
         self.frequencies: Tensor
         self.register_buffer("frequencies", frequencies, persistent=False)
 
-    def query(self, x: Tensor, positions: Tensor) -> Tensor:
-        query = self.q_proj(x).unflatten(-1, (-1, self.head_dim))
+    def queries(self, projected: Tensor, positions: Tensor) -> Tensor:
+        query = projected.unflatten(-1, (-1, self.head_dim))
         return self._rotate(self.q_norm(query), positions).to(query.dtype)
 
-    def key_and_value(self, x: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
-        key, value = (project(x).unflatten(-1, (-1, self.head_dim)) for project in (self.k_proj, self.v_proj))
-        return self._rotate(self.k_norm(key), positions).to(key.dtype), value
+    def keys_and_values(self, projected: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
+        key, value = projected.unflatten(-1, (-1, self.head_dim)).chunk(2, dim=1)
+        return self._rotate(self.k_norm(key), positions).to(key.dtype), value.contiguous()
 
     def _rotate(self, x: Tensor, positions: Tensor) -> Tensor:
         angles = positions[:, None, None] * self.frequencies  # [rows, 1, d / 2]
@@ -57,24 +64,46 @@ class MLP(nn.Module):
 
 
 class Layer(nn.Module):
+    """Attention projects concat(token, state), which is the sum of a token's part and a state's part."""
+
     def __init__(self, spec: HeadSpec) -> None:
         super().__init__()
-        self.norm_before_residual = spec.norm_before_residual
+        self.width, self.norm_before_residual = spec.hidden_size, spec.norm_before_residual
         self.input_layernorm = RMSNorm(spec.hidden_size, spec.rms_norm_eps)
         self.hidden_norm = RMSNorm(spec.hidden_size, spec.rms_norm_eps)
         self.self_attn = Attention(spec)
         self.post_attention_layernorm = RMSNorm(spec.hidden_size, spec.rms_norm_eps)
         self.mlp = MLP(spec)
 
-    def read(self, embeddings: Tensor, hidden: Tensor) -> tuple[Tensor, Tensor]:
-        """What attention reads [rows, 2H], and the residual [rows, H]."""
+    def token_query(self, embeddings: Tensor) -> Tensor:
+        return self._token_part(embeddings, self.self_attn.q_proj.weight)
+
+    def token_key_value(self, embeddings: Tensor) -> Tensor:
+        return self._token_part(embeddings, self._key_value_weight())
+
+    def query(self, token_part: Tensor, normed: Tensor, positions: Tensor) -> Tensor:
+        state_part = F.linear(normed, self.self_attn.q_proj.weight[:, self.width :])
+        return self.self_attn.queries(token_part + state_part, positions)
+
+    def key_value(self, token_part: Tensor, normed: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
+        state_part = F.linear(normed, self._key_value_weight()[:, self.width :])
+        return self.self_attn.keys_and_values(token_part + state_part, positions)
+
+    def read(self, hidden: Tensor) -> tuple[Tensor, Tensor]:
+        """The state as attention reads it, and the residual."""
         normed = self.hidden_norm(hidden)
-        x = torch.cat([self.input_layernorm(embeddings), normed], dim=-1)
-        return x, normed if self.norm_before_residual else hidden.float()
+        return normed, normed if self.norm_before_residual else hidden.float()
 
     def write(self, residual: Tensor, attended: Tensor) -> Tensor:
         hidden = residual + self.self_attn.o_proj(attended.flatten(1))
         return hidden + self.mlp(self.post_attention_layernorm(hidden))
+
+    def _token_part(self, embeddings: Tensor, weight: Tensor) -> Tensor:
+        norm = self.input_layernorm
+        return F.linear(norm.unweighted(embeddings), weight[:, : self.width] * norm.weight)
+
+    def _key_value_weight(self) -> Tensor:
+        return torch.cat([self.self_attn.k_proj.weight, self.self_attn.v_proj.weight])
 
 
 class Head(nn.Module):
@@ -100,27 +129,61 @@ class Head(nn.Module):
         the true token, which is its own draft wherever vLLM would go on. The last j chains of an answer have run
         past its end by step j: their states mean nothing, and nothing else reads them.
         """
-        layer, attention, rows = self.layer, self.layer.self_attn, pack.chain_rows
+        layer, rows, positions = self.layer, pack.chain_rows, pack.positions
         if self.own_embeddings is not None:
             embeddings = self.own_embeddings[pack.input_ids]
-        keys, values, outputs = [], [], []
         # Step 0's keys and values are made for every row, and all else only for the rows that start a chain.
-        hidden, tokens, positions = self._fuse(aux), embeddings.roll(-1, dims=0), pack.positions
+        tokens = embeddings.roll(-1, dims=0)
+        token_query, token_key_value = layer.token_query(tokens[rows]), layer.token_key_value(tokens)
+        normed, residual = self.fuse(aux)
+        keys, values, outputs = [], [], []
         for step in range(steps):
-            x, residual = layer.read(tokens, hidden)
-            key, value = attention.key_and_value(x, positions)
+            key, value = layer.key_value(token_key_value, normed, positions)
             keys.append(key)
             values.append(value)
             if step == 0:
-                x, residual, positions = x[rows], residual[rows], positions[rows]
-
-            query = attention.query(x, positions)
-            hidden = layer.write(residual, chain_attention(query, keys, values, pack.spans, self.spec.sliding_window))
-            outputs.append(self.norm(hidden))
-
-            hidden = outputs[-1] if self.spec.norm_output else hidden
-            tokens, positions = embeddings[(rows + step + 2) % len(embeddings)], positions + 1
+                token_key_value, normed, residual, positions = (
+                    tensor[rows] for tensor in (token_key_value, normed, residual, positions)
+                )
+            query = layer.query(token_query, normed, positions)
+            output, normed, residual = self.feed(
+                residual, chain_attention(query, keys, values, pack, self.spec.sliding_window)
+            )
+            outputs.append(output)
+            # A chain's next token is the one that the next chain has just read, so its part is made only once.
+            token_query, token_key_value = token_query.roll(-1, dims=0), token_key_value.roll(-1, dims=0)
+            positions = positions + 1
         return outputs
+
+    def fuse(self, aux: Tensor) -> tuple[Tensor, Tensor]:
+        """The aux states [T, n H] -> what `Layer.read` makes of the first state."""
+        weight = (
+            self.fc.weight * torch.cat([norm.weight for norm in self._aux_norms]) if self._aux_norms else self.fc.weight
+        )
+        return self.layer.read(F.linear(self.normed_aux(aux), weight))
+
+    def normed_aux(self, aux: Tensor) -> Tensor:
+        """Without the norms' weights."""
+        norms = self._aux_norms
+        return norms[0].unweighted(aux.unflatten(1, (len(norms), -1))).flatten(1) if norms else aux.float()
+
+    @property
+    def _aux_norms(self) -> list[Any]:
+        return [self.input_norm] if self.spec.norm_before_fc else list(self.fc_norm)
+
+    def feed(self, residual: Tensor, attended: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The rest of a step: its output, and what `Layer.read` makes of the next step's state."""
+        hidden = self.layer.write(residual, attended)
+        output = self.norm(hidden)
+        return output, *self.layer.read(output if self.spec.norm_output else hidden)
+
+    def compile_rows(self) -> None:
+        for owner, names in (
+            (self, ("fuse", "feed")),
+            (self.layer, ("token_query", "token_key_value", "query", "key_value")),
+        ):
+            for name in names:
+                setattr(owner, name, compiled(getattr(owner, name)))
 
     def draft(self, pack: Pack, aux: Tensor, embeddings: Tensor, steps: int) -> Tensor:
         """Each chain's greedy drafts [C, steps], as ids of the verifier."""
@@ -128,24 +191,8 @@ class Head(nn.Module):
         best = [self.lm_head(chunk).argmax(-1) for chunk in states.split(chunk_rows(self.lm_head.weight))]
         return self.draft_ids[torch.cat(best)].view(-1, steps)
 
-    def _fuse(self, aux: Tensor) -> Tensor:
-        if self.fc_norm:
-            states = aux.chunk(len(self.fc_norm), dim=-1)
-            aux = torch.cat([norm(state) for norm, state in zip(self.fc_norm, states, strict=True)], dim=-1)
-        return self.fc(self.input_norm(aux).float())
-
 
 def meta_head(spec: HeadSpec) -> Head:
     """The head's shapes, without memory."""
     with torch.device("meta"):
         return Head(spec, torch.arange(spec.draft_vocab_size))
-
-
-def new_head(spec: HeadSpec, draft_ids: Tensor, output_weight: Tensor) -> Head:
-    """An untrained head whose output layer starts as `output_weight`, the verifier's rows for `draft_ids`."""
-    head = Head(spec, draft_ids)
-    with torch.no_grad():
-        head.lm_head.weight.copy_(output_weight)
-        # A random state through a trained output layer is confidently wrong, so the logits start small.
-        head.norm.weight.fill_(0.5)
-    return head

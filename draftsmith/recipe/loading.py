@@ -101,8 +101,8 @@ def _override(settings: DictConfig, word: str) -> None:
 
 def _explain(problem: ErrorDetails) -> str:
     key = ".".join(map(str, problem["loc"]))
-    if key.startswith("verifier.shard"):
-        return f"verifier.shard is auto, true or false, but got {problem['input']!r}."
+    if key.endswith(".bool"):
+        return f"{key.removesuffix('.bool')} is auto, true or false, but got {problem['input']!r}."
     if problem["type"] == "missing":
         return f"The recipe needs {key}. Add it to the file, or pass {key}=..."
     if problem["type"] == "extra_forbidden":

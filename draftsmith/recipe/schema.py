@@ -21,6 +21,7 @@ from draftsmith.files import user_path
 
 Text = Annotated[str, Field(min_length=1)]
 Share = Annotated[float, Field(ge=0, le=1)]
+Switch = bool | Literal["auto"]
 Seed = Annotated[int, Field(ge=0, lt=2**32)]
 MAX_DRAFT_TOKENS = 16
 
@@ -34,7 +35,7 @@ class VerifierSettings(Section):
     revision: Text | None = None
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
     dequantize: bool = True
-    shard: bool | Literal["auto"] = "auto"
+    shard: Switch = "auto"
     trust_remote_code: bool = False
     mm_processor_kwargs: dict[str, JsonValue] = {}
 
@@ -94,6 +95,7 @@ class HeadSettings(Section):
     aux_layers: Annotated[list[NonNegativeInt], Field(min_length=1)] | None = None
     draft_vocab_size: PositiveInt | None = 32000
     init_from: Text | None = None
+    start_copying: bool = False
     classic: bool = False
     norm_before_residual: bool = False
     norm_before_fc: bool = False
@@ -122,6 +124,7 @@ class TrainSettings(Section):
     learning_rate: PositiveFloat = 1e-3
     warmup_share: Share = 0.05
     max_grad_norm: PositiveFloat = 1.0
+    compile: Switch = "auto"
     state_budget_gb: NonNegativeFloat = 20.0
     states_dir: Text | None = None
     save_every: PositiveInt = 500

@@ -16,7 +16,7 @@ from draftsmith.serving.rewrite import Rewrite
 from draftsmith.serving.server import Server
 
 FIRST_PAUSE_SECONDS, LONGEST_PAUSE_SECONDS = 1.0, 30.0
-TRANSIENT_STATUSES = (408, 409, 429)
+SERVER_STATUSES = (401, 403, 404, 408, 409, 429)  # like those from 500 on, these are no fault of the request
 
 
 class Fleet:
@@ -57,7 +57,7 @@ class Fleet:
             try:
                 return self._send(server, self.options | body)
             except openai.APIStatusError as error:
-                if error.status_code < 500 and error.status_code not in TRANSIENT_STATUSES:
+                if error.status_code < 500 and error.status_code not in SERVER_STATUSES:
                     raise BadRow("the server refused it", first_line(error)[:500]) from None
                 failure, self.failed_at[server] = first_line(error), time.monotonic()
             except (openai.APIError, ValueError, LookupError, TypeError, AttributeError) as error:

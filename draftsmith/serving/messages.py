@@ -46,4 +46,4 @@ def openai_message(message: Message, urls: Iterator[str]) -> dict[str, Any]:
 
 
 def _json(arguments: dict[str, Any]) -> str:
-    return json.dumps(arguments, ensure_ascii=False)
+    return json.dumps(arguments, ensure_ascii=False, default=str)

@@ -74,7 +74,8 @@ def regenerate(
     job = {
         "data": [(source.version, source.settings.columns) for source in rows.sources],
         "numbering (data.train's rows)": rows.starts[:-1],
-        "verifier": [verifier_reference(recipe.verifier), recipe.verifier.mm_processor_kwargs],
+        "verifier": [verifier_reference(recipe.verifier), recipe.verifier.revision],
+        "image settings": recipe.verifier.mm_processor_kwargs,
         "template settings": [template.custom, template.arguments],
         "sampling": options,
     }

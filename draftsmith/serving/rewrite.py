@@ -11,7 +11,15 @@ from draftsmith.data.sources import Source
 from draftsmith.recipe.schema import Column
 from draftsmith.serving.messages import openai_message, openai_row
 
-REWRITTEN_COLUMNS = {*get_args(Column), "conversation", "reasoning_content", "verbatim"}
+REWRITTEN_COLUMNS = {
+    *get_args(Column),
+    "conversation",
+    "context",
+    "reasoning_content",
+    "thinking",
+    "verbatim",
+    "absent_column",
+}
 
 
 class Rewrite:

@@ -2,9 +2,10 @@
 
 import shutil
 import signal
-from collections.abc import Generator
+from collections.abc import Generator, Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch.utils.data import DataLoader, Dataset
@@ -46,8 +47,10 @@ class _PackReader(Dataset):
 
 
 def load_batches(setup: Setup, supply: Supply, order: list[int], watch: Stopwatch) -> Generator[Batch, None, None]:
-    # Text packs cost next to nothing to build.
-    workers, device = _image_workers(setup) if setup.split.corpus.has_images else 0, setup.ranks.device
+    device = setup.ranks.device
+    # Text packs cost next to nothing to build, but a GPU would wait for them and for their stored states.
+    text_workers = min(worker_count(setup.recipe.data), device.type != "cpu")
+    workers = _image_workers(setup) if setup.split.corpus.has_images else int(text_workers)
     loader = DataLoader(
         _PackReader(setup, supply.store),
         sampler=order,
@@ -55,18 +58,29 @@ def load_batches(setup: Setup, supply: Supply, order: list[int], watch: Stopwatc
         collate_fn=_unchanged,
         num_workers=workers,
         prefetch_factor=1 if workers else None,
+        pin_memory=device.type == "cuda",
         worker_init_fn=_outlast_signals,
     )
-    for loaded in loader:
-        if isinstance(loaded, UserError):
-            raise loaded
-        key, members, pack, stored = loaded
-        watch.lap("data")
-        states = supply.states(key, pack, stored).to(device)
-        watch.lap("verifier" if supply.is_sharded or (key and not stored) else "data")
-        pack = pack.to(device)
-        yield Batch(members, pack, states, supply.ends.embed(pack.input_ids))
-        watch.lap("head")
+    with _running(loader) as loads:
+        for loaded in loads:
+            if isinstance(loaded, UserError):
+                raise loaded
+            key, members, pack, stored = loaded
+            watch.lap("data")
+            states = supply.states(key, pack, stored).to(device)
+            watch.lap("verifier" if supply.is_sharded or (key and not stored) else "data")
+            pack = pack.to(device)
+            yield Batch(members, pack, states, supply.ends.embed(pack.input_ids))
+            watch.lap("head")
+
+
+def first_states(setup: Setup, supply: Supply, tokens: int) -> tuple[torch.Tensor, torch.Tensor]:
+    """The ids and aux states of the run's first packs, on the CPU, and the same on every rank."""
+    packs = [number for update in setup.timetable.updates if not update.epoch for number in update.packs]
+    packs = packs[: 1 + int(setup.timetable.tokens[packs].cumsum().searchsorted(tokens))]
+    batches = load_batches(setup, supply, packs, Stopwatch(setup.ranks.device))
+    input_ids, aux = zip(*((batch.pack.input_ids.cpu(), batch.states.aux.cpu()) for batch in batches), strict=True)
+    return torch.cat(input_ids), torch.cat(aux)
 
 
 def empty_batch(setup: Setup, supply: Supply) -> Batch:
@@ -82,6 +96,21 @@ def _image_workers(setup: Setup) -> int:
         return worker_count(recipe.data)
     packs = shutil.disk_usage(shared).free // (setup.ranks.on_node * recipe.pack_tokens * PIXEL_BYTES_PER_TOKEN)
     return max(0, min(worker_count(recipe.data), MAX_DEFAULT_WORKERS, packs - 2))  # the main process holds up to two
+
+
+@contextmanager
+def _running(loader: DataLoader) -> Iterator[Any]:
+    """The workers ignore SIGTERM, so at exit Python would wait for ever for one that had not been told to end."""
+    loads: Any = iter(loader)
+    try:
+        yield loads
+    finally:
+        if loader.num_workers:
+            try:
+                loads._shutdown_workers()
+            finally:
+                for worker in loads._workers:
+                    worker.kill()
 
 
 def _outlast_signals(worker: int) -> None:

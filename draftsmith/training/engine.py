@@ -1,6 +1,7 @@
 """One update on one process, under DDP or under DeepSpeed, with the same result."""
 
 import math
+import warnings
 from collections.abc import Iterable
 from dataclasses import dataclass
 
@@ -57,7 +58,9 @@ class Engine:
             self.module, _ = accelerator.prepare(objective, self.optimizers[0])
             self.module.optimizer.check_grad_overflow = True  # it then skips a step whose gradients are not finite
         else:
-            self.module = accelerator.prepare(objective)
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", ".*broadcast_buffers")  # torch 2.11 lacks its new name
+                self.module = accelerator.prepare(objective)
         # An update that changes nothing. It allocates the optimizer's state, so that the first real one needs as
         # much memory as any, and a checkpoint has somewhere to go.
         self.update([empty] * slots, chains=1, learning_rate=0.0)

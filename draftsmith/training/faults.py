@@ -45,6 +45,9 @@ def out_of_memory(activity: str, mend: str) -> Iterator[None]:
     except (RuntimeError, MemoryError) as error:
         if isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error):
             raise UserError(f"Out of memory while {activity}.\n{mend}") from None
+        if "DataLoader worker" in str(error):
+            mend = "It may have run out of memory: lower data.workers, or give a container more --shm-size."
+            raise UserError(f"A process that loads data has died while {activity}.\n{mend}") from None
         raise
 
 

@@ -7,6 +7,7 @@ from typing import Any
 
 from draftsmith.files import digest
 from draftsmith.recipe.loading import setting_names
+from draftsmith.recipe.schema import Recipe
 from draftsmith.training.engine import choose_optimizer
 from draftsmith.training.setup import Setup
 
@@ -15,7 +16,7 @@ FREE = (
     *("output_dir", "head.", "tracking.", "push.", "validation.every"),
     *("verifier.name", "verifier.revision", "verifier.shard", "verifier.trust_remote_code"),
     *("data.train", "data.validation", "data.image_root", "data.max_bad_share", "data.workers", "data.seed"),
-    *("train.save_", "train.keep_checkpoints", "train.state", "train.max_hours", "train.optimizer"),
+    *("train.save_", "train.keep_checkpoints", "train.state", "train.max_hours", "train.optimizer", "train.compile"),
 )
 CONTENT = "the content of "
 
@@ -40,6 +41,13 @@ def identity_of(setup: Setup) -> dict[str, Any]:
         samples = corpus.usable[corpus.source_of[corpus.usable] == number]
         identity[f"{CONTENT}data source {number + 1}"] = digest(corpus.contents[samples].tolist())
     return json.loads(json.dumps(identity))
+
+
+def pacing_of(recipe: Recipe) -> dict[str, Any]:
+    """Settings that may change at a resume, but that decide when the ranks of one job wait for each other."""
+    names = ("validation.every", "verifier.shard", "train.save_every", "train.save_minutes", "train.max_hours")
+    given = {"whether train.states_dir is set": bool(recipe.train.states_dir), "push.repo_id": recipe.push.repo_id}
+    return {name: reduce(getattr, name.split("."), recipe) for name in names} | given
 
 
 def difference(earlier: dict[str, Any], now: dict[str, Any]) -> str | None:

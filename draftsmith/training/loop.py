@@ -13,8 +13,9 @@ from draftsmith.errors import Stopped, UserError
 from draftsmith.formats.tensors import from_tensors, to_tensors
 from draftsmith.head.loss import Objective
 from draftsmith.head.model import Head
+from draftsmith.head.start import ROWS_PER_DIMENSION, start_copying
 from draftsmith.scoring.counters import Counters
-from draftsmith.training.batches import Batch, empty_batch, load_batches
+from draftsmith.training.batches import Batch, empty_batch, first_states, load_batches
 from draftsmith.training.checkpoint import Progress
 from draftsmith.training.clocks import Pace, Stopwatch
 from draftsmith.training.engine import Engine, UpdateMetrics, choose_optimizer
@@ -128,7 +129,8 @@ class Job:
         if len(recent) >= min(MAX_SKIPS, len(self.setup.timetable.updates)):
             raise UserError(
                 f"{fault}\nThat makes {len(recent)} of the last updates. Lower train.learning_rate, or remove those "
-                "rows; a float16 verifier may need verifier.dtype=bfloat16."
+                "rows; a float16 verifier may need verifier.dtype=bfloat16. That is a new run: give it another "
+                "output_dir, and a checkpoint in head.init_from."
             )
         self.say(f"Warning: {fault} The update is skipped.")
         return line | {"skipped": rows}
@@ -198,8 +200,13 @@ class Job:
             self.say(f"Resuming from {checkpoint.folder}")
             head = from_tensors(spec, self.ranks.tensors_from_main(lambda: checkpoint.read_head(spec)))
         else:
-            head = setup.start.build(setup.split, self.supply.ends.output_head)
-        self.say("\n".join(setup.split.coverage_lines(head.draft_ids)))
+            head = setup.start.build(setup.split, self.supply.ends)
+            if self.recipe.head.start_copying and not setup.start.tensors:
+                self.say("Fitting the head's first weights to the states of the first packs")
+                start_copying(
+                    head, self.supply.ends, *first_states(setup, self.supply, ROWS_PER_DIMENSION * spec.hidden_size)
+                )
+        self.say("\n".join(setup.split.lines(head.draft_ids)))
         head.lm_head.requires_grad_(not self.recipe.train.freeze_output_head)
         return head.to(self.ranks.device)
 

@@ -2,6 +2,7 @@
 
 import json
 import platform
+import shutil
 from functools import cached_property
 from importlib.metadata import distributions
 from pathlib import Path
@@ -25,7 +26,7 @@ from draftsmith.training.identity import difference, identity_of
 from draftsmith.training.setup import Setup
 
 LIBRARIES = ("draftsmith", "torch", "transformers", "tokenizers", "accelerate", "deepspeed", "datasets")
-UNPUBLISHED = {"state_budget_gb", "states_dir", "save_every", "save_minutes", "keep_checkpoints"}
+UNPUBLISHED = {"compile", "state_budget_gb", "states_dir", "save_every", "save_minutes", "keep_checkpoints"}
 
 
 class RunFolder:
@@ -61,6 +62,8 @@ class RunFolder:
         for partial in (*self.path.glob(".*.partial"), *self.head.glob(".*.partial")):
             partial.unlink()
         if not progress.step:
+            if self.checkpoints.steps() and self.head.exists():
+                shutil.rmtree(self.head)  # an earlier warm start's, which had learned nothing
             self.checkpoints.remove(self.checkpoints.steps())
         elif progress.best and progress.best["step"] in self.checkpoints.steps():
             self._publish(self.checkpoints[progress.best["step"]].read_head(self.setup.start.spec), progress.best)

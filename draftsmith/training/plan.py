@@ -70,4 +70,4 @@ def activation_bytes(spec: HeadSpec, tokens: int, steps: int) -> int:
     """What a step keeps for its backward pass under bfloat16 autocast."""
     attention = spec.head_dim * (spec.num_heads + spec.num_kv_heads)
     per_step = 36 * spec.hidden_size + 8 * spec.intermediate_size + (8 if spec.qk_norm else 4) * attention
-    return tokens * (8 * len(spec.aux_layers) * spec.hidden_size + steps * per_step)
+    return tokens * (4 * len(spec.aux_layers) * spec.hidden_size + steps * per_step)

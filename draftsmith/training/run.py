@@ -18,7 +18,7 @@ from draftsmith.training.batches import load_batches
 from draftsmith.training.clocks import Stopwatch
 from draftsmith.training.engine import choose_optimizer
 from draftsmith.training.faults import lost_ranks, out_of_memory
-from draftsmith.training.identity import difference
+from draftsmith.training.identity import difference, pacing_of
 from draftsmith.training.loop import MEMORY_MEND, Job
 from draftsmith.training.output import RunFolder
 from draftsmith.training.ranks import Ranks
@@ -41,6 +41,7 @@ class Result:
 def train(recipe: Recipe) -> Result:
     """Train a head as the recipe says, or go on with the run in `output_dir`. The best head is left in its `head`."""
     started, ranks = time.monotonic(), Ranks()
+    _require_same(ranks, pacing_of(recipe))
     choose_optimizer(ranks, recipe.train)
     tracker_names(recipe.tracking)
     if repo_id := recipe.push.repo_id:
@@ -48,9 +49,7 @@ def train(recipe: Recipe) -> Result:
         ranks.on_main(partial(hub.open_repository, repo_id, public=recipe.push.public))
     setup = set_up(recipe, ranks)
     folder = RunFolder(setup)
-    for rank, identity in enumerate(identities := ranks.gather(folder.identity)):
-        if change := difference(identities[0], identity):
-            raise UserError(f"Rank {rank} was started for another run than rank 0: {change}.")
+    _require_same(ranks, folder.identity)
 
     with ExitStack() as lock:
         ranks.on_main(lambda: lock.enter_context(exclusive(folder.path / ".lock", folder.path)))
@@ -99,6 +98,12 @@ def store_states(recipe: Recipe) -> None:
     ranks.wait()
     ranks.accelerator.end_training()
     setup.display.say(f"The states of all {len(timetable.packs):,} packs are in {supply.store.folder}")
+
+
+def _require_same(ranks: Ranks, own: dict[str, Any]) -> None:
+    for rank, theirs in enumerate(everyones := ranks.gather(own)):
+        if change := difference(everyones[0], theirs):
+            raise UserError(f"Rank {rank} was started for another run than rank 0: {change}.")
 
 
 def _conclude(setup: Setup, head: Path, best: dict[str, Any]) -> Result:

@@ -14,10 +14,11 @@ from draftsmith.formats.convert import import_head, without_shared_embeddings
 from draftsmith.formats.findings import Finding
 from draftsmith.formats.folder import read_folder
 from draftsmith.formats.tensors import from_tensors
-from draftsmith.head.model import Head, new_head
+from draftsmith.head.model import Head
+from draftsmith.head.start import new_head
 from draftsmith.recipe.schema import Recipe
 from draftsmith.spec import HeadSpec, derive_spec
-from draftsmith.verifier.teacher import OutputHead
+from draftsmith.verifier.teacher import Ends
 
 
 @dataclass(frozen=True)
@@ -32,11 +33,10 @@ class Start:
             return from_tensors(self.spec, self.tensors).draft_ids
         return most_frequent(split.corpus.answer_token_counts(split.train), self.spec.draft_vocab_size)
 
-    def build(self, split: Split, output_head: OutputHead) -> Head:
+    def build(self, split: Split, ends: Ends) -> Head:
         if self.tensors:
             return from_tensors(self.spec, self.tensors)
-        draft_ids = self.draft_ids(split)
-        return new_head(self.spec, draft_ids, output_head.weight[draft_ids])
+        return new_head(self.spec, self.draft_ids(split), ends)
 
 
 def plan_start(recipe: Recipe, config: PreTrainedConfig) -> Start:

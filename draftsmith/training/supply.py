@@ -55,7 +55,7 @@ class Supply:
         self.store.folder.mkdir(parents=True, exist_ok=True)
 
         missing = [number for number in set(packs) if setup.timetable.keys[number] not in self.store]
-        replays = sum(tokens for key, tokens in replay_tokens.items() if key not in self.store)
+        replays = sum(ranks.gather(sum(tokens for key, tokens in replay_tokens.items() if key not in self.store)))
         self.keeps_packs = (self.is_kept or len(packs) > len(set(packs))) and self._has_room(missing, replays)
         self.verifier: Verifier | None = None
         if ranks.any(bool(missing or replays) or ENDS not in self.store):
@@ -98,7 +98,7 @@ class Supply:
         free = USABLE_DISK * shutil.disk_usage(folder).free / 1e9
         if self.is_kept:
             size += (ENDS not in self.store) * 2 * spec.vocab_size * spec.hidden_size * self.dtype.itemsize / 1e9
-            if size > free:
+            if setup.ranks.any(size > free):
                 raise UserError(
                     f"The states would take {size:,.2f} GB, and {folder.parent} has room for {free:,.2f} GB.\n"
                     "Use fewer rows or another train.states_dir, or unset it to run the verifier during training."

@@ -4,7 +4,7 @@ import math
 import os
 import resource
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from netrc import NetrcParseError, netrc
 from pathlib import Path
@@ -23,13 +23,25 @@ CONNECT_SECONDS = 15
 
 
 class Trackers:
-    def __init__(self, started: list[Any]) -> None:
-        self.started = started
+    def __init__(self, say: Callable[[str], None]) -> None:
+        self.started: list[Any] = []
+        self.say = say
 
     def log(self, line: dict[str, Any]) -> None:
-        values = {name: value for name, value in _flat(line) if name != "step" and isinstance(value, int | float)}
-        for tracker in self.started:
-            tracker.log({name: value for name, value in values.items() if math.isfinite(value)}, step=line["step"])
+        numbers = ((name, value) for name, value in _flat(line) if name != "step" and isinstance(value, int | float))
+        values = {name: value for name, value in numbers if math.isfinite(value)}
+        self._each(lambda tracker: tracker.log(values, step=line["step"]))
+
+    def finish(self) -> None:
+        self._each(lambda tracker: tracker.finish())
+
+    def _each(self, action: Callable[[Any], None]) -> None:
+        for tracker in list(self.started):
+            try:
+                action(tracker)
+            except Exception as error:  # no tracker is worth a run, and a scheduler's SIGTERM also ends wandb's service
+                self.started.remove(tracker)
+                self.say(f"Warning: {tracker.name} has failed, and gets no more metrics: {first_line(error)}")
 
 
 def tracker_names(settings: TrackingSettings) -> list[str]:
@@ -45,7 +57,8 @@ def tracker_names(settings: TrackingSettings) -> list[str]:
 
 @contextmanager
 def tracking(setup: Setup, run_id: str) -> Iterator[Trackers]:
-    recipe, folder, started = setup.recipe, user_path(setup.recipe.output_dir), []
+    recipe, folder, trackers = setup.recipe, user_path(setup.recipe.output_dir), Trackers(setup.display.say)
+    started = trackers.started
     settings = dict(_flat(recipe.model_dump(mode="json", exclude={"data": {"train", "validation"}})))
     try:
         for name in tracker_names(recipe.tracking) if setup.ranks.is_main else []:
@@ -56,10 +69,9 @@ def tracking(setup: Setup, run_id: str) -> Iterator[Trackers]:
             started.append(kind(recipe.tracking.project, *[str(folder / name)] * kind.requires_logging_directory))
             started[-1].start()
             started[-1].store_init_configuration({key: value for key, value in settings.items() if value is not None})
-        yield Trackers(started)
+        yield trackers
     finally:
-        for tracker in started:
-            tracker.finish()
+        trackers.finish()
 
 
 def peak_memory_gb(device: torch.device) -> float:

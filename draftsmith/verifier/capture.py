@@ -9,9 +9,8 @@ import torch
 from torch import nn
 from transformers import PreTrainedModel
 
-from draftsmith.data.packs import Pack, build_pack
+from draftsmith.data.packs import Pack, build_pack, without_tokens
 from draftsmith.data.sample import Sample
-from draftsmith.data.vision import without_tokens
 from draftsmith.errors import UserError
 from draftsmith.verifier.layers import decoder_layers
 from draftsmith.verifier.packing import can_pack, packed
@@ -52,7 +51,7 @@ class Verifier:
     @torch.no_grad()
     def capture(self, pack: Pack) -> States:
         if self.packs:
-            with packed(self.decoder, pack.lengths):
+            with packed(self.decoder, pack.lengths, pack.bounds.rows.to(self.model.device, non_blocking=True)):
                 aux, final = self._run(pack.input_ids, self._positions(pack), pack.pixel_inputs)
         else:
             count = len(pack.lengths)
@@ -60,7 +59,7 @@ class Verifier:
                 self._run(pack.input_ids[:1], None, {})
             runs = [self._run(input_ids, None, {}) for input_ids in pack.input_ids.split(list(pack.lengths))]
             aux, final = (torch.cat(parts) for parts in zip(*runs, strict=True))
-        final = final[pack.chain_rows.to(final.device) + 1]
+        final = final[pack.chain_rows.to(final.device, non_blocking=True) + 1]
         return States(aux, final, *self.output_head.summarise(final))
 
     def _run(
@@ -85,7 +84,9 @@ class Verifier:
 
     def on_device(self, inputs: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
         return {
-            name: tensor.to(self.model.device, self.model.dtype if tensor.is_floating_point() else None)
+            name: tensor.to(
+                self.model.device, self.model.dtype if tensor.is_floating_point() else None, non_blocking=True
+            )
             for name, tensor in inputs.items()
         }
 

@@ -1,6 +1,7 @@
 """The verifier's decoder layers: finding them, and sharding them with FSDP2."""
 
 from typing import Any
+from unittest.mock import patch
 
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
@@ -35,5 +36,11 @@ def sharded_class(skeleton: PreTrainedModel, mesh: DeviceMesh) -> Any:
         # As their root, the decoder has the next layer gathered while one computes. It shards nothing of its own.
         fully_shard(decoder, mesh=mesh, ignored_params=set(decoder.parameters()) - set(layers.parameters()))
 
+    def load(cls: Any, *arguments: Any, **keywords: Any) -> Any:
+        # This reserves the GPU's memory ahead of loading, and would count every sharded weight as a whole one.
+        with patch("transformers.modeling_utils.caching_allocator_warmup"):
+            return plain.from_pretrained.__func__(cls, *arguments, **keywords)
+
+    members = {"__init__": construct, "from_pretrained": classmethod(load)}
     # transformers looks up how to convert a checkpoint by these two names.
-    return type(plain.__name__, (plain,), {"__init__": construct, "__module__": plain.__module__})
+    return type(plain.__name__, (plain,), members | {"__module__": plain.__module__})

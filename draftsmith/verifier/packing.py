@@ -13,6 +13,8 @@ from torch import nn
 from transformers import AttentionInterface, PreTrainedModel
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
+from draftsmith.verifier import flash
+
 ATTENTION = "draftsmith_packed"
 KNOWN_LAYER_TYPES = {"full_attention", "sliding_attention", "linear_attention"}
 
@@ -24,8 +26,9 @@ def can_pack(decoder: PreTrainedModel) -> bool:
 
 
 @contextmanager
-def packed(decoder: PreTrainedModel, lengths: Sequence[int]) -> Iterator[None]:
-    AttentionInterface.register(ATTENTION, partial(_attend_each, lengths, decoder.config))
+def packed(decoder: PreTrainedModel, lengths: Sequence[int], bounds: torch.Tensor) -> Iterator[None]:
+    """`bounds` are the running sums of `lengths` from 0, as int32 on the device."""
+    AttentionInterface.register(ATTENTION, partial(_attend_each, lengths, bounds, decoder.config))
     recurrent = [module for name, module in decoder.named_modules() if name.endswith(".linear_attn")]
     usual = decoder.config._attn_implementation
     decoder.config._attn_implementation = ATTENTION
@@ -47,6 +50,7 @@ def _recur_each(lengths: Sequence[int], forward: Callable, hidden_states: torch.
 
 def _attend_each(
     lengths: Sequence[int],
+    bounds: torch.Tensor,
     config: Any,
     module: nn.Module,
     query: torch.Tensor,  # [1, heads, T, d]
@@ -57,6 +61,9 @@ def _attend_each(
     **kwargs: Any,
 ) -> tuple[torch.Tensor, None]:
     window = kwargs.get("sliding_window", _configured_window(config, module)) or max(lengths)
+    if flash.is_available(query) and value.shape == key.shape:
+        q, k, v = (tensor[0].transpose(0, 1) for tensor in (query, key, value))
+        return flash.forward(q, k, v, flash.Layout(bounds, bounds, max(lengths), window, scaling))[0][None], None
     outputs = []
     for q, k, v in zip(*(tensor.split(list(lengths), dim=2) for tensor in (query, key, value)), strict=True):
         length = q.shape[2]

@@ -10,7 +10,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 
 from draftsmith.errors import UserError
-from draftsmith.files import replacing
+from draftsmith.files import flush_to_disk, replacing
 from draftsmith.spec import HeadSpec
 
 FORMAT_VERSION = 1
@@ -43,6 +43,7 @@ def write_tensors(path: Path, tensors: dict[str, torch.Tensor]) -> None:
             raise OSError(int(found[1]), os.strerror(int(found[1])), str(path)) from None
         # safetensors makes its files private, and a server often runs as another user.
         partial.chmod(path.parent.stat().st_mode & 0o666)
+        flush_to_disk(partial)
 
 
 def stored_bytes(spec: HeadSpec, dtype: torch.dtype, tokens: int, chains: int) -> int:

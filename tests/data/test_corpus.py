@@ -43,6 +43,7 @@ def test_a_file_as_people_save_it_gives_the_same_samples(text, samples_of, tmp_p
     [
         (b"", "has no rows"),
         (f"{LINES[0]}\n\n{LINES[1][:-3]}\n".encode(), r"rows.jsonl line 3: broken JSON"),
+        (b'[{"role": "user"}]\n[{"role"\n[]', r"rows.jsonl line [12]: "),
         ("\n".join(LINES[:2]).encode("cp1252"), "line 2: not UTF-8"),
         ("\n".join(LINES).encode("utf-16"), "UTF-16"),
         ("\r".join(LINES).encode(), "lines end in a bare CR"),
@@ -103,6 +104,13 @@ def test_no_opening_is_both_trained_on_and_held_out(split_of, tmp_path):
     assert (len(held_out), len(split.train)) == (4, 112)
     assert "Hi" in train
     assert not held_out & train
+
+
+def test_an_opening_that_is_common_in_another_source_is_not_held_out(split_of, tmp_path):
+    small = write_rows(tmp_path / "small.jsonl", [chat("Hi", "there")])
+    large = write_rows(tmp_path / "large.jsonl", [chat("Hi", f"{n}!") for n in range(90)] + random_rows(10))
+    split = split_of(small, f"data.train=[{small},{large}]")
+    assert (len(split.train), len(split.held_out), split.withheld) == (98, 3, 3)
 
 
 def test_a_validation_file_gives_the_prompts_and_is_never_trained_on(split_of, tmp_path):

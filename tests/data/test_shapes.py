@@ -69,6 +69,10 @@ def test_one_turn_in_every_shape(read):
         {"instruction": question, "input": "", "response": "42", "system": "Be brief", "messages": None},
         {"prompt": question, "completion": "42", "system": "Be brief"},
         {"prompt": [system, user], "completion": [answer]},
+        {"prompt": json.dumps([system, user]), "completion": json.dumps([answer])},
+        {"instruction": "6 x 7?", "context": "Now", "response": "42", "system": "Be brief"},
+        {"instruction": question, "input": float("nan"), "output": "42", "system": "Be brief", "history": float("nan")},
+        {"request": request, "response": "42", "image": "vllm:latest"},
         {"question": question, "answer": 42, "system": "Be brief", "prompt": "an unrelated column"},
         {"request": request, "response": reply(content="42", tool_calls=[], reasoning=None)},
         {"request": json.dumps(request), "response": json.dumps(reply(content="42"))},
@@ -113,10 +117,17 @@ def test_only_the_logged_response_is_supervised(read):
 
 def test_a_logged_request_brings_its_own_template_arguments(read):
     off = {"chat_template_kwargs": {"enable_thinking": False}}
-    requests = [{}, off, {"extra_body": off}, {"reasoning_effort": "none"}]
+    requests = [
+        {"chat_template_kwargs": {"enable_thinking": None}},
+        off,
+        {"extra_body": off},
+        {"reasoning_effort": "none"},
+    ]
     logs = [{"request": chat("a") | request, "response": reply(content="b")} for request in requests]
     samples = read(logs, "data.chat_template_kwargs.enable_thinking=true", template=TEMPLATES["thinking"])
     assert list(map(read.answers, samples)) == [[f"<think></think>b{END}"], *[["b" + END]] * 3]
+    unset = read(logs[:1], "data.chat_template_kwargs.enable_thinking=false", template=TEMPLATES["thinking"])
+    assert unset == samples[1:2]
 
 
 def test_tools_in_every_shape(read):
@@ -171,6 +182,7 @@ def test_an_image_in_every_shape(read, tmp_path):
 def test_text_that_looks_like_json_stays_text(read):
     parts = '[{"type": "text", "text": "x"}]'
     texts = ["[1, 2]", '{"type": "text", "text": "x"}', '[{"type": "cat"}]', "[unclosed"]
+    texts += ['[{"type": "text", "text": "Title", "bbox": [1, 2]}]', '[{"type": "image"}]']
     rows = [*(chat("a", text) for text in texts), {"request": chat("a"), "response": reply(content=parts)}]
     assert list(map(read.answers, read(rows))) == [[text + END] for text in [*texts, parts]]
 
@@ -187,6 +199,19 @@ def test_other_column_names_take_a_mapping(split_of, tmp_path, verifier_folder):
         small_recipe(verifier_folder("qwen3"), path, f"data.train={{path: {path}, columns: {{query: prompt}}}}")
 
 
+def test_a_mapping_leaves_the_rows_other_half_and_warns_of_a_column_that_is_not_there(split_of, tmp_path):
+    def mapped(columns, **row):
+        path = write_rows(tmp_path / "rows.jsonl", [row])
+        return split_of(path, f"data.train={{path: {path}, columns: {columns}}}", f"data.validation={other}").corpus
+
+    other, answer = write_rows(tmp_path / "other.jsonl", [OTHER]), reply(content="b")
+    typo = mapped("{input: contxt}", instruction="a", output="b")
+    assert "have nothing in the mapped column `contxt`" in typo.reports[0].warnings[0]
+    assert mapped("{request: sent}", sent=chat("a"), response=answer)[0] == typo[0]
+    assert mapped("{response: got}", request=chat("a"), got=answer)[0] == typo[0]
+    assert mapped("{prompt: query}", query="a", response="b")[0] == typo[0]
+
+
 @pytest.mark.parametrize(
     ("row", "problem"),
     [
@@ -194,9 +219,10 @@ def test_other_column_names_take_a_mapping(split_of, tmp_path, verifier_folder):
         ({"input_ids": [1, 2, 320], "loss_mask": [0, 1, 1]}, "tokens of another tokenizer"),
         ({"input_ids": [1, [2], 3], "loss_mask": [0, 1, 1]}, "malformed `input_ids`"),
         ({"input_ids": [1, 2, 3], "loss_mask": [0, 0, 0]}, "no assistant answer"),
-        ({"request": chat("a"), "response": {"error": {"message": "busy"}}}, "the logged response has no message"),
+        ({"request": chat("a"), "response": {"error": {"message": "busy"}}}, "no assistant answer"),
         ({"request": chat("a", "b", continue_final_message=True), "response": reply(content="c")}, "a new answer"),
         ({"instruction": "a", "output": "b", "history": ["c"]}, "malformed `history`"),
+        ({"instruction": "a", "output": {"name": "b"}}, "content is not text"),
         ({"turns": ["a", "b"]}, "no assistant answer\n.*draftsmith regenerate"),
         ({"conversations": speakers(("human", "a"), ("function_call", "{broken"))}, "malformed `function_call`"),
     ],

@@ -1,9 +1,11 @@
 import gzip
 import json
+import os
 from collections import Counter
 
 import datasets
 import pyarrow as pa
+import pyarrow.json as pa_json
 import pyarrow.parquet as pq
 import pytest
 
@@ -160,3 +162,27 @@ def test_a_source_that_cannot_be_read_says_why(split_of, tmp_path, monkeypatch):
             split_of(tmp_path / name)
     with pytest.raises(UserError, match="has no splits"):
         split_of(tmp_path / "unused", f"data.train={{path: {tmp_path}/large.json, split: test}}")
+
+
+def test_parquet_files_as_they_come(samples_of, tmp_path):
+    """With brackets in a name, an empty shard, a date that Arrow has parsed, and new content under an old date."""
+    rows, file = (
+        [calling("book", day="2024-05-01"), calling("cancel", day="2024-06-01")],
+        tmp_path / "d" / "a[v2].parquet",
+    )
+    file.parent.mkdir()
+    for chosen in (rows, rows[::-1]):
+        clean = write_rows(tmp_path / "rows.jsonl", chosen)
+        pq.write_table(table := pa_json.read_json(clean), file)
+        pq.write_table(table.slice(0, 0), tmp_path / "d" / "b.parquet")
+        os.utime(file, (1, 1))
+        assert samples_of(file.parent) == samples_of(clean)
+
+
+def test_a_clone_gives_the_split_that_its_card_or_its_file_names_say(samples_of, tmp_path):
+    (tmp_path / "clone").mkdir()
+    train, test = (write_rows(tmp_path / f"clone/{name}.jsonl", random_rows(3, name)) for name in ("train", "test"))
+    (tmp_path / "clone/README.md").write_text("---\nlicense: mit\n---\n")
+    assert samples_of(tmp_path / "clone") == samples_of(train)
+    (tmp_path / "clone/README.md").write_text("---\nconfigs:\n- config_name: default\n  data_files: test.jsonl\n---\n")
+    assert samples_of(tmp_path / "clone") == samples_of(test)

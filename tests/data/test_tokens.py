@@ -116,6 +116,7 @@ REASONED = [
     {"content": [{"type": "thinking", "thinking": "hm"}, {"type": "text", "text": "one"}]},
     {"content": "<think>\nhm\n</think>\n\none"},
     {"content": "hm\n</think>\n\none"},
+    {"content": "<think>hm</think>one", "reasoning": "hm"},
 ]
 # Its prompt opens the reasoning, and it never writes any.
 OPENS_THINKING = TEMPLATES["chat"].replace("assistant\\n' }}", "assistant\\n<think>\\n' }}")
@@ -134,10 +135,11 @@ def test_reasoning_is_supervised_however_it_is_stored(answer, verifier_folder):
 
 def test_with_thinking_off_reasoning_is_refused_and_a_closing_tag_is_text(verifier_folder):
     template = template_of(verifier_folder("qwen3", TEMPLATES["thinking"]), enable_thinking=False)
-    for answer in REASONED[:-1]:
+    for answer in REASONED:
         with pytest.raises(BadRow, match="cannot express it: message 2 has reasoning, and thinking is off"):
             samples_of(answered(**answer), template)
-    assert supervised(answered(content="Write </think>."), template) == [[f"Write </think>.{END}"]]
+    for text in ("Write </think>.", "<think> opens it.", "Use <think> and\n</think>\n."):
+        assert supervised(answered(content=text), template) == [[text + END]]
 
 
 @pytest.mark.parametrize("answer", [{"reasoning": "hm"}, {"content": "<think>hm"}])
@@ -167,6 +169,12 @@ def test_a_template_that_leaves_out_tool_calls_says_so(words, verifier_folder):
     row["messages"][1]["tool_calls"] = [{"name": "weather"}]
     with pytest.raises(BadRow, match="cannot express it: it leaves out tool calls"):
         samples_of(row, template_of(verifier_folder("qwen3_vl")))
+
+
+def test_a_template_that_leaves_out_the_text_beside_a_call_says_so(verifier_folder):
+    text = TEMPLATES["chat"].replace("turn.content", "('' if turn.tool_calls else turn.content)")
+    with pytest.raises(BadRow, match="leaves out the text beside a tool call"):
+        samples_of(answered(content="Wait.", tool_calls=[{"name": "f"}]), template_of(verifier_folder("qwen3", text)))
 
 
 def test_text_parts_are_joined_as_vllm_joins_them(chatml, verifier_folder):

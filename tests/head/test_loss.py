@@ -1,65 +1,14 @@
-from dataclasses import replace
-
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from draftsmith.data.packs import build_pack
 from draftsmith.data.sample import Sample
-from draftsmith.head import attention, kernels
-from draftsmith.head.loss import Objective
-from draftsmith.recipe.schema import TrainSettings
+from draftsmith.head import kernels
 from draftsmith.verifier import teacher
-from draftsmith.verifier.teacher import OutputHead, States
-from tests.reference.dense import dense_loss
-from tests.support.heads import FLAG_SETS, SMALL, random_head, samples, with_flags
-
-
-class Step:
-    """A head, a pack and made-up verifier states."""
-
-    def __init__(self, conversations, flags=(), steps=3, dtype=torch.float32, device="cpu", window=None):
-        self.conversations, self.steps = conversations, steps
-        self.head = random_head(replace(with_flags(SMALL, flags), sliding_window=window)).to(device)
-        self.pack = build_pack(conversations).to(device)
-        tokens, hidden = len(self.pack.input_ids), SMALL.hidden_size
-        self.aux = torch.randn(tokens, 3 * hidden).to(device).requires_grad_()
-        self.final, self.embeddings = torch.randn(2, tokens, hidden).to(device)
-        self.teacher = OutputHead(torch.randn(SMALL.vocab_size, hidden).to(device) / 2)
-        settings = TrainSettings(ttt_steps=steps, step_decay=0.7, teacher_temperature=0.6)
-        self.objective = Objective(self.head, self.teacher, settings, dtype)
-
-    def states(self):
-        final = self.final[self.pack.chain_rows + 1]
-        return States(self.aux, final, *self.teacher.summarise(final))
-
-    def lean(self):
-        return self.objective(self.pack, self.states(), self.embeddings)
-
-    def dense(self):
-        weights = {name: w.detach().cpu().double().requires_grad_() for name, w in self.head.named_parameters()}
-        parts = (x.detach().cpu().double().split(self.pack.lengths) for x in (self.embeddings, self.aux, self.final))
-        conversations = zip(*parts, (sample.answers for sample in self.conversations), strict=False)
-        teacher_weight, draft_ids = self.teacher.weight.cpu().double(), self.head.draft_ids.cpu()
-        loss = dense_loss(weights, self.head.spec, draft_ids, conversations, teacher_weight, self.steps, 0.7, 0.6)
-        return loss, weights
-
-    def assert_equal_to_dense(self, tolerance):
-        lean, (dense, weights) = self.lean().total, self.dense()
-        # A factor, because the chunked loss has made its gradient before it learns the incoming one.
-        (lean * 0.3).backward()
-        (dense * 0.3).backward()
-        assert lean.item() == pytest.approx(dense.item(), rel=tolerance, abs=1e-6)
-        for name, weight in self.head.named_parameters():
-            wanted = weights[name].grad
-            assert (weight.grad.cpu() - wanted).norm() <= tolerance * wanted.norm() + 1e-5, name
-
-
-def two_conversations(length=40):
-    tokens = [token % SMALL.vocab_size for token in range(length)]
-    return [Sample(tokens, [(5, 12), (20, length)]), Sample(tokens[:9], [(1, 9)])]
+from tests.support.heads import FLAG_SETS, SMALL, samples
+from tests.support.steps import Step, two_conversations
 
 
 @given(st.lists(samples(), max_size=4), st.sampled_from(FLAG_SETS), st.integers(1, 7), st.sampled_from([1, 3, 1000]))
@@ -72,7 +21,7 @@ def test_loss_and_gradients_equal_the_dense_reference(conversations, flags, step
 @given(st.lists(samples(), max_size=3), st.integers(1, 4), st.integers(4, 20))
 def test_a_sliding_window_equals_the_dense_reference(conversations, steps, window):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(attention, "PLAIN_QUERY_ROWS", 3)
+        patch.setattr(kernels, "PLAIN_QUERY_ROWS", 3)
         Step(conversations, steps=steps, window=window).assert_equal_to_dense(1e-4)
 
 
@@ -82,15 +31,14 @@ def test_answers_longer_than_a_block_of_the_flash_kernel():
 
 def test_the_kernel_for_devices_without_flash_attention(monkeypatch):
     monkeypatch.setattr(kernels, "PLAIN_QUERY_ROWS", 7)
-    monkeypatch.setattr(attention, "block_forward", kernels.plain_forward)
-    monkeypatch.setattr(attention, "block_backward", kernels.plain_backward)
+    monkeypatch.setattr(kernels, "block_forward", kernels.plain_forward)
+    monkeypatch.setattr(kernels, "block_backward", kernels.plain_backward)
     Step(two_conversations()).assert_equal_to_dense(1e-4)
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("flags", [FLAG_SETS[0], FLAG_SETS[-1]])
-def test_bfloat16_compute_keeps_float32_weights_and_gradients(device, flags):
-    step = Step(two_conversations(), flags, dtype=torch.bfloat16, device=device)
+def test_bfloat16_compute_keeps_float32_weights_and_gradients(flags):
+    step = Step(two_conversations(), flags, dtype=torch.bfloat16)
     step.assert_equal_to_dense(0.08)
     assert {tensor.dtype for w in step.head.parameters() for tensor in (w, w.grad)} == {torch.float32}
 

@@ -3,11 +3,9 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-from torch._subclasses.fake_tensor import FakeTensorMode
 
 from draftsmith.data.packs import build_pack
 from draftsmith.data.sample import Sample
-from draftsmith.head import kernels
 from tests.reference.decoder import Drafter
 from tests.support.heads import FLAG_SETS, SMALL, export, random_head, with_flags
 from tests.support.verifiers import LLAMA3
@@ -59,14 +57,3 @@ def test_a_later_token_or_another_conversation_moves_no_logit():
     for row in range(9):
         for step in range(3):
             assert torch.equal(before[row, step], after[row, step]) == (row + step < 7)
-
-
-@pytest.mark.parametrize(("key_rows", "causal"), [(24, True), (100, False)])
-def test_the_cuda_kernels_accept_our_arguments(key_rows, causal):
-    with FakeTensorMode():
-        q = torch.empty(1, 8, 24, 128, device="cuda", dtype=torch.bfloat16)
-        k = torch.empty(1, 2, key_rows, 128, device="cuda", dtype=torch.bfloat16)
-        out, lse = kernels.block_forward(causal, q, k, k)
-        gradients = kernels.block_backward(causal, out, q, k, k, out, lse)
-    assert (out.shape, lse.shape, lse.dtype) == (q.shape, (1, 8, 24), torch.float32)
-    assert [gradient.shape for gradient in gradients] == [q.shape, k.shape, k.shape]

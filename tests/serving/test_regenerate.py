@@ -144,6 +144,11 @@ def test_failures_and_stalls_are_retried_a_bounded_number_of_times(run, tmp_path
     assert not (tmp_path / "out.failed.jsonl").exists()
 
 
+def test_a_server_that_has_lost_its_model_costs_no_row(run):
+    with ChatServer(lambda body: 404) as lost, ChatServer() as sound:
+        assert run(PROMPTS, lost, sound, concurrency=2) == ANSWERED
+
+
 def dying_after(count):
     def behave(body):
         if len(server.bodies) == count:
@@ -187,8 +192,9 @@ def test_no_file_is_overwritten_or_mixed(run, verifier_folder, tmp_path):
         with pytest.raises(UserError, match="already exists"):
             run(PROMPTS, server)
         assert (tmp_path / "out.jsonl").read_text() == "mine"
-        with pytest.raises(UserError, match="which is being read"):
-            regenerate(small_recipe(verifier_folder("qwen3"), tmp_path / "*.jsonl"), tmp_path / "new.jsonl")
+        for pattern in ("*.jsonl", "**/*.jsonl"):
+            with pytest.raises(UserError, match="which is being read"):
+                regenerate(small_recipe(verifier_folder("qwen3"), tmp_path / pattern), tmp_path / "new.jsonl")
         (tmp_path / "out.jsonl").unlink()
         run(PROMPTS[:2], server)
         with pytest.raises(UserError, match="begun with other data"):

@@ -1,3 +1,4 @@
+import psutil
 import pytest
 import torch
 
@@ -5,7 +6,7 @@ from draftsmith import UserError, load_recipe, train
 from draftsmith.head.loss import Objective
 from draftsmith.training import supply
 from draftsmith.training.timetable import Timetable
-from tests.support.jobs import fork, last_state, launched_as, state_error, zero
+from tests.support.jobs import fork, last_state, launched_as, state_error, steps_logged, zero
 from tests.support.rows import read_metrics, split_of
 
 
@@ -63,3 +64,13 @@ def test_the_largest_pack_runs_first_and_running_out_of_memory_names_the_setting
         train(recipe)
     smaller = [*words, "data.max_length=128", "train.max_steps=1", f"output_dir={tmp_path}"]
     assert train(load_recipe("smollm2_135m", smaller)).head.exists()
+
+
+def test_a_dead_loader_worker_ends_the_job(words, tmp_path):
+    job = fork([*words, "data.workers=2", "train.epochs=500", "train.state_budget_gb=0"], tmp_path / "run")
+    assert job.until(lambda: steps_logged(tmp_path / "run"))
+    first, second = psutil.Process(job.ranks[0].pid).children()
+    first.kill()
+    assert job.wait()[0] in (1, 2)
+    assert "has died" in job.log.read_text() or "DataLoader worker" in job.log.read_text()
+    assert not second.is_running() or second.status() == psutil.STATUS_ZOMBIE

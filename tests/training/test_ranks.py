@@ -49,6 +49,7 @@ def test_two_ranks_train_as_one_process_does(config, wrapper, stage, words, alon
     assert min(line["grad_norm"] for line in read_metrics(alone)) > 0.01
     assert_same_run(tmp_path, alone)
     assert printed.count("vllm serve") == 1
+    assert "broadcast_buffers" not in printed
     assert "\x1b" not in printed and "%|" not in printed  # a log has plain lines, and no bars
 
 
@@ -113,10 +114,10 @@ def test_two_nodes_with_disks_of_their_own_finish_and_resume(words, alone, tmp_p
 def watch_the_shards():
     """Only the decoder layers are sharded, and no rank reads more than its half of them."""
     from torch.distributed.tensor import DTensor
-    from transformers import core_model_loading
+    from transformers import core_model_loading, modeling_utils
 
     load, place = supply.load_model, core_model_loading.set_param_for_module
-    read = {}
+    read, modeling_utils.caching_allocator_warmup = {}, None  # on a GPU it would reserve room for the whole model
 
     def placed(model, name, value, *rest):
         read[name] = value.numel()
@@ -179,17 +180,18 @@ def test_one_ranks_error_ends_the_job_without_a_launcher(words, tmp_path):
     assert "error: Another rank has ended" in job.log.read_text()
 
 
-def give_rank_1_another_rate():
+def give_rank_1_another(key):
     from draftsmith.cli import commands
 
     read = commands._recipe
-    commands._recipe = lambda words: read([*words, f"train.learning_rate=0.{os.environ['RANK']}1"])
+    commands._recipe = lambda words: read([*words, f"{key}=1{os.environ['RANK']}"])
 
 
-def test_ranks_that_were_started_for_different_runs_are_refused(words, tmp_path):
-    job = fork(words, tmp_path / "run", 2, give_rank_1_another_rate)
+@pytest.mark.parametrize("key", ["train.epochs", "validation.every"])
+def test_ranks_that_were_started_for_different_runs_are_refused(key, words, tmp_path):
+    job = fork(words, tmp_path / "run", 2, partial(give_rank_1_another, key))
     assert job.wait() == [2, 2]
-    assert "Rank 1 was started for another run than rank 0: train.learning_rate was 0.01" in job.log.read_text()
+    assert f"Rank 1 was started for another run than rank 0: {key} was 10, and is now 11" in job.log.read_text()
 
 
 @pytest.mark.parametrize(

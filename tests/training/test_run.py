@@ -7,7 +7,7 @@ from safetensors.torch import load_file
 from transformers import GenerationConfig
 
 from draftsmith import UserError, load_head, load_recipe, regenerate, train
-from draftsmith.head.model import new_head
+from draftsmith.head.start import new_head
 from draftsmith.scoring.counters import Counters
 from draftsmith.training import start, supply
 from draftsmith.training.validation import Validation
@@ -164,3 +164,14 @@ def test_acceptance_is_also_reported_at_the_verifiers_own_temperature(verifier_f
     last = read_metrics(trained.head.parent)[-1]
     assert last["sampled_validation"] == last["validation"] | {"temperature": 0.7}
     assert "Sampled at temperature 0.7: acceptance length" in capsys.readouterr().out
+
+
+@pytest.mark.gpu
+def test_a_run_on_cuda_learns_and_resumes(verifier_folder, tmp_path):
+    trained = train_on_own_answers(verifier_folder("qwen3_vl"), tmp_path, "train.save_every=10")
+    folder = trained.head.parent
+    assert json.loads((folder / "run.json").read_text())["launch"]["device"] == "cuda"
+    assert trained.counters["accepted_per_position"][0] > 0
+    whole = [line["loss"] for line in read_metrics(folder)]
+    shutil.rmtree(max((folder / "checkpoints").glob("step-*")))
+    assert losses(train(load_recipe(folder / "recipe.yaml"))) == pytest.approx(whole, rel=0.05)

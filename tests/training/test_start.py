@@ -2,6 +2,7 @@ import pytest
 import torch
 
 from draftsmith import UserError, check, export, load_head, train
+from draftsmith.training.loop import Job
 from tests.reference.decoder import PlainVerifier, speculate
 from tests.support.foreign import edit_tensors, save_as
 from tests.support.rows import random_rows, read_metrics, small_recipe, write_rows
@@ -67,3 +68,13 @@ def test_a_warm_start_that_cannot_hold_is_refused(source, warm_start):
         warm_start(source.head, "head.aux_layers=[2,4,5]")
     with pytest.raises(UserError, match="trained for a Qwen3ForCausalLM"):
         warm_start(source.head, family="llama")
+
+
+def test_a_warm_start_that_never_trained_leaves_nothing_to_the_next_run(source, warm_start, tmp_path, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(Job, "_judge", None)
+        for settings in ([], ["head.init_from=null", "head.draft_vocab_size=20"]):
+            with pytest.raises(TypeError):
+                warm_start(source.head, *settings)
+    result = warm_start(source.head, "head.init_from=null", "head.draft_vocab_size=21")
+    assert load_head(result.head).spec.draft_vocab_size == 21

@@ -1,13 +1,14 @@
 import json
 from functools import partial
 
+import psutil
 import pytest
 from PIL import Image
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from wandb.proto.wandb_internal_pb2 import Record
 
 from draftsmith import UserError, load_recipe, train
-from tests.support.jobs import fork, stop_after
+from tests.support.jobs import fork, steps_logged, stop_after
 from tests.support.processes import free_port
 from tests.support.rows import read_metrics
 
@@ -78,3 +79,15 @@ def test_without_a_tracker_there_are_metrics_and_a_plot(alone):
     assert len(Image.open(alone / "curves.png").getcolors(1 << 20)) > 100
     first, last = (read_metrics(alone)[index]["seconds"] for index in (0, -1))
     assert first["verifier"] > 0 == last["verifier"]  # by then the states come from the store
+
+
+def test_a_signal_that_also_ends_wandbs_service_still_leaves_a_checkpoint(words, home, tmp_path):
+    folder = tmp_path / "run"
+    job = fork([*words, "train.epochs=500"], folder, 2, WANDB_MODE="offline", **home)
+    assert job.until(lambda: steps_logged(folder) >= 2)
+    (service, *_) = psutil.Process(job.ranks[0].pid).children()
+    service.kill()
+    assert job.until(lambda: "wandb has failed" in job.log.read_text())
+    job.ranks[0].terminate()
+    assert job.wait() == [143, 143], job.log.read_text()
+    assert (folder / "checkpoints" / f"step-{steps_logged(folder):06}").exists()

@@ -35,7 +35,7 @@ def captured(verifier_folder, tmp_path_factory):
         rows = random_rows(4, image_folder=folder if family in VISION_FAMILIES else None)
         rows[3]["messages"] = rows[3]["messages"][:2]
         recipe = small_recipe(verifier_folder(family), write_rows(folder / "rows.jsonl", rows))
-        corpus = Corpus(recipe.data.train, recipe, Template(recipe.verifier, read_config(recipe.verifier), {}))
+        corpus = Corpus(recipe, Template(recipe.verifier, read_config(recipe.verifier), {}))
         samples = [corpus[index] for index in corpus.usable]
         pack, verifier = build_pack(samples, corpus.pixel_inputs(corpus.usable, samples)), load(verifier_folder(family))
         return rows, samples, pack, verifier.capture(pack), verifier

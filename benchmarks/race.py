@@ -1,0 +1,123 @@
+"""python benchmarks/race.py FOLDER --out DIR: our trainer against speculators' model, scored in real vLLM.
+
+FOLDER has train.jsonl and eval.jsonl. Both sides train a head for SmolLM2-135M-Instruct for 2 epochs, with a draft
+vocabulary of 8,192, on the same rows. Only the heads' training is timed: the states are captured beforehand. A side
+that has its result in DIR is not run again. On two cores the whole takes about two hours.
+"""
+
+import argparse
+import json
+import time
+from pathlib import Path
+from typing import Any
+
+import peer
+import torch
+from transformers import get_linear_schedule_with_warmup
+
+from draftsmith import Recipe, load_recipe, train
+from draftsmith.data.prompts import read_scripts
+from draftsmith.files import read_json, write_json
+from draftsmith.formats.config import Pairing
+from draftsmith.formats.convert import write_head
+from draftsmith.formats.tensors import read_tensors, rounded
+from draftsmith.formats.vllm import serve_arguments
+from draftsmith.serving.client import Client
+from draftsmith.serving.measure import head_counters, settle_requests
+from draftsmith.serving.server import started
+from draftsmith.training.batches import load_batches
+from draftsmith.training.clocks import Stopwatch
+from draftsmith.training.optimizer import Muon
+from draftsmith.training.ranks import Ranks
+from draftsmith.training.run import store_states
+from draftsmith.training.setup import set_up
+from draftsmith.training.supply import Supply
+
+THEIR_HEAD = ["head.aux_layers=[2,15,27]", *(f"head.{flag}={on}" for flag, on in peer.FLAGS.items())]
+SIDES = {
+    "ours": [],
+    # The schedule falls to zero, so a short run is a better head than the start of a long one.
+    "ours-short": ["train.max_steps={short_steps}"],
+    "speculators": [*THEIR_HEAD, "train.learning_rate=1e-3", "train.pack_tokens=2048", "train.tokens_per_update=2048"],
+    "speculators-at-our-settings": THEIR_HEAD,
+}
+
+
+def train_ours(recipe: Recipe) -> tuple[Path, float]:
+    head = train(recipe).head
+    lines = map(json.loads, (head.parent / "metrics.jsonl").read_text().splitlines())
+    return head, sum(sum(line["seconds"].values()) for line in lines)
+
+
+def train_theirs(recipe: Recipe) -> tuple[Path, float]:
+    """Its command line needs an accelerator, so this is a plain loop with its defaults, but for input noise."""
+    setup = set_up(recipe, Ranks())
+    order, spec = [number for update in setup.timetable.updates for number in update.packs], setup.start.spec
+    supply = Supply(setup, order, {})
+    torch.manual_seed(recipe.seed)
+    model = peer.build_model(spec, setup.start.draft_ids(setup.split), supply.ends)
+    weights = [weight for weight in model.parameters() if weight.requires_grad]
+    matrices, rate = [weight for weight in weights if weight.ndim == 2], recipe.train.learning_rate
+    # torch's Muon, which it uses, is forty times slower on a CPU. Ours is the same but for the weight decay.
+    muon, adamw = Muon(matrices, torch.float32), torch.optim.AdamW([w for w in weights if w.ndim < 2], rate)
+    muon.param_groups[0]["lr"] = rate
+    schedules = [get_linear_schedule_with_warmup(each, len(order) // 100, len(order)) for each in (muon, adamw)]
+
+    start = time.perf_counter()
+    for _, pack, states, _ in load_batches(setup, supply, order, Stopwatch(setup.ranks.device)):
+        peer.loss(model, peer.inputs(pack, states), steps=3).backward()
+        torch.nn.utils.clip_grad_norm_(weights, 1.0)
+        for matrix in matrices:
+            matrix.data *= 1 - peer.MUON_WEIGHT_DECAY * muon.param_groups[0]["lr"]
+        for each in (muon, adamw, *schedules):
+            each.step()
+        model.zero_grad()
+    seconds = time.perf_counter() - start
+
+    own = {name: tensor for name, tensor in model.state_dict().items() if not name.startswith(("verifier_", "embed_"))}
+    tensors, findings = read_tensors(spec, own)
+    assert not findings, findings
+    head, pairing = Path(recipe.output_dir) / "head", Pairing(recipe.verifier.name, setup.config.architectures)
+    write_head(head, spec, rounded(tensors, torch.bfloat16), "speculators", pairing, {})
+    return head, seconds
+
+
+def score(recipe: Recipe, head: Path, prompts: Path, vllm: str, vllm_args: list[str]) -> dict[str, Any]:
+    arguments = [*serve_arguments(recipe.verifier, str(head.resolve()), 3), *vllm_args]
+    with started(vllm, arguments, head.parent / "vllm.log") as server:
+        client = Client(server, {"max_tokens": 96, "temperature": 0})
+        _, refused = settle_requests(client, read_scripts(str(prompts)), concurrency=16)
+        assert not refused, refused
+        return head_counters(client).as_dict()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("--out", type=Path, required=True)
+    parser.add_argument("--sides", nargs="+", choices=SIDES, default=list(SIDES))
+    parser.add_argument("--short-steps", type=int, default=120, help="the updates of ours-short")
+    parser.add_argument("--rows", default="null", help="train on the first so many only")
+    parser.add_argument("--vllm", default="vllm")
+    parser.add_argument("--vllm-args", type=str.split, default="--dtype=float32 --enforce-eager --max-model-len=2048")
+    options = parser.parse_args()
+
+    data = {"path": str(options.folder / "train.jsonl"), "rows": json.loads(options.rows)}
+    shared = [f"data.train={json.dumps(data)}", "head.draft_vocab_size=8192", "validation.every=100000"]
+    shared += ["validation.prompts=1", f"train.states_dir={options.out}/states"]
+    for side in options.sides:
+        if not (file := options.out / f"{side}.json").exists():
+            own = [word.format(short_steps=options.short_steps) for word in SIDES[side]]
+            recipe = load_recipe("smollm2_135m", [*shared, *own, f"output_dir={options.out / side}"])
+            store_states(recipe)
+            head, seconds = (train_ours if side.startswith("ours") else train_theirs)(recipe)
+            counters = score(recipe, head, options.folder / "eval.jsonl", options.vllm, options.vllm_args)
+            write_json(file, counters | {"training_seconds": seconds})
+    for side in options.sides:
+        result = read_json(options.out / f"{side}.json")
+        counts = f"{result['accepted_per_position']} of {result['drafts']}"
+        print(f"{side:28} {result['acceptance_length']:.3f}  {counts}  {result['training_seconds']:,.0f} s")
+
+
+if __name__ == "__main__":
+    main()

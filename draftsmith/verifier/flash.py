@@ -1,0 +1,50 @@
+"""CUDA's flash attention over packed conversations, for the verifier and the head.
+
+Tensors are [rows, heads, d], with fewer heads for keys and values, and a log-sum-exp is [rows, heads]. Attention is
+causal, with a conversation's last query at its last key.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+
+class Layout(NamedTuple):
+    query_bounds: Tensor  # [conversations + 1], int32
+    key_bounds: Tensor
+    longest: int
+    window: int | None  # the keys that a query sees, its own included
+    scale: float | None = None
+
+    @property
+    def arguments(self) -> tuple[Any, ...]:
+        dropout, causal = 0.0, True
+        return self.query_bounds, self.key_bounds, self.longest, self.longest, dropout, causal
+
+    @property
+    def options(self) -> dict[str, Any]:
+        if self.window is None or self.window >= self.longest:
+            return {"scale": self.scale}
+        return {"scale": self.scale, "window_size_left": self.window - 1, "window_size_right": 0}
+
+
+def is_available(query: Tensor) -> bool:
+    # Only a GPU that has bfloat16 is given that type by default, and all of those have this kernel.
+    return query.is_cuda and query.dtype == torch.bfloat16 and query.shape[-1] % 8 == 0 and query.shape[-1] <= 256
+
+
+def forward(query: Tensor, key: Tensor, value: Tensor, layout: Layout) -> tuple[Tensor, Tensor]:
+    out, lse, *_ = torch.ops.aten._flash_attention_forward(
+        query, key, value, *layout.arguments, False, **layout.options
+    )
+    return out, lse.T
+
+
+def backward(
+    grad: Tensor, query: Tensor, key: Tensor, value: Tensor, out: Tensor, lse: Tensor, layout: Layout
+) -> tuple[Tensor, Tensor, Tensor]:
+    unused = torch.empty(2, dtype=torch.uint64, device=query.device)  # the state of a dropout
+    return torch.ops.aten._flash_attention_backward(
+        grad, query, key, value, out, lse.T.contiguous(), *layout.arguments, unused, unused, **layout.options
+    )
