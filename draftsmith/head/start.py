@@ -28,9 +28,11 @@ def new_head(spec: HeadSpec, draft_ids: Tensor, ends: Ends) -> Head:
 def start_copying(head: Head, ends: Ends, input_ids: Tensor, aux: Tensor) -> None:
     """Have one query head for each KV head find its token earlier in the text, and draft what followed it there.
 
-    One layer can do this, because a row's lowest aux state still tells its own token, and its embedding is the next one.
-    Gradient descent needs more data than a small job has to discover it. `aux` holds the states of `input_ids`.
+    One layer can do this, because a row's lowest aux state still tells its own token, and its embedding is the next
+    one. Gradient descent needs more data than a small job has to discover it. `aux` holds the states of `input_ids`.
     """
+    finite = aux.isfinite().all(1)
+    input_ids, aux = input_ids[finite], aux[finite]
     spec, attention, width, size = head.spec, head.layer.self_attn, head.spec.hidden_size, head.spec.head_dim
     table = ends.embed(head.draft_ids).cpu()
     tokens, outputs = _centred(table, table), _centred(head.lm_head.weight, head.lm_head.weight)

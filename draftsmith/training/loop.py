@@ -9,27 +9,25 @@ from typing import Any
 
 import torch
 
-from draftsmith.errors import Stopped, UserError
+from draftsmith.errors import Stopped
 from draftsmith.formats.tensors import from_tensors, to_tensors
 from draftsmith.head.loss import Objective
 from draftsmith.head.model import Head
 from draftsmith.head.start import ROWS_PER_DIMENSION, start_copying
-from draftsmith.scoring.counters import Counters
 from draftsmith.training.batches import Batch, empty_batch, first_states, load_batches
 from draftsmith.training.checkpoint import Progress
 from draftsmith.training.clocks import Pace, Stopwatch
-from draftsmith.training.engine import Engine, UpdateMetrics, choose_optimizer
+from draftsmith.training.engine import Engine, choose_optimizer
 from draftsmith.training.faults import StopRequest, out_of_memory
 from draftsmith.training.output import RunFolder
 from draftsmith.training.setup import Setup
 from draftsmith.training.supply import Supply
-from draftsmith.training.timetable import Update, slots_for
+from draftsmith.training.timetable import slots_for
 from draftsmith.training.tracking import Trackers, peak_memory_gb, tracking
-from draftsmith.training.validation import plan_validations
+from draftsmith.training.validation import plan_validations, replay_tokens, score_all
+from draftsmith.training.watchdog import Watchdog
 from draftsmith.verifier.loading import compute_dtype
 
-MAX_SKIPS, SKIP_WINDOW = 3, 10  # that many skipped updates among so many stop the run
-AGREEMENT_TOKENS, LOW_AGREEMENT = 2000, 0.75
 MEMORY_MEND = (
     "Lower train.pack_tokens, which is data.max_length unless it is set, or train.ttt_steps; for images, "
     "verifier.mm_processor_kwargs.max_pixels. On several GPUs, verifier.shard=true frees memory too."
@@ -42,11 +40,11 @@ class Job:
         self.recipe, self.ranks, self.say = setup.recipe, setup.ranks, setup.display.say
         self.updates = [] if progress.ended else setup.timetable.updates[progress.step :]
         self.slots = slots_for(self.recipe.packs_per_update, self.ranks.size)
-        self.saved_step, self.agreeing, self.compared = progress.step, 0.0, 0
+        self.saved_step = progress.step
 
         self.validations = plan_validations(setup)
-        replays = {key: tokens for validation in self.validations for key, tokens in validation.tokens.items()}
-        self.supply = Supply(setup, [number for update in self.updates for number in update.packs], replays)
+        packs = [number for update in self.updates for number in update.packs]
+        self.supply = Supply(setup, packs, replay_tokens(self.validations))
         for validation in self.validations:
             validation.record(self.supply)
         with out_of_memory("building the head", "Lower head.draft_vocab_size, or launch with train/zero2.yaml."):
@@ -69,7 +67,7 @@ class Job:
                 self._conclude_step({"step": 0}, validate=True, save=False)
             tokens = sum(update.tokens for update in self.updates)
             meter = stack.enter_context(setup.display.progress(len(timetable.updates), tokens))
-            pace = Pace(settings, len(timetable.updates), progress, started)
+            pace, watchdog = Pace(settings, len(timetable.updates), progress, started), Watchdog(setup, progress)
 
             for update in self.updates:
                 watch.restart()
@@ -82,11 +80,9 @@ class Job:
                 )
                 pace.advance(now)
 
-                step, speed = (
-                    progress.step,
-                    meter.advance(progress.step, update.tokens, metrics.loss, pace.seconds_left),
-                )
-                line = {"step": step, "epoch": update.epoch, "learning_rate": rate} | self._judge(update, metrics)
+                step = progress.step
+                speed = meter.advance(step, update.tokens, metrics.loss, pace.seconds_left)
+                line = {"step": step, "epoch": update.epoch, "learning_rate": rate} | watchdog.judge(update, metrics)
                 line |= {"tokens_per_second": speed, "peak_memory_gb": memory, "seconds": watch.read()}
                 due = step % settings.save_every == 0 or unsaved >= 60 * settings.save_minutes
                 validate = step % self.recipe.validation.every == 0 or progress.ended
@@ -108,38 +104,6 @@ class Job:
                 self._stop(stop.signal)
             yield batch
 
-    def _judge(self, update: Update, metrics: UpdateMetrics) -> dict[str, Any]:
-        """Speak up about an update where need be, and return what is logged of it."""
-        progress = self.progress
-        line = {name: value for name, value in vars(metrics).items() if name != "unsound_samples"}
-        if self.compared < AGREEMENT_TOKENS:
-            self.agreeing += metrics.agreement * update.chains
-            self.compared += update.chains
-            if self.compared >= AGREEMENT_TOKENS or progress.ended:
-                self._report_agreement(self.agreeing / self.compared)
-        if not metrics.skipped:
-            return line
-        progress.skipped.append(progress.step)
-        samples = metrics.unsound_samples or [s for pack in update.packs for s in self.setup.timetable.members(pack)]
-        rows = list(dict.fromkeys(map(self.setup.split.corpus.place, samples)))
-        named = ", ".join(rows[:5]) + (f" and {len(rows) - 5:,} more" if len(rows) > 5 else "")
-        what = "loss" if metrics.unsound_samples else "gradient"
-        fault = f"The {what} is not finite at step {progress.step}, on {named}."
-        recent = [step for step in progress.skipped if step > progress.step - SKIP_WINDOW]
-        if len(recent) >= min(MAX_SKIPS, len(self.setup.timetable.updates)):
-            raise UserError(
-                f"{fault}\nThat makes {len(recent)} of the last updates. Lower train.learning_rate, or remove those "
-                "rows; a float16 verifier may need verifier.dtype=bfloat16. That is a new run: give it another "
-                "output_dir, and a checkpoint in head.init_from."
-            )
-        self.say(f"Warning: {fault} The update is skipped.")
-        return line | {"skipped": rows}
-
-    def _report_agreement(self, share: float) -> None:
-        self.say(f"The verifier's own choice is {share:.0%} of the first {self.compared:,} answer tokens")
-        if share < LOW_AGREEMENT:
-            self.say("  These answers are unlike its own. A head accepts more after `draftsmith regenerate`.")
-
     def _conclude_step(self, line: dict[str, Any], validate: bool, save: bool) -> None:
         progress, scores = self.progress, {"step": line["step"]} | (self._validate() if validate else {})
         if self.ranks.is_main:
@@ -158,21 +122,7 @@ class Job:
     def _validate(self) -> dict[str, Any]:
         # What is scored is what would be served: the weights as the export rounds them.
         served = from_tensors(self.head.spec, to_tensors(self.head, self.folder.export_dtype)).to(self.ranks.device)
-        scores, sources = {}, self.setup.split.corpus.sources
-        for validation in self.validations:
-            by_source, temperature = validation.score(served, self.supply), validation.decoding.temperature
-            counters = sum(by_source.values(), Counters.zero(validation.decoding.draft_tokens))
-            if temperature:
-                scores["sampled_validation"] = counters.as_dict() | {"temperature": temperature}
-                self.say(f"  at temperature {temperature}: {counters}")
-                continue
-            scores["validation"] = counters.as_dict()
-            self.say(f"step {self.progress.step}: {counters}")
-            if len(by_source) > 1:
-                # By number, because this is published with the head.
-                scores["validation_by_source"] = {str(n + 1): own.as_dict() for n, own in by_source.items()}
-                self.say("\n".join(f"  {sources[number].name}: {own}" for number, own in by_source.items()))
-        return scores
+        return score_all(self.validations, served, self.supply, self.progress.step)
 
     def _save(self, scores: dict[str, Any]) -> None:
         optimizer = self.engine.optimizer_state()
@@ -182,9 +132,8 @@ class Job:
         self.saved_step = self.progress.step
 
     def _stop(self, number: int) -> None:
-        self.say(
-            f"{signal.Signals(number).name}: stopped at step {self.progress.step}. The same command resumes there."
-        )
+        name = signal.Signals(number).name
+        self.say(f"{name}: stopped at step {self.progress.step}. The same command resumes there.")
         raise Stopped(number)
 
     def _draw(self) -> None:
@@ -203,9 +152,8 @@ class Job:
             head = setup.start.build(setup.split, self.supply.ends)
             if self.recipe.head.start_copying and not setup.start.tensors:
                 self.say("Fitting the head's first weights to the states of the first packs")
-                start_copying(
-                    head, self.supply.ends, *first_states(setup, self.supply, ROWS_PER_DIMENSION * spec.hidden_size)
-                )
+                rows = ROWS_PER_DIMENSION * spec.hidden_size
+                start_copying(head, self.supply.ends, *first_states(setup, self.supply, rows))
         self.say("\n".join(setup.split.lines(head.draft_ids)))
         head.lm_head.requires_grad_(not self.recipe.train.freeze_output_head)
         return head.to(self.ranks.device)

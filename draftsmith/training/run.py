@@ -26,7 +26,7 @@ from draftsmith.training.setup import Setup, set_up
 from draftsmith.training.supply import Supply, scratch_folder
 from draftsmith.training.timetable import slots_for
 from draftsmith.training.tracking import tracker_names
-from draftsmith.training.validation import plan_validations
+from draftsmith.training.validation import plan_validations, replay_tokens
 
 
 @dataclass(frozen=True)
@@ -81,8 +81,7 @@ def store_states(recipe: Recipe) -> None:
         raise UserError("Say where the states go: train.states_dir=FOLDER. Give `train` the same setting.")
     setup = set_up(recipe, ranks := Ranks())
     timetable, validations = setup.timetable, plan_validations(setup)
-    replays = {key: tokens for validation in validations for key, tokens in validation.tokens.items()}
-    supply = Supply(setup, range(len(timetable.packs)), replays)
+    supply = Supply(setup, range(len(timetable.packs)), replay_tokens(validations))
     missing = ranks.on_main(lambda: [number for number, key in enumerate(timetable.keys) if key not in supply.store])
     for validation in validations:
         validation.record(supply)

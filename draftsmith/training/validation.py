@@ -1,6 +1,7 @@
 """The held-out prompts, answered once and replayed for every head."""
 
 from dataclasses import asdict, replace
+from typing import Any
 
 import torch
 
@@ -82,3 +83,26 @@ def plan_validations(setup: Setup) -> list[Validation]:
     temperature = published.temperature if settings.temperature is None else settings.temperature
     decodings = [greedy, replace(greedy, temperature=temperature)] if temperature else [greedy]
     return [Validation(setup, decoding) for decoding in decodings]
+
+
+def replay_tokens(validations: list[Validation]) -> dict[str, int]:
+    return {key: tokens for validation in validations for key, tokens in validation.tokens.items()}
+
+
+def score_all(validations: list[Validation], head: Head, supply: Supply, step: int) -> dict[str, Any]:
+    """Print the head's scores, and return them as they are logged and published."""
+    scores, sources, say = {}, supply.setup.split.corpus.sources, supply.setup.display.say
+    for validation in validations:
+        by_source, temperature = validation.score(head, supply), validation.decoding.temperature
+        counters = sum(by_source.values(), Counters.zero(validation.decoding.draft_tokens))
+        if temperature:
+            scores["sampled_validation"] = counters.as_dict() | {"temperature": temperature}
+            say(f"  at temperature {temperature}: {counters}")
+            continue
+        scores["validation"] = counters.as_dict()
+        say(f"step {step}: {counters}")
+        if len(by_source) > 1:
+            # By number, because a file's name can be private.
+            scores["validation_by_source"] = {str(number + 1): own.as_dict() for number, own in by_source.items()}
+            say("\n".join(f"  {sources[number].name}: {own}" for number, own in by_source.items()))
+    return scores

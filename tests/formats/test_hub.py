@@ -80,7 +80,7 @@ def test_a_refused_token_stops_a_push_and_a_run_before_it_trains(
     token, message, hub, trained, pushing_recipe, monkeypatch
 ):
     monkeypatch.setenv("HF_TOKEN", token)
-    monkeypatch.setattr(run, "prepare", None)
+    monkeypatch.setattr(run, "set_up", None)
     hub.private["me/head"] = True
     with pytest.raises(UserError, match=message):
         push(trained.head, "me/head", base_model="owner/base")
@@ -97,7 +97,7 @@ def test_a_dropped_connection_loses_nothing(stage, hub, pushing_recipe, tmp_path
     assert hub.commits == 0
 
     hub.drop = None
-    monkeypatch.setattr(run, "set_up", None)
+    monkeypatch.setattr(run, "Job", None)
     head = train(recipe).head
     assert hub.files["me/head"]["model.safetensors"] == (head / "model.safetensors").read_bytes()
 

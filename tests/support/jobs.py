@@ -128,14 +128,14 @@ def stop_after(step):
     """A fault: SIGTERM reaches only the last rank, so that the job stops after that step."""
     import signal
 
-    from draftsmith.training.loop import Job
+    from draftsmith.training.watchdog import Watchdog
 
-    judge = Job._judge
+    judge = Watchdog.judge
 
     def signalled(self, *arguments):
-        line = judge(self, *arguments)
-        if self.progress.step == step - (self.ranks.size > 1) and self.ranks.rank == self.ranks.size - 1:
+        ranks = self.setup.ranks
+        if self.progress.step == step - (ranks.size > 1) and ranks.rank == ranks.size - 1:
             os.kill(os.getpid(), signal.SIGTERM)
-        return line
+        return judge(self, *arguments)
 
-    Job._judge = signalled
+    Watchdog.judge = signalled

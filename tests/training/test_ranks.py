@@ -54,7 +54,12 @@ def test_two_ranks_train_as_one_process_does(config, wrapper, stage, words, alon
 
 
 def test_one_pack_two_accumulated_halves_and_two_ranks_reach_the_same_weights(words, tmp_path):
-    whole = [*words, "train.tokens_per_update=2400", "train.epochs=6"]
+    whole = [
+        *words,
+        "train.tokens_per_update=2400",
+        "train.epochs=6",
+        "head.start_copying=false",
+    ]  # it reads whole packs
     fork([*whole, "train.pack_tokens=2400"], tmp_path / "one").succeed()
     for name, ranks, wrapper in (("halves", 1, None), ("ranks", 2, DDP)):
         printed = fork([*whole, "train.pack_tokens=1200"], tmp_path / name, ranks).succeed()

@@ -44,7 +44,7 @@ def stopped(monkeypatch):
 
     def until(step, recipe):
         with monkeypatch.context() as patch, pytest.raises(Stopped):
-            patch.setattr(loop.Job, "_judge", loop.Job._judge)
+            patch.setattr(loop.Watchdog, "judge", loop.Watchdog.judge)
             stop_after(step)
             train(recipe)
 

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from draftsmith import UserError, check, export, load_head, train
-from draftsmith.training.loop import Job
+from draftsmith.training.watchdog import Watchdog
 from tests.reference.decoder import PlainVerifier, speculate
 from tests.support.foreign import edit_tensors, save_as
 from tests.support.rows import random_rows, read_metrics, small_recipe, write_rows
@@ -72,7 +72,7 @@ def test_a_warm_start_that_cannot_hold_is_refused(source, warm_start):
 
 def test_a_warm_start_that_never_trained_leaves_nothing_to_the_next_run(source, warm_start, tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(Job, "_judge", None)
+        patch.setattr(Watchdog, "judge", None)
         for settings in ([], ["head.init_from=null", "head.draft_vocab_size=20"]):
             with pytest.raises(TypeError):
                 warm_start(source.head, *settings)

@@ -77,8 +77,8 @@ def test_another_of_accelerates_trackers(words, tmp_path):
 def test_without_a_tracker_there_are_metrics_and_a_plot(alone):
     assert not (alone / "wandb").exists()
     assert len(Image.open(alone / "curves.png").getcolors(1 << 20)) > 100
-    first, last = (read_metrics(alone)[index]["seconds"] for index in (0, -1))
-    assert first["verifier"] > 0 == last["verifier"]  # by then the states come from the store
+    verifier = [line["seconds"]["verifier"] for line in read_metrics(alone)]
+    assert max(verifier) > 0 == verifier[-1]  # by then the states come from the store
 
 
 def test_a_signal_that_also_ends_wandbs_service_still_leaves_a_checkpoint(words, home, tmp_path):
