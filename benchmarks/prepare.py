@@ -11,6 +11,7 @@ import subprocess
 import sys
 import time
 from base64 import b64encode
+from contextlib import suppress
 from io import BytesIO
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -42,7 +43,7 @@ def write_data(path: Path, count: int) -> None:
             file.write(json.dumps({"messages": messages}) + "\n")
 
 
-def prepare(data: Path) -> tuple[dict, float, float]:
+def prepare(data: Path, sample_memory: bool = True) -> tuple[dict, float, float]:
     """Its report, its seconds, and the peak MB of all its processes, with shared and mapped pages counted once."""
     command = [
         sys.executable,
@@ -56,11 +57,10 @@ def prepare(data: Path) -> tuple[dict, float, float]:
     start, peak = time.perf_counter(), 0
     job = psutil.Popen(command, stdout=subprocess.PIPE, env=os.environ | {"DRAFTSMITH_CACHE": f"{data}.cache"})
     while job.poll() is None:
-        try:
-            peak = max(peak, sum(process.memory_full_info().pss for process in (job, *job.children(recursive=True))))
-        except psutil.Error:
-            continue
-        time.sleep(0.5)
+        with suppress(psutil.Error):
+            if sample_memory:  # which takes a good share of a core
+                peak = max(peak, sum(each.memory_full_info().pss for each in (job, *job.children(recursive=True))))
+        time.sleep(0.5 if sample_memory else 0.02)
     return json.load(job.stdout), time.perf_counter() - start, peak / 1e6
 
 
@@ -70,7 +70,7 @@ def main() -> None:
     with TemporaryDirectory() as scratch:
         for count in parser.parse_args().rows:
             write_data(data := Path(scratch) / f"{count}.jsonl", count)
-            (report, seconds, peak), (_, again, _) = prepare(data), prepare(data)
+            (report, seconds, peak), (_, again, _) = prepare(data), prepare(data, sample_memory=False)
             size = f"{data.stat().st_size / 1e6:,.0f} MB, {report['tokens']:,} tokens"
             print(f"{count:,} rows ({size}): {seconds:.1f} s, peak {peak:,.0f} MB; again {again:.1f} s", flush=True)
 

@@ -96,8 +96,8 @@ class Corpus:
                 record = answers.value_parent_indices().to_numpy()
                 spans = answers.flatten().flatten().to_numpy().reshape(-1, 2)
                 starts, ends = (spans + batch["input_ids"].offsets.to_numpy()[record, None]).T
-                steps = np.zeros(len(input_ids) + 1, np.int64)
-                steps[starts + 1] += own[record]
-                steps[ends] -= own[record]
-                np.add.at(counts, input_ids, steps.cumsum()[:-1])
+                # The tokens fall into runs that are by turns outside and inside an answer.
+                edges = np.stack([starts + 1, ends], axis=1).ravel()
+                weights = np.insert(own[record], np.arange(len(record) + 1), 0)
+                np.add.at(counts, input_ids, weights.repeat(np.diff(edges, prepend=0, append=len(input_ids))))
         return counts

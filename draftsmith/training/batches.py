@@ -48,9 +48,9 @@ class _PackReader(Dataset):
 
 def load_batches(setup: Setup, supply: Supply, order: list[int], watch: Stopwatch) -> Generator[Batch, None, None]:
     device = setup.ranks.device
+    workers = _worker_count(setup)
     # Text packs cost next to nothing to build, but a GPU would wait for them and for their stored states.
-    text_workers = min(worker_count(setup.recipe.data), device.type != "cpu")
-    workers = _image_workers(setup) if setup.split.corpus.has_images else int(text_workers)
+    workers = workers if setup.split.corpus.has_images else min(workers, int(device.type != "cpu"))
     loader = DataLoader(
         _PackReader(setup, supply.store),
         sampler=order,
@@ -89,8 +89,8 @@ def empty_batch(setup: Setup, supply: Supply) -> Batch:
     return Batch([], pack, states, supply.ends.embed(pack.input_ids))
 
 
-def _image_workers(setup: Setup) -> int:
-    """Workers hand over pixels in shared memory, of which a container has only 64 MB unless told otherwise."""
+def _worker_count(setup: Setup) -> int:
+    """Workers hand over pixels and states in shared memory, of which a container has only 64 MB by default."""
     recipe, shared = setup.recipe, Path("/dev/shm")
     if recipe.data.workers is not None or not shared.is_dir():
         return worker_count(recipe.data)
