@@ -1,10 +1,10 @@
 """The tokenized sources of a job, as one numbered collection of samples."""
 
 from collections.abc import Sequence
+from pathlib import Path
 
 import datasets
 import numpy as np
-import pyarrow as pa
 import torch
 
 from draftsmith.data.cache import tokenized
@@ -15,6 +15,7 @@ from draftsmith.data.rows import BadRow
 from draftsmith.data.sample import Sample
 from draftsmith.data.sources import Source
 from draftsmith.data.template import Template
+from draftsmith.data.vocabulary import count_targets
 from draftsmith.errors import UserError
 from draftsmith.recipe.schema import Recipe
 
@@ -32,7 +33,7 @@ class Corpus:
             self.reports[-1].refuse_bad_data(settings.max_bad_share)
 
         self._table = datasets.concatenate_datasets(tables)
-        self._files = [file["filename"] for table in tables for file in table.cache_files]
+        self._files = [[Path(file["filename"]) for file in table.cache_files] for table in tables]
         # One entry for each record. A dropped row's record has length 0.
         self.source_of = np.repeat(np.arange(len(tables)), [len(table) for table in tables])
         self.rows, self.lengths, self.chains, self.openings, self.contents = (
@@ -87,17 +88,6 @@ class Corpus:
 
     def answer_token_counts(self, indices: np.ndarray) -> np.ndarray:
         """How often each token is a draft's target in these samples."""
-        counts, repeats = np.zeros(self.template.vocab_size, np.int64), np.bincount(indices, minlength=len(self.rows))
-        # Streamed, because the pages of a mapped file that have been read count as the process's memory.
-        for batch in (batch for file in self._files for batch in pa.ipc.open_stream(pa.OSFile(file))):
-            own, repeats = repeats[: len(batch)], repeats[len(batch) :]
-            if own.any():
-                input_ids, answers = batch["input_ids"].flatten().to_numpy(), batch["answers"]
-                record = answers.value_parent_indices().to_numpy()
-                spans = answers.flatten().flatten().to_numpy().reshape(-1, 2)
-                starts, ends = (spans + batch["input_ids"].offsets.to_numpy()[record, None]).T
-                # The tokens fall into runs that are by turns outside and inside an answer.
-                edges = np.stack([starts + 1, ends], axis=1).ravel()
-                weights = np.insert(own[record], np.arange(len(record) + 1), 0)
-                np.add.at(counts, input_ids, weights.repeat(np.diff(edges, prepend=0, append=len(input_ids))))
-        return counts
+        repeats, size = np.bincount(indices, minlength=len(self.rows)), self.template.vocab_size
+        counts = [count_targets(files, repeats[self.source_of == n], size) for n, files in enumerate(self._files)]
+        return np.sum(counts, axis=0)

@@ -2,6 +2,8 @@ import json
 
 import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from draftsmith import UserError
 from draftsmith.data import cache, readers
@@ -127,6 +129,23 @@ def test_only_the_tokens_that_are_drafted_count_towards_the_vocabulary(split_of,
     assert {token: counts[token] for token in np.flatnonzero(counts)} == {y: 3, z: 1, end: 2}
     repeated = corpus.answer_token_counts(np.array([1, 1, 1]))
     assert {token: repeated[token] for token in np.flatnonzero(repeated)} == {y: 3, end: 3}
+
+
+def test_the_counts_of_any_choice_of_samples_equal_a_plain_count(split_of, tmp_path, monkeypatch):
+    monkeypatch.setattr(cache, "ROWS_PER_WORKER", 5)
+    monkeypatch.setattr(cache, "ROWS_PER_BATCH", 4)
+    files = [write_rows(tmp_path / f"{n}.jsonl", [*random_rows(25, n), chat("no answer")]) for n in (1, 2)]
+    corpus = split_of(files[0], f"data.train=[{files[0]},{files[1]}]", "data.workers=2").corpus
+
+    @given(st.integers(0, 2), st.lists(st.sampled_from(corpus.usable.tolist()), min_size=1))
+    def compare(copies, more):
+        chosen = corpus.usable[3:].tolist() * copies + more
+        targets = [
+            token for s in map(corpus.__getitem__, chosen) for a, b in s.answers for token in s.input_ids[a + 1 : b]
+        ]
+        assert corpus.answer_token_counts(np.array(chosen)).tolist() == np.bincount(targets, minlength=320).tolist()
+
+    compare()
 
 
 def test_a_template_file_replaces_the_verifiers_and_is_part_of_the_cache_key(samples_of, tmp_path):
