@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from draftsmith.data.conversation import Conversation, parse_conversation, says_something
 from draftsmith.data.images import load_image
@@ -17,10 +18,14 @@ MAX_PROMPT_ROWS = 10_000
 @dataclass(frozen=True)
 class Script:
     conversation: Conversation
-    category: str
+    fields: dict[str, Any]  # the row in the standard shape
     place: str
     image_root: Path
     image_sizes: list[tuple[int, int]]
+
+    @property
+    def category(self) -> str:
+        return str(self.fields.get("category") or "none")
 
     @property
     def asks(self) -> list[int]:
@@ -43,7 +48,7 @@ def read_script(source: Source, row: int) -> Script:
     fields, root = source[row], source.image_root(row)
     conversation = parse_conversation(fields)
     sizes = [load_image(image, root).size for image in conversation.images]
-    script = Script(conversation, str(fields.get("category") or "none"), source.place(row), root, sizes)
+    script = Script(conversation, fields, source.place(row), root, sizes)
     if not script.asks:
         raise BadRow("no user message to answer")
     return script

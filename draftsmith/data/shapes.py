@@ -107,9 +107,9 @@ def _listed(key: str, row: Row) -> Row:
 
 def _pair(key: str, row: Row) -> Row:
     question, answer = row[key], first(row, PAIRS[key], *PAIRS.values(), "response")
-    if _is_messages(maybe_decoded(question)):
-        messages = _as_context(maybe_decoded(question))
-        answer = maybe_decoded(answer) if _is_messages(maybe_decoded(answer)) else answer
+    if _is_messages(asked := maybe_decoded(question)):
+        messages = _as_context(asked)
+        answer = replies if _is_messages(replies := maybe_decoded(answer)) else answer
     else:
         if key == "instruction" and (passage := first(row, "input", "context")) not in (None, ""):
             question = f"{question}\n{passage}" if question else passage

@@ -43,11 +43,8 @@ class Source:
 
     def __getitem__(self, row: int) -> dict[str, Any]:
         """The row in the standard shape."""
-        return standard_row(self.raw(row), self.settings.columns)
-
-    def raw(self, row: int) -> Any:
         part, within = self._locate(row)
-        return self._readers[part][within]
+        return standard_row(self._readers[part][within], self.settings.columns)
 
     def place(self, row: int) -> str:
         """Where a user finds the row."""

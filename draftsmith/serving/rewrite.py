@@ -33,7 +33,7 @@ class Rewrite:
         # Such as an id or a category.
         self.labels = {
             key: value
-            for key, value in source[row].items()
+            for key, value in self.script.fields.items()
             if key not in REWRITTEN_COLUMNS and isinstance(value, str | int | float)
         }
 
