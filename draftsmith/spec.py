@@ -55,7 +55,7 @@ class HeadSpec:
     fc_norm: bool
     norm_output: bool
     qk_norm: bool
-    sliding_window: int | None = None  # the positions that a query sees, its own included; speculators trains with one
+    sliding_window: int | None = None  # the positions that a query sees, its own included
 
     @property
     def is_classic(self) -> bool:
@@ -98,10 +98,17 @@ def _refuse_adapter(verifier: VerifierSettings) -> None:
 
 
 def kv_shape(config: PreTrainedConfig) -> tuple[int, int]:
-    """The KV heads and the head size of the verifier's full-attention layers."""
-    text = config.get_text_config()
+    """The verifier's KV heads and head size. Where its layers differ, as Gemma 4's do, those of the first."""
+    text = config.get_text_config().per_layer_config[0]
     kv_heads = getattr(text, "num_key_value_heads", None) or text.num_attention_heads
     return kv_heads, getattr(text, "head_dim", None) or text.hidden_size // text.num_attention_heads
+
+
+def inherited_window(config: PreTrainedConfig) -> int | None:
+    """vLLM gives a head the window of a verifier whose layers all slide, whatever the head was trained with."""
+    text = config.get_text_config()
+    window, kinds = getattr(text, "sliding_window", None), set(getattr(text, "layer_types", None) or ())
+    return window if window and window < text.max_position_embeddings and kinds <= {"sliding_attention"} else None
 
 
 def checkpoint_dtype(config: PreTrainedConfig) -> torch.dtype:
@@ -110,7 +117,7 @@ def checkpoint_dtype(config: PreTrainedConfig) -> torch.dtype:
 
 def derive_spec(config: PreTrainedConfig, settings: HeadSettings) -> HeadSpec:
     """Everything about the head that the verifier determines."""
-    text = config.get_text_config()
+    text = config.get_text_config().per_layer_config[0]
     rope = head_rope(getattr(text, "rope_parameters", None), f"The {config.model_type} verifier")
     hidden, heads = text.hidden_size, text.num_attention_heads
     kv_heads, head_dim = kv_shape(config)
@@ -128,6 +135,7 @@ def derive_spec(config: PreTrainedConfig, settings: HeadSettings) -> HeadSpec:
         rms_norm_eps=getattr(text, "rms_norm_eps", 1e-6),
         rope=rope,
         aux_layers=_aux_layers(settings.aux_layers, text.num_hidden_layers),
+        sliding_window=inherited_window(config),
         **{flag: getattr(settings, flag) and not settings.classic for flag in HEAD_FLAGS},
     )
 

@@ -74,3 +74,11 @@ def test_no_theta_is_an_error():
 def test_a_folder_without_a_model_is_named(tmp_path):
     with pytest.raises(UserError, match="is not a model folder"):
         read_config(VerifierSettings(name=str(tmp_path)))
+
+
+def test_a_head_slides_where_vllm_makes_it():
+    windows = {
+        name: spec_of(CONFIGS[name]()).sliding_window for name in ("mistral", "qwen2_sliding", "gemma2", "qwen3")
+    }
+    assert windows == {"mistral": 24, "qwen2_sliding": None, "gemma2": None, "qwen3": None}
+    assert spec_of(hf.MistralConfig(**TEXT, sliding_window=TEXT["max_position_embeddings"])).sliding_window is None

@@ -9,7 +9,7 @@ from draftsmith.formats.findings import Finding, fatal, mendable, warning
 from draftsmith.formats.folder import Stored
 from draftsmith.formats.tensors import read_tensors
 from draftsmith.formats.verifier_files import fingerprint
-from draftsmith.formats.vllm import WITHOUT_EAGLE3, serves_eagle3
+from draftsmith.formats.vllm import AUX_LAYER_0, WITHOUT_EAGLE3, serves_eagle3
 from draftsmith.recipe.schema import VerifierSettings
 from draftsmith.spec import HeadSpec, head_rope, kv_shape
 
@@ -75,6 +75,8 @@ def _engine_findings(spec: HeadSpec, config: PreTrainedConfig, ranks: int) -> It
         yield warning(
             "engine", f"vLLM 0.32 is not known to serve Eagle3 for {architecture}. Try `draftsmith evaluate`."
         )
+    if 0 in spec.aux_layers:
+        yield warning("aux layers", f"{AUX_LAYER_0} Try `draftsmith evaluate`.")
 
     def splits(size: int) -> bool:
         # With fewer KV heads than ranks, vLLM copies them.

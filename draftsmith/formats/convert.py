@@ -18,10 +18,10 @@ from draftsmith.formats.findings import Finding, require_importable
 from draftsmith.formats.folder import Stored, read_folder, write_folder
 from draftsmith.formats.tensors import EMBEDDINGS, from_tensors, published, read_tensors, rounded
 from draftsmith.formats.verifier_files import embedding_table
-from draftsmith.formats.vllm import oldest_vllm, serve_command, verifier_reference
+from draftsmith.formats.vllm import serve_command, serving_record, verifier_reference
 from draftsmith.head.model import Head
 from draftsmith.recipe.schema import VerifierSettings
-from draftsmith.spec import HeadSpec, read_config
+from draftsmith.spec import HeadSpec, inherited_window, read_config
 
 
 @dataclass(frozen=True)
@@ -92,6 +92,8 @@ def export(
     settings = stored.verifier(verifier, trust_remote_code=trust_remote_code)
     config = read_config(settings)
     spec, tensors = import_head(stored, config, rope_theta, norm_output)
+    if format == "plain" and spec.sliding_window == inherited_window(config):
+        spec = replace(spec, sliding_window=None)  # the format has no place for it, and vLLM needs none
 
     if not embeddings:
         tensors = without_shared_embeddings(tensors, settings, config)
@@ -99,8 +101,7 @@ def export(
         tensors[EMBEDDINGS] = embedding_table(settings, config).to(tensors["fc.weight"].dtype)
     if dtype:
         tensors = rounded(tensors, getattr(torch, dtype))
-    oldest = oldest_vllm(spec, format, config)
-    record = stored.record | {"oldest_vllm": oldest, "verifier_revision": settings.revision}
+    record = stored.record | serving_record(spec, format, settings, config)
     pairing = Pairing(verifier_reference(settings), config.architectures or [], stored.pairing.draft_tokens)
 
     out.parent.mkdir(parents=True, exist_ok=True)
@@ -113,4 +114,4 @@ def export(
     errors = {finding.topic for finding in check_stored(stored, settings, config) if finding.level == "error"}
     mended = sorted(errors - {finding.topic for finding in findings if finding.level == "error"})
     line = serve_command(str(out.resolve()), format, settings, record, pairing.draft_tokens)
-    return Exported(out, oldest, mended, findings, line)
+    return Exported(out, record["oldest_vllm"], mended, findings, line)

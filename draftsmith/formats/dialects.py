@@ -12,7 +12,7 @@ from draftsmith.formats.config import AUX_IDS, LAYER_FIELDS, NORM_FLAGS
 from draftsmith.formats.findings import Finding, fatal, mendable, warning
 from draftsmith.formats.folder import Stored
 from draftsmith.recipe.schema import MAX_DRAFT_TOKENS
-from draftsmith.spec import ROPE_KEYS, HeadSpec, default_aux_layers, head_rope
+from draftsmith.spec import ROPE_KEYS, HeadSpec, default_aux_layers, head_rope, inherited_window
 
 # The names under which vLLM registers its Llama and Qwen3 drafters.
 ARCHITECTURES = {
@@ -71,7 +71,7 @@ def read_spec(
         rope=_rope(layer, parsed, rope_theta, findings),
         aux_layers=_aux_layers(config, layer, verifier, findings),
         qk_norm=architecture == "Eagle3Qwen3ForCausalLM" if is_plain else parsed.model_type == "qwen3",
-        sliding_window=_window(parsed),
+        sliding_window=_window(parsed) or (inherited_window(verifier) if verifier else None),
     )
     return spec, findings
 

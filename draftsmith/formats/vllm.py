@@ -2,6 +2,7 @@
 
 import json
 import shlex
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,7 @@ from draftsmith.formats.config import Format
 from draftsmith.formats.folder import TEMPLATE
 from draftsmith.recipe.schema import VerifierSettings
 from draftsmith.spec import HeadSpec, default_aux_layers
+from draftsmith.verifier.answers import read_generation_config
 
 # The common architectures whose vLLM class implements `SupportsEagle3`. A test asks vLLM about each.
 _TEXT_FAMILIES = (
@@ -36,6 +38,10 @@ WITHOUT_EAGLE3 = {
     *("Gemma2ForCausalLM", "Gemma3ForCausalLM", "Gemma3ForConditionalGeneration", "Qwen2VLForConditionalGeneration"),
     *("Idefics3ForConditionalGeneration", "SmolVLMForConditionalGeneration"),
 }
+AUX_LAYER_0 = (
+    "By vLLM's source, aux layer 0 is overwritten on a GPU with --enforce-eager, and stops the families that vLLM runs "
+    "through transformers, such as SmolLM3 and OLMo."
+)
 # The oldest release in whose source each feature was seen to be read. Only 0.32 has been run.
 _IN_BOTH_FORMATS = {"other aux layers": (0, 11, 1), "other than three aux layers": (0, 22, 0)}
 FIRST_RELEASE = {
@@ -62,14 +68,28 @@ def serves_eagle3(config: PreTrainedConfig) -> bool:
     return bool(EAGLE3_ARCHITECTURES.intersection(config.architectures or []))
 
 
-def serving_warning(config: PreTrainedConfig) -> str | None:
-    if serves_eagle3(config):
-        return None
-    architectures = config.architectures or [config.model_type]
-    return (
-        f"Warning: vLLM 0.32 is not known to serve an Eagle3 head for {architectures[0]}. Before you pay for this run, "
-        "train with train.max_steps=1 and see whether your vLLM starts."
-    )
+def serving_warnings(spec: HeadSpec, config: PreTrainedConfig) -> Iterator[str]:
+    """For a run that is about to be paid for."""
+    if not serves_eagle3(config):
+        architecture = (config.architectures or [config.model_type])[0]
+        yield (
+            f"Warning: vLLM 0.32 is not known to serve an Eagle3 head for {architecture}. Before you pay for this run, "
+            "train with train.max_steps=1 and see whether your vLLM starts."
+        )
+    if 0 in spec.aux_layers:
+        yield f"Warning: {AUX_LAYER_0} Leave it out of head.aux_layers."
+
+
+def serving_record(
+    spec: HeadSpec, form: Format, verifier: VerifierSettings, config: PreTrainedConfig
+) -> dict[str, Any]:
+    """The part of draftsmith.json that says how this pair is served."""
+    return {
+        "oldest_vllm": oldest_vllm(spec, form, config),
+        "verifier_revision": verifier.revision,
+        "verifier_has_code": verifier.trust_remote_code,
+        "verifier_has_min_p": bool(read_generation_config(verifier, config).min_p),
+    }
 
 
 def verifier_reference(verifier: VerifierSettings) -> str:
@@ -92,6 +112,8 @@ def serve_command(
     head: str, form: Format, verifier: VerifierSettings, record: dict[str, Any], draft_tokens: int
 ) -> str:
     """`record` is the head's draftsmith.json."""
+    if record.get("verifier_has_code"):  # this is only printed: a head's files never make us run code
+        verifier = verifier.model_copy(update={"trust_remote_code": True})
     # `vllm serve HEAD` finds the verifier by itself, but only a Hub id, and only at its main revision.
     if form == "speculators" and not (verifier.is_local or verifier.revision):
         words = [head, *_verifier_options(verifier)]
@@ -101,7 +123,14 @@ def serve_command(
         words += ["--chat-template", f"{head}/{TEMPLATE}"]
     if record.get("chat_template_kwargs"):
         words += ["--default-chat-template-kwargs", json.dumps(record["chat_template_kwargs"])]
+    if record.get("verifier_has_min_p"):  # with a head, vLLM would refuse every sampled request
+        words += ["--override-generation-config", json.dumps({"min_p": 0})]
     return shlex.join(["vllm", "serve", *words])
+
+
+def image_options_note(options: dict[str, Any]) -> str:
+    """For a server that we did not start. vLLM refuses these options in a request."""
+    return f"Note: your servers must have been started with --mm-processor-kwargs {shlex.quote(json.dumps(options))}"
 
 
 def _verifier_options(verifier: VerifierSettings) -> list[str]:

@@ -12,7 +12,7 @@ from draftsmith.files import user_path
 from draftsmith.formats.check import check_stored
 from draftsmith.formats.folder import TEMPLATE, Stored, read_folder
 from draftsmith.formats.hub import head_digest
-from draftsmith.formats.vllm import serve_arguments
+from draftsmith.formats.vllm import image_options_note, serve_arguments
 from draftsmith.serving import summary
 from draftsmith.serving.client import Client
 from draftsmith.serving.measure import count_acceptance, head_counters, settle_requests, time_passes
@@ -53,6 +53,8 @@ def evaluate(
     options = _request_options(stored, max_tokens, temperature)
     if url:  # before anything is timed
         draft_tokens = [len(head_counters(Client(Server(url), options)).accepted_per_position)]
+        if image_options := stored.record.get("mm_processor_kwargs"):
+            say(image_options_note(image_options))
     else:
         settings = stored.verifier(verifier, trust_remote_code="--trust-remote-code" in vllm_args)
         for finding in check_stored(stored, settings, read_config(settings)):
@@ -64,6 +66,8 @@ def evaluate(
         log = out / f"vllm-{drafts}-drafts.log"
         say(f"Starting vLLM with {f'draft length {drafts}' if drafts else 'the verifier alone'}; its log is {log}")
         arguments = serve_arguments(stored.verifier(verifier), stored.location if drafts else None, drafts)
+        # As long a context as fits. By default vLLM does not start where the verifier's whole one does not.
+        arguments.append("--max-model-len=-1")
         if stored.template:
             (out / TEMPLATE).write_text(stored.template, encoding="utf-8")
             arguments += ["--chat-template", str(out / TEMPLATE)]
@@ -116,6 +120,7 @@ def evaluate(
 
 
 def _request_options(stored: Stored, max_tokens: int, temperature: float) -> dict[str, Any]:
-    """The options that the head was trained with go in each request, so that they hold on anyone's server."""
-    trained_with = {key: stored.record.get(key) for key in ("chat_template_kwargs", "mm_processor_kwargs")}
-    return {"max_tokens": max_tokens, "temperature": temperature} | {k: v for k, v in trained_with.items() if v}
+    """The head's template arguments go in each request, so that they hold on anyone's server."""
+    # With a head, vLLM refuses a min-p, even the verifier's own.
+    options = {"max_tokens": max_tokens, "temperature": temperature, "min_p": 0}
+    return options | ({"chat_template_kwargs": stored.template_arguments} if stored.template_arguments else {})

@@ -20,7 +20,7 @@ from draftsmith.data.sources import Source
 from draftsmith.data.template import Template, recipe_template
 from draftsmith.errors import UserError
 from draftsmith.files import user_path
-from draftsmith.formats.vllm import serve_arguments, verifier_reference
+from draftsmith.formats.vllm import image_options_note, serve_arguments, verifier_reference
 from draftsmith.recipe.schema import Recipe
 from draftsmith.serving.fleet import Fleet
 from draftsmith.serving.journal import Journal, open_journal
@@ -89,9 +89,10 @@ def regenerate(
                 log = out.with_name(f"{out.stem}.vllm.log")
                 say(f"Starting vLLM; its log is {log}")
                 servers = [stack.enter_context(started(vllm or "vllm", _serving(recipe, template, vllm_args), log))]
+            elif recipe.verifier.mm_processor_kwargs:
+                say(image_options_note(recipe.verifier.mm_processor_kwargs))
             # Markers of reasoning and tool calls can be special tokens, and are part of the answer.
             options |= {"skip_special_tokens": False}
-            options |= recipe.verifier.model_dump(include={"mm_processor_kwargs"}, exclude_defaults=True)
             fleet = Fleet(servers, verifier_reference(recipe.verifier), options, retries, timeout, say)
             # Its threads are daemons, so Ctrl-C does not wait for a stalled request.
             pool = stack.enter_context(ThreadPool(min(len(todo), concurrency or 64 * len(servers))))

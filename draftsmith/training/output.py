@@ -17,7 +17,7 @@ from draftsmith.formats.convert import write_head
 from draftsmith.formats.folder import RECORD
 from draftsmith.formats.tensors import rounded
 from draftsmith.formats.verifier_files import fingerprint
-from draftsmith.formats.vllm import oldest_vllm, verifier_reference
+from draftsmith.formats.vllm import serving_record, verifier_reference
 from draftsmith.recipe.loading import recipe_yaml
 from draftsmith.spec import checkpoint_dtype
 from draftsmith.training.checkpoint import Checkpoints, Progress
@@ -113,9 +113,7 @@ class RunFolder:
         ]
         settings = {f"train.{key}": value for key, value in recipe.train.model_dump(exclude=UNPUBLISHED).items()}
         settings |= {"data.max_length": recipe.data.max_length, "seed": recipe.seed}
-        return {
-            "oldest_vllm": oldest_vllm(self.setup.start.spec, "speculators", config),
-            "verifier_revision": recipe.verifier.revision,
+        return serving_record(self.setup.start.spec, "speculators", recipe.verifier, config) | {
             "verifier_fingerprint": fingerprint(recipe.verifier, config),
             "mm_processor_kwargs": recipe.verifier.mm_processor_kwargs,
             "chat_template": corpus.template.custom,

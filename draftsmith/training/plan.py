@@ -6,7 +6,7 @@ from transformers import PreTrainedConfig
 
 from draftsmith.data.cache import last_tokenized
 from draftsmith.data.sources import Source
-from draftsmith.formats.vllm import serving_warning
+from draftsmith.formats.vllm import serving_warnings
 from draftsmith.head.model import meta_head
 from draftsmith.recipe.schema import Recipe
 from draftsmith.spec import HeadSpec, kv_shape, read_config
@@ -44,8 +44,7 @@ def describe_plan(recipe: Recipe) -> Iterator[str]:
         tokens = None if table is None else table.data["length"].to_numpy().sum()
         size = "not prepared; `draftsmith prepare` counts its tokens" if tokens is None else f"{tokens:,} tokens"
         yield f"Data         {settings.path}: {size}"
-    if warning := serving_warning(config):
-        yield warning
+    yield from serving_warnings(spec, config)
 
 
 def estimate_memory(recipe: Recipe, config: PreTrainedConfig, spec: HeadSpec, shards: int = 1) -> dict[str, float]:

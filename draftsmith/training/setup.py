@@ -7,7 +7,7 @@ from transformers import PreTrainedConfig
 from draftsmith.data.split import Split, prepare
 from draftsmith.data.template import recipe_template
 from draftsmith.formats.verifier_files import weights_digest
-from draftsmith.formats.vllm import serving_warning
+from draftsmith.formats.vllm import serving_warnings
 from draftsmith.recipe.schema import Recipe
 from draftsmith.spec import read_config
 from draftsmith.training.progress import Display
@@ -32,7 +32,7 @@ def set_up(recipe: Recipe, ranks: Ranks) -> Setup:
     display = Display(visible=ranks.is_main)
     config = read_config(recipe.verifier)
     start = plan_start(recipe, config)
-    if warning := serving_warning(config):
+    for warning in serving_warnings(start.spec, config):
         display.say(warning)
     if start.tensors:
         display.say(f"Starting from {recipe.head.init_from}, with its own vocabulary, aux layers and norms")

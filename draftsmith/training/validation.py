@@ -80,6 +80,8 @@ def plan_validations(setup: Setup) -> list[Validation]:
     greedy = greedy_decoding(
         published, setup.split.corpus.template.tokenizer, settings.max_tokens, settings.draft_tokens
     )
+    # With a head, vLLM samples only without min-p.
+    greedy = replace(greedy, published={key: value for key, value in greedy.published.items() if key != "min_p"})
     temperature = published.temperature if settings.temperature is None else settings.temperature
     decodings = [greedy, replace(greedy, temperature=temperature)] if temperature else [greedy]
     return [Validation(setup, decoding) for decoding in decodings]

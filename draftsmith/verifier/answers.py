@@ -11,7 +11,7 @@ from draftsmith.recipe.schema import VerifierSettings
 from draftsmith.verifier.capture import Verifier
 
 # What vLLM takes from a generation config, beside the temperature.
-PUBLISHED = ("top_k", "top_p", "min_p", "repetition_penalty")
+PUBLISHED = ("top_k", "top_p", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty")
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ class Decoding:
     @property
     def options(self) -> dict[str, float]:
         """Those that have an effect at this temperature."""
-        return {key: value for key, value in self.published.items() if self.temperature or key == "repetition_penalty"}
+        return {key: value for key, value in self.published.items() if self.temperature or key.endswith("_penalty")}
 
 
 def read_generation_config(verifier: VerifierSettings, config: PreTrainedConfig) -> GenerationConfig:
@@ -46,7 +46,7 @@ def read_generation_config(verifier: VerifierSettings, config: PreTrainedConfig)
 def greedy_decoding(published: GenerationConfig, tokenizer: Any, max_tokens: int, draft_tokens: int) -> Decoding:
     configured = published.eos_token_id
     stop = [*(configured if isinstance(configured, list) else [configured]), tokenizer.eos_token_id]
-    options = {key: getattr(published, key) for key in PUBLISHED if getattr(published, key)}
+    options = {key: getattr(published, key) for key in PUBLISHED if getattr(published, key, None)}
     return Decoding([token for token in stop if token is not None], max_tokens, draft_tokens, options)
 
 
@@ -69,10 +69,19 @@ def answer(
     def far_enough(input_ids: torch.Tensor, scores: Any, **kwargs: Any) -> torch.Tensor:
         return torch.isin(input_ids[:, width : max(width, input_ids.shape[1] - look_ahead)], stop_ids).any(-1)
 
+    # transformers lacks these two. Unlike the repetition penalty, they count only the answer's tokens.
+    options = decoding.options
+    presence, frequency = options.pop("presence_penalty", 0), options.pop("frequency_penalty", 0)
+
+    def penalise(input_ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
+        written = input_ids[:, width:]
+        counts = torch.zeros_like(scores).scatter_add_(1, written, torch.ones_like(written, dtype=scores.dtype))
+        return scores - frequency * counts - presence * (counts > 0)
+
     # `generate` would take every unset option from the model's config.
     published = model.generation_config
     model.generation_config = GenerationConfig(
-        **({"top_k": 0, "temperature": decoding.temperature} if decoding.temperature else {}) | decoding.options,
+        **({"top_k": 0, "temperature": decoding.temperature} if decoding.temperature else {}) | options,
         do_sample=decoding.temperature > 0,
         max_new_tokens=max_tokens + look_ahead,
         pad_token_id=0,
@@ -81,7 +90,10 @@ def answer(
     )
     try:
         generated = model.generate(
-            **verifier.on_device(inputs), stopping_criteria=[far_enough], synced_gpus=bool(verifier.most)
+            **verifier.on_device(inputs),
+            stopping_criteria=[far_enough],
+            logits_processor=[penalise] if presence or frequency else [],
+            synced_gpus=bool(verifier.most),
         )
     finally:
         model.generation_config = published

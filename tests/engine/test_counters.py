@@ -42,6 +42,7 @@ def test_a_real_verifier(tmp_path):
         ("qwen3", False, ("qk_norm", "fc_norm", "norm_output", "norm_before_residual"), []),
         pytest.param("qwen2", True, ("fc_norm", "norm_output"), [], marks=slow),
         pytest.param("qwen3", True, ("qk_norm", "norm_before_fc"), ["head.aux_layers=[1,3,4,7]"], marks=slow),
+        pytest.param("mistral", False, ("fc_norm", "norm_output"), [], marks=slow),
         pytest.param("qwen3_moe", False, ("fc_norm", "norm_output"), [], marks=slow),
         pytest.param("qwen3_vl_moe", True, ("fc_norm", "norm_output"), [], marks=slow),
         pytest.param("llava", False, ("fc_norm", "norm_output"), [], marks=slow),

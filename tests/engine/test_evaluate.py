@@ -17,7 +17,9 @@ def cpu_settings(monkeypatch):
 
 
 def test_evaluate_with_images_and_several_turns_equals_the_prediction(verifier_folder, tmp_path, monkeypatch):
-    trained = train_on_own_answers(verifier_folder("qwen3_vl"), tmp_path, prompts=3)
+    trained = train_on_own_answers(
+        verifier_folder("qwen3_vl"), tmp_path, "verifier.mm_processor_kwargs.max_pixels=7000", prompts=3
+    )
     call = {"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": {"a": 1}}}]}
     tools = {"messages": [*chat("lamp")["messages"], call, {"role": "tool", "content": "tea"}]}
     prompts = write_rows(

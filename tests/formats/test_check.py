@@ -172,3 +172,8 @@ def test_the_command_exits_with_1_on_an_error(head, verifier, capsys):
         main(["check", str(head), "--verifier", verifier, "--tensor-parallel-size", "3", "--json"])
     verdict = json.loads(capsys.readouterr().out)
     assert (verdict["ok"], verdict["findings"][0]["topic"]) == (False, "tensor parallelism")
+
+
+def test_aux_layer_0_gets_a_warning(verifier, tmp_path):
+    head = heads.export(classic_head(aux_layers=[0, 3, 5]), tmp_path, verifier)
+    assert found(head, verifier) == [("warning", "aux layers")]

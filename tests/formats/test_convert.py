@@ -1,5 +1,6 @@
 import json
 import pickle
+import shutil
 from dataclasses import replace
 from pathlib import Path
 
@@ -170,3 +171,19 @@ def test_a_pickle_runs_no_code(verifier, tmp_path):
         with pytest.raises(UserError, match="hold more than tensors"):
             load_head(source, str(verifier))
     assert not (tmp_path / "it ran").exists()
+
+
+def test_a_window_that_the_verifier_gives_survives_the_plain_format(verifier_folder, tmp_path):
+    verifier, head = verifier_folder("mistral"), classic_head("mistral")
+    plain = export(heads.export(head, tmp_path / "source", verifier), tmp_path / "plain", format="plain").folder
+    assert "sliding" not in (plain / "config.json").read_text()
+    assert_same(load_head(plain, str(verifier)), head)
+
+
+def test_the_serve_line_turns_off_a_min_p_that_vllm_would_refuse(verifier, tmp_path):
+    folder = shutil.copytree(verifier, tmp_path / "verifier")
+    (folder / "generation_config.json").write_text('{"do_sample": true, "min_p": 0.1}')
+    source = heads.export(classic_head(), tmp_path / "source", verifier)
+    assert "min_p" not in export(source, tmp_path / "usual").serve_command
+    line = export(source, tmp_path / "other", verifier=str(folder)).serve_command
+    assert line.endswith("""--override-generation-config '{"min_p": 0}'""")

@@ -113,3 +113,8 @@ def test_a_head_and_a_verifier_on_the_hub(hub, trained, verifier_folder, tmp_pat
         exported = export(f"owner/{tool}", tmp_path / tool, verifier="owner/base")
         assert exported.serve_command == f"vllm serve {tmp_path / tool}"
         assert load_head(exported.folder).own_embeddings is None
+
+
+def test_the_card_of_a_verifier_with_code_says_how_to_serve_it(hub, pushing_recipe):
+    train(pushing_recipe("push.base_model=owner/base", "verifier.trust_remote_code=true"))
+    assert "vllm serve me/head --trust-remote-code" in hub.files["me/head"]["README.md"].decode()

@@ -5,6 +5,7 @@ It shares no code with draftsmith. tests/engine pins it to vLLM.
 
 import json
 import math
+from collections import Counter
 
 import numpy as np
 import torch
@@ -136,7 +137,7 @@ class PlainVerifier:
         return self.processor.decode(whole[0, len(tokens) :], skip_special_tokens=True)
 
     @torch.no_grad()
-    def run(self, tokens, pixels, layer_ids=()):
+    def run(self, tokens, pixels, layer_ids=(), answer_start=None):
         """The logits [T, V], and what enters each of the layers, side by side [T, n H]."""
         decoder = getattr(self.model.model, "language_model", self.model.model)
         stages = [*decoder.layers, getattr(decoder, "norm", None) or decoder.embedding_norm]
@@ -148,6 +149,12 @@ class PlainVerifier:
         if penalty := self.model.generation_config.repetition_penalty:
             used = torch.nn.functional.one_hot(torch.tensor(tokens), logits.shape[1]).cumsum(0) > 0
             logits = torch.where(used, torch.where(logits > 0, logits / penalty, logits * penalty), logits)
+        published = self.model.generation_config.to_dict()
+        for row in range(answer_start or len(tokens), len(tokens)):
+            for token, count in Counter(tokens[answer_start : row + 1]).items():
+                logits[row, token] -= published.get("presence_penalty", 0) + count * published.get(
+                    "frequency_penalty", 0
+                )
         for hook in hooks:
             hook.remove()
         return logits, torch.cat(seen, dim=-1).numpy() if seen else None
@@ -174,7 +181,7 @@ def speculate(verifier, head_folder, rows, max_tokens, draft_tokens):
             # A drafted image placeholder is never right, and transformers would look for its image.
             placeholder = getattr(verifier.model.config, "image_token_id", None)
             checked = [0 if token == placeholder else token for token in drafts]
-            logits, aux = verifier.run(tokens + checked, pixels, layer_ids)
+            logits, aux = verifier.run(tokens + checked, pixels, layer_ids, start)
             wanted = logits[last + 1 :].argmax(-1).tolist()
             right = next((i for i, token in enumerate(drafts) if token != wanted[i]), draft_tokens)
             tokens += wanted[: right + 1]

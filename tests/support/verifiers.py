@@ -58,6 +58,12 @@ CONFIGS = {
     "qwen2_sliding": lambda: hf.Qwen2Config(
         **TEXT, **rope(), use_sliding_window=True, sliding_window=7, max_window_layers=3
     ),
+    # Every layer slides, so in vLLM the head does too.
+    "mistral": lambda: hf.MistralConfig(**TEXT, **rope(), sliding_window=24),
+    # Its full-attention layers have heads of another size.
+    "gemma4": lambda: hf.Gemma4TextConfig(
+        **TEXT | WIDE_HEADS, global_head_dim=64, sliding_window=9, hidden_size_per_layer_input=0
+    ),
     "qwen3": lambda: hf.Qwen3Config(**TEXT | WIDE_HEADS, **rope()),
     "qwen3_moe": lambda: hf.Qwen3MoeConfig(**TEXT | WIDE_HEADS | EXPERTS, **rope()),
     # Norms scale by 1 + w, embeddings are scaled, and logits are capped.
@@ -149,6 +155,8 @@ def build_model(family, config=None):
         model.get_output_embeddings().weight[unwritten] *= 0.1
     if family == "qwen2":
         model.generation_config.repetition_penalty = 1.1  # as Qwen2.5 has one, which vLLM applies
+    if family == "mistral":
+        model.generation_config.presence_penalty, model.generation_config.frequency_penalty = 0.1, 0.05
     return model.eval()
 
 
