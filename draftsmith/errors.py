@@ -1,5 +1,6 @@
 """The errors that the command line shows without a traceback."""
 
+import re
 from collections.abc import Iterable
 from difflib import get_close_matches
 
@@ -18,7 +19,10 @@ class Stopped(KeyboardInterrupt):
 
 def first_line(error: BaseException) -> str:
     """A library's own words for what went wrong, short enough to quote."""
-    return next(iter(str(error).strip().splitlines()), type(error).__name__)
+    # The Hub's errors can open with a line that holds only their request's id, and give the reason further down.
+    text = re.sub(r" ?\(Request ID: [^)]*\)", "", str(error))
+    line, reason = next(iter(text.strip().splitlines()), type(error).__name__), getattr(error, "server_message", None)
+    return f"{line} {' '.join(reason.split())}" if reason and reason not in line else line
 
 
 def nearest(name: str, candidates: Iterable[str]) -> str:

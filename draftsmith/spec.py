@@ -12,6 +12,7 @@ from transformers import AutoConfig, LlamaConfig, PreTrainedConfig
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 from transformers.utils import find_adapter_config_file
 
+from draftsmith.downloads import UNLOADABLE
 from draftsmith.errors import UserError, first_line
 from draftsmith.files import read_json
 
@@ -80,7 +81,7 @@ def read_config(verifier: VerifierSettings) -> PreTrainedConfig:
         if verifier.is_local and not (Path(verifier.name) / "config.json").is_file():
             raise UserError(f"{verifier.name} is not a model folder: it has no config.json. Check the verifier's name.")
         return AutoConfig.from_pretrained(verifier.name, **verifier.hub_arguments)
-    except (OSError, ValueError) as error:
+    except UNLOADABLE as error:
         mend = "Check the verifier's name and revision; a gated or private model needs `hf auth login`."
         if "trust_remote_code" in str(error):
             mend = "To run the code that comes with it, pass verifier.trust_remote_code=true, or --trust-remote-code."

@@ -13,13 +13,13 @@ import datasets
 from draftsmith import bundled
 from draftsmith.data.readers import Reader, Table, open_file
 from draftsmith.data.shapes import standard_row
+from draftsmith.downloads import UNLOADABLE
 from draftsmith.errors import UserError, first_line
 from draftsmith.files import digest, file_digest, is_hub_id, user_path
 from draftsmith.recipe.schema import SourceSettings
 
 DATA_SUFFIXES = (".jsonl", ".ndjson", ".json", ".jsonl.gz", ".ndjson.gz", ".json.gz", ".parquet")
 FAILED_SUFFIX = ".failed.jsonl"  # of the rows that `regenerate` could not rewrite
-UNREADABLE = (OSError, ValueError, datasets.exceptions.DatasetsError)
 
 
 class Source:
@@ -104,7 +104,7 @@ class Source:
         if self._is_saved or self._has_card or self.hub_id:
             try:
                 return self._saved() if self._is_saved else self._published()
-            except UNREADABLE as error:
+            except (*UNLOADABLE, datasets.exceptions.DatasetsError) as error:
                 kind = "a data set" if self.files else "a file or a Hub data set"
                 raise UserError(
                     f"Cannot read '{self.name}' as {kind}: {first_line(error.__cause__ or error)}"

@@ -10,6 +10,7 @@ from transformers import AutoProcessor, AutoTokenizer, PreTrainedConfig
 from draftsmith.data.conversation import IMAGE, Conversation, Message, text_of
 from draftsmith.data.rows import CANNOT_EXPRESS, BadRow
 from draftsmith.data.vision import Vision
+from draftsmith.downloads import loading
 from draftsmith.errors import UserError, first_line
 from draftsmith.files import digest, user_path
 from draftsmith.recipe.schema import Recipe, VerifierSettings
@@ -29,12 +30,8 @@ class Template:
         self.max_positions: int = config.get_text_config().max_position_embeddings
         self.vocab_size: int = config.get_text_config().vocab_size
         sees = hasattr(config, "vision_config")
-        try:
+        with loading(f"the tokenizer or processor of '{verifier.name}'"):
             loaded = (AutoProcessor if sees else AutoTokenizer).from_pretrained(verifier.name, **verifier.hub_arguments)
-        except (OSError, ValueError) as error:
-            raise UserError(
-                f"Cannot load the tokenizer or processor of '{verifier.name}': {first_line(error)}"
-            ) from None
         if sees and not hasattr(loaded, "image_processor"):
             raise UserError(f"'{verifier.name}' takes images but has no processor. Save its processor beside it.")
         if verifier.mm_processor_kwargs and not sees:

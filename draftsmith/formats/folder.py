@@ -1,5 +1,7 @@
 """A head's files: config.json and weights for the engines, and for our heads draftsmith.json about their training."""
 
+import hashlib
+import json
 import pickle
 from dataclasses import dataclass
 from pathlib import Path
@@ -7,11 +9,11 @@ from typing import Any
 
 import torch
 from huggingface_hub import snapshot_download
-from huggingface_hub.errors import HTTPError
 from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor
 
+from draftsmith.downloads import UNLOADABLE
 from draftsmith.errors import UserError, first_line
 from draftsmith.files import is_hub_id, read_json, replacing, user_path, write_json
 from draftsmith.formats.config import Format, Pairing
@@ -52,6 +54,14 @@ class Stored:
     def template(self) -> str | None:
         """The text of the chat template that it was trained with, if that was not the verifier's own."""
         return self.record.get("chat_template")
+
+    @property
+    def digest(self) -> str:
+        """Tells a head from any other, and from its own exports, which an engine may serve differently."""
+        digest = hashlib.sha256(json.dumps(self.config, sort_keys=True).encode())
+        for name in sorted(self.tensors):
+            digest.update(self.tensors[name].flatten()[:65536].double().numpy().tobytes())
+        return digest.hexdigest()[:16]
 
     def verifier(self, name: str | None = None, *, trust_remote_code: bool = False) -> VerifierSettings:
         """The named verifier, or else the head's own, with the options that the head was trained with."""
@@ -94,7 +104,7 @@ def read_folder(source: str | Path) -> Stored:
         tensors = _read_tensors(folder)
     except pickle.UnpicklingError:
         raise UserError(f"The weights of {source} hold more than tensors. Loading them could run code.") from None
-    except (OSError, ValueError, RuntimeError, EOFError, SafetensorError) as error:
+    except (*UNLOADABLE, EOFError, SafetensorError) as error:
         raise UserError(f"Cannot read a head from {source}: {first_line(error)}") from None
     if record.get("format_version", 0) > FORMAT_VERSION:
         raise UserError(f"{source} was written by a newer draftsmith. Upgrade to read it.")
@@ -104,7 +114,7 @@ def read_folder(source: str | Path) -> Stored:
 def _download(repo_id: str) -> Path:
     try:
         folder = Path(snapshot_download(repo_id, allow_patterns=["*.json", "model*.safetensors"]))
-    except (OSError, HTTPError) as error:
+    except UNLOADABLE as error:
         raise FileNotFoundError(f"there is no such folder, and the Hub says: {first_line(error)}") from None
     if not any(folder.glob("model*.safetensors")):
         snapshot_download(repo_id, allow_patterns=["pytorch_model*.bin"])

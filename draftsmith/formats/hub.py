@@ -1,7 +1,5 @@
 """Publishing a head on the Hugging Face Hub."""
 
-import hashlib
-import json
 import re
 import shutil
 from collections.abc import Iterator
@@ -12,8 +10,8 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 from huggingface_hub import HfApi
-from huggingface_hub.errors import HTTPError
 
+from draftsmith.downloads import UNLOADABLE
 from draftsmith.errors import UserError, first_line
 from draftsmith.files import is_hub_id, read_json, user_path
 from draftsmith.formats.card import model_card
@@ -89,21 +87,13 @@ def base_model_id(verifier: str, given: str | None, option: str) -> str:
     return name
 
 
-def head_digest(stored: Stored) -> str:
-    """Tells a head from any other, and from its own exports, which an engine may serve differently."""
-    digest = hashlib.sha256(json.dumps(stored.config, sort_keys=True).encode())
-    for name in sorted(stored.tensors):
-        digest.update(stored.tensors[name].flatten()[:65536].double().numpy().tobytes())
-    return digest.hexdigest()[:16]
-
-
 def _take_over(report: Path, stored: Stored, folder: Path) -> str:
     """Copy an evaluation's plots, and return its text as a section of the card."""
     try:
         summary, text = read_json(report / "report.json"), (report / "report.md").read_text("utf-8")
     except (OSError, ValueError) as error:
         raise UserError(f"{report} is not the output of `draftsmith evaluate`: {first_line(error)}") from None
-    if summary.get("head_digest") != head_digest(stored):
+    if summary.get("head_digest") != stored.digest:
         raise UserError(f"The report in {report} is of another head. Evaluate this one, or leave out --report.")
     for plot in re.findall(r"\]\((\w+\.png)\)", text):
         shutil.copy(report / plot, folder)
@@ -122,8 +112,8 @@ def _without_prose(arguments: dict[str, Any]) -> dict[str, Any]:
 def _explained(failure: str) -> Iterator[None]:
     try:
         yield
-    except (OSError, ValueError, RuntimeError, HTTPError) as error:
+    except UNLOADABLE as error:
         cause = error.__cause__ if isinstance(error, RuntimeError) and error.__cause__ else error
         status = getattr(getattr(cause, "response", None), "status_code", 0)
-        mend = STATUS_MENDS.get(status, f"{first_line(cause).rstrip('.')}. Run the command again once that is mended.")
-        raise UserError(f"{failure}.\n{mend}") from None
+        mend = STATUS_MENDS.get(status, "Run the command again once that is mended.")
+        raise UserError(f"{failure}: {first_line(cause)}\n{mend}") from None

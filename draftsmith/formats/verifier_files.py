@@ -11,18 +11,17 @@ from typing import Any
 
 import torch
 from huggingface_hub import get_session, hf_hub_url, try_to_load_from_cache
-from huggingface_hub.errors import HTTPError
 from huggingface_hub.utils import build_hf_headers, hf_raise_for_status
 from transformers import PreTrainedConfig
 from transformers.utils import cached_file
 from transformers.utils.hub import cached_files
 
-from draftsmith.errors import UserError, first_line
+from draftsmith.downloads import OFFLINE_MEND, UNLOADABLE, loading
+from draftsmith.errors import UserError
 from draftsmith.files import digest, file_digest, read_json
 from draftsmith.recipe.schema import VerifierSettings
 
 FLOATS = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
-UNREADABLE = (OSError, ValueError, HTTPError)
 WEIGHTS_FILES = [name + index for name in ("model.safetensors", "pytorch_model.bin") for index in ("", ".index.json")]
 FINGERPRINT_TENSORS, FINGERPRINT_VALUES = 12, 1024
 MAX_HEADER_BYTES = 100_000_000  # safetensors' own limit
@@ -39,7 +38,7 @@ def fingerprint(verifier: VerifierSettings, config: PreTrainedConfig) -> str | N
         for short in chosen:
             if (values := files.values(names[short], FINGERPRINT_VALUES)) is not None:
                 sampled.update(values.bfloat16().float().numpy().tobytes())
-    except UNREADABLE:
+    except UNLOADABLE:
         return None
     return sampled.hexdigest()[:16] if chosen else None
 
@@ -47,26 +46,24 @@ def fingerprint(verifier: VerifierSettings, config: PreTrainedConfig) -> str | N
 def weights_digest(verifier: VerifierSettings) -> str:
     """Of every byte of the weights and the config, wherever they are. It downloads them."""
     options = {"revision": verifier.revision, "_raise_exceptions_for_missing_entries": False}
-    try:
+    with loading(f"the weights of '{verifier.name}'"):
         for name in WEIGHTS_FILES:
             if found := cached_file(verifier.name, name, **options):
                 names = sorted(set(read_json(Path(found))["weight_map"].values())) if "index" in name else [name]
                 paths = cached_files(verifier.name, ["config.json", *names], revision=verifier.revision)
                 with ThreadPoolExecutor(8) as pool:
                     return digest(list(pool.map(file_digest, map(Path, paths))))
-        raise FileNotFoundError("it has neither model.safetensors nor pytorch_model.bin")
-    except UNREADABLE as error:
-        raise UserError(f"Cannot load the weights of '{verifier.name}': {first_line(error)}") from None
+        # transformers gives the same answer for a file that is not there and for a Hub that it cannot reach.
+        mend = "" if verifier.is_local else f"\n{OFFLINE_MEND}"
+        raise UserError(f"Found neither model.safetensors nor pytorch_model.bin for '{verifier.name}'.{mend}")
 
 
 def embedding_table(verifier: VerifierSettings, config: PreTrainedConfig) -> torch.Tensor:
     files = _Files(verifier)
-    try:
+    with loading(f"the embeddings of '{verifier.name}'"):
         names = [name for name in files.names if name.endswith("embed_tokens.weight") and "mtp" not in name]
         if not names or (values := files.values(names[0])) is None:
             raise ValueError("it has no float embed_tokens.weight")
-    except UNREADABLE as error:
-        raise UserError(f"Cannot read the embeddings of '{verifier.name}': {first_line(error)}") from None
     return values.view(-1, config.get_text_config().hidden_size)
 
 

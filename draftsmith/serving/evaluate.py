@@ -11,7 +11,6 @@ from draftsmith.errors import UserError
 from draftsmith.files import user_path
 from draftsmith.formats.check import check_stored
 from draftsmith.formats.folder import TEMPLATE, Stored, read_folder
-from draftsmith.formats.hub import head_digest
 from draftsmith.formats.vllm import image_options_note, serve_arguments
 from draftsmith.serving import summary
 from draftsmith.serving.client import Client
@@ -87,7 +86,7 @@ def evaluate(
 
     alone = {str(level): summary.speed(passes, requests, None, greedy) for level, passes in baseline.items()}
     report: Report = {
-        "head_digest": head_digest(stored),
+        "head_digest": stored.digest,
         "servers_by_url": bool(url),
         "other_verifier": bool(stored.pairing.verifier) and verifier not in (None, stored.pairing.verifier),
         "vllm_version": version,

@@ -1,7 +1,6 @@
 """A verifier's name -> a frozen transformers model on one device, or sharded over several."""
 
 from copy import deepcopy
-from importlib.util import find_spec
 from typing import Any
 
 import torch
@@ -9,6 +8,7 @@ from safetensors import SafetensorError
 from torch.distributed.device_mesh import DeviceMesh
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, PreTrainedConfig, PreTrainedModel
 
+from draftsmith.downloads import loading
 from draftsmith.errors import UserError, first_line
 from draftsmith.recipe.schema import VerifierSettings
 from draftsmith.spec import checkpoint_dtype
@@ -77,27 +77,44 @@ def load_model(
     if quantization(config) in ("fp8", "compressed-tensors"):
         # compressed-tensors would otherwise unpack its weights in a hook on the whole model, which capture never calls.
         config.quantization_config["dequantize"] = not stays_quantized(settings, config)
-    if stays_quantized(settings, config) and device.type == "cuda" and not find_spec("kernels"):
-        raise UserError(
-            "FP8 weights need kernels: pip install 'transformers[kernels]', or pass verifier.dequantize=true."
-        )
-    try:
-        model, report = (
-            sharded_class(skeleton(settings, config), mesh) if mesh else model_class(config)
-        ).from_pretrained(
-            settings.name,
-            config=config,
-            dtype=verifier_dtype(settings, config, has_bfloat16(device)),
-            device_map={"": device},
-            output_loading_info=True,
-            **settings.hub_arguments,
-        )
-    except SafetensorError as error:
-        mend = "Download it again; in a git clone, run `git lfs pull`."
-        raise UserError(f"A weights file of '{settings.name}' is damaged: {first_line(error)}\n{mend}") from None
-    except (OSError, ValueError, ImportError) as error:
-        raise UserError(f"Cannot load the weights of '{settings.name}': {first_line(error)}") from None
-    # transformers fills a missing tensor with random numbers and carries on.
+    if stays_quantized(settings, config) and device.type == "cuda":
+        _require_fp8_kernel(device)
+    with loading(f"the weights of '{settings.name}'"):
+        kind = sharded_class(skeleton(settings, config), mesh) if mesh else model_class(config)
+        try:
+            model, report = kind.from_pretrained(
+                settings.name,
+                config=config,
+                dtype=verifier_dtype(settings, config, has_bfloat16(device)),
+                device_map={"": device},
+                ignore_mismatched_sizes=True,
+                output_loading_info=True,
+                **settings.hub_arguments,
+            )
+        except SafetensorError as error:
+            mend = "Download it again; in a git clone, run `git lfs pull`."
+            raise UserError(f"A weights file of '{settings.name}' is damaged: {first_line(error)}\n{mend}") from None
+        except RuntimeError as error:
+            # transformers hides whatever goes wrong while it merges the experts, and that is memory as a rule.
+            if "automatic conversion" in str(error) and device.type == "cuda":
+                raise torch.OutOfMemoryError from None
+            raise
+    # transformers fills a missing or misshapen tensor with random numbers and carries on.
     if missing := sorted(report["missing_keys"]):
         raise UserError(f"'{settings.name}' lacks {len(missing)} of its tensors, such as {missing[0]}. Save it again.")
+    if misshapen := sorted(name for name, *shapes in report["mismatched_keys"]):
+        raise UserError(
+            f"{len(misshapen)} tensors of '{settings.name}', such as {misshapen[0]}, are not of its config's shapes."
+            + "\nExperts that transformers 5 has saved again can have this fault only when sharded." * bool(mesh)
+        )
     return model.eval().requires_grad_(False)
+
+
+def _require_fp8_kernel(device: torch.device) -> None:
+    """transformers would dequantize on an older GPU after all, and look for its kernel only at the first pass."""
+    if torch.cuda.get_device_capability(device) < (8, 9):
+        raise UserError("This GPU cannot multiply FP8 weights. Pass verifier.dequantize=true, or use the float model.")
+    with loading("the FP8 kernel (pip install 'transformers[kernels]', or pass verifier.dequantize=true)"):
+        from transformers.integrations.finegrained_fp8 import load_finegrained_fp8_kernel
+
+        load_finegrained_fp8_kernel()

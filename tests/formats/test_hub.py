@@ -8,6 +8,9 @@ from huggingface_hub import ModelCard
 
 from draftsmith import UserError, check, export, load_head, push, train
 from draftsmith.cli import main
+from draftsmith.data.template import Template
+from draftsmith.formats.verifier_files import weights_digest
+from draftsmith.spec import read_config
 from draftsmith.training import run
 from tests.support import heads
 from tests.support.foreign import classic_head, save_as
@@ -118,3 +121,19 @@ def test_a_head_and_a_verifier_on_the_hub(hub, trained, verifier_folder, tmp_pat
 def test_the_card_of_a_verifier_with_code_says_how_to_serve_it(hub, pushing_recipe):
     train(pushing_recipe("push.base_model=owner/base", "verifier.trust_remote_code=true"))
     assert "vllm serve me/head --trust-remote-code" in hub.files["me/head"]["README.md"].decode()
+
+
+def test_the_hubs_own_reason_is_quoted(hub, trained):
+    with pytest.raises(UserError, match="Your storage is full") as refusal:
+        push(trained.head, "me/one-too-many", base_model="owner/base")
+    assert "Request ID" not in str(refusal.value)
+
+
+def test_a_hub_that_cannot_be_reached_is_named_as_the_cause(hub, verifier_folder, pushing_recipe):
+    hub.publish("owner/base", verifier_folder("qwen3"))
+    verifier = pushing_recipe("verifier.name=owner/base").verifier
+    config, hub.drop = read_config(verifier), "/"
+    with pytest.raises(UserError, match="HF_HUB_OFFLINE=1"):
+        Template(verifier, config, {})
+    with pytest.raises(UserError, match="HF_HUB_OFFLINE=1"):
+        weights_digest(verifier)

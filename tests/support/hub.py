@@ -31,7 +31,8 @@ class Handler(BaseHTTPRequestHandler):
     def reply(self, body, status=200, **headers):
         body = body if isinstance(body, bytes) else json.dumps(body).encode()
         self.send_response(status)
-        for name, value in ({"Content_Length": len(body)} | headers).items():
+        usual = {"Content_Length": len(body), "Content_Type": "application/json", "X_Request_Id": "Root=1-a"}
+        for name, value in (usual | headers).items():
             self.send_header(name.replace("_", "-"), str(value))
         self.end_headers()
         if self.command != "HEAD":
@@ -60,6 +61,8 @@ class Handler(BaseHTTPRequestHandler):
         if path == "/api/repos/create":
             asked = json.loads(body)
             repo_id = f"{asked['organization']}/{asked['name']}"
+            if asked["name"] == "one-too-many":
+                return self.reply({"error": "Your storage is full"}, 400)
             exists = repo_id in hub.private
             hub.private.setdefault(repo_id, asked.get("visibility") == "private" or asked.get("private", False))
             return self.reply({"url": f"{hub.url}/{repo_id}"}, 409 if exists else 200)

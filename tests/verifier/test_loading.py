@@ -13,6 +13,7 @@ from draftsmith import UserError, train
 from draftsmith.recipe.schema import VerifierSettings
 from draftsmith.spec import read_config
 from draftsmith.verifier.loading import load_model
+from tests.support.foreign import edit_config
 from tests.support.quantized import save_quantized
 from tests.support.rows import random_rows, read_metrics, small_recipe, write_rows
 from tests.support.verifiers import build_model
@@ -94,3 +95,20 @@ def test_a_revision_chooses_the_config_the_template_and_the_weights(verifier_fol
     printed = subprocess.check_output([*offline, sys.executable, "-m", "draftsmith", "train", *words], cwd=tmp_path)
     assert printed.decode().strip().endswith("--revision v2")
     assert read_metrics(tmp_path / "v2")[-1]["loss"] == pytest.approx(read_metrics(local.head.parent)[-1]["loss"])
+
+
+def test_weights_of_another_shape_than_the_configs_are_refused(verifier_folder, tmp_path):
+    folder = edit_config(
+        shutil.copytree(verifier_folder("qwen3"), tmp_path / "v"), lambda c: c.update(intermediate_size=8)
+    )
+    with pytest.raises(UserError, match=r"24 tensors of .* such as model\.layers\.0\.mlp\.down_proj\.weight"):
+        load(folder)
+
+
+@pytest.mark.parametrize(("capability", "message"), [((8, 0), "cannot multiply FP8"), ((9, 0), "the FP8 kernel")])
+def test_fp8_weights_that_could_not_run_are_refused_before_they_load(capability, message, tmp_path, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
+    monkeypatch.setattr("transformers.integrations.finegrained_fp8.is_kernels_available", lambda: False)
+    verifier = VerifierSettings(name=str(save_quantized("fp8", tmp_path)[0]), dequantize=False)
+    with pytest.raises(UserError, match=message):
+        load_model(verifier, read_config(verifier), torch.device("cuda"))
