@@ -19,7 +19,7 @@ from draftsmith.files import user_path
 from draftsmith.recipe.schema import TrackingSettings
 from draftsmith.training.setup import Setup
 
-CONNECT_SECONDS = 15
+CONNECT_SECONDS, UPLOAD_SECONDS = 15, 60
 
 
 class Trackers:
@@ -32,8 +32,8 @@ class Trackers:
         values = {name: value for name, value in numbers if math.isfinite(value)}
         self._each(lambda tracker: tracker.log(values, step=line["step"]))
 
-    def finish(self) -> None:
-        self._each(lambda tracker: tracker.finish())
+    def finish(self, *, failed: bool) -> None:
+        self._each(lambda tracker: tracker.run.finish(int(failed)) if tracker.name == "wandb" else tracker.finish())
 
     def _each(self, action: Callable[[Any], None]) -> None:
         for tracker in list(self.started):
@@ -70,8 +70,10 @@ def tracking(setup: Setup, run_id: str) -> Iterator[Trackers]:
             started[-1].start()
             started[-1].store_init_configuration({key: value for key, value in settings.items() if value is not None})
         yield trackers
-    finally:
-        trackers.finish()
+    except BaseException:
+        trackers.finish(failed=True)
+        raise
+    trackers.finish(failed=False)
 
 
 def peak_memory_gb(device: torch.device) -> float:
@@ -86,14 +88,14 @@ def _start_wandb(setup: Setup, folder: Path, run_id: str, settings: dict[str, An
     def start(mode: str) -> Any:
         options = {"id": run_id, "resume": "allow" if mode == "online" else None, "mode": mode, "config": settings}
         options |= {"dir": os.environ.get("WANDB_DIR", str(folder)), "name": os.environ.get("WANDB_NAME", folder.name)}
-        quiet = wandb.Settings(init_timeout=CONNECT_SECONDS, console="off", silent=True)
+        quiet = wandb.Settings(init_timeout=CONNECT_SECONDS, finish_timeout=UPLOAD_SECONDS, console="off", silent=True)
         tracker = LOGGER_TYPE_TO_CLASS["wandb"](setup.recipe.tracking.project, **options, settings=quiet)
         tracker.start()
         where = tracker.run.url if mode == "online" else f"{mode}, in {Path(tracker.run.dir).parent}"
         setup.display.say(f"Weights & Biases: {where}")
         return tracker
 
-    mode = os.environ.get("WANDB_MODE") or "online"
+    mode = _wandb_settings().mode
     if mode != "online":
         return start(mode)
     try:
@@ -110,10 +112,20 @@ def _has_wandb_login() -> bool:
     """Looked up here, because wandb would prompt for a missing one."""
     if os.environ.get("WANDB_API_KEY") or os.environ.get("WANDB_IDENTITY_TOKEN_FILE"):
         return True
-    host = urlparse(os.environ.get("WANDB_BASE_URL", "https://api.wandb.ai")).netloc
     with suppress(OSError, NetrcParseError):
-        return host in netrc(user_path(os.environ.get("NETRC", "~/.netrc"))).hosts
+        hosts = netrc(user_path(os.environ.get("NETRC", "~/.netrc"))).hosts
+        return bool(hosts) and urlparse(_wandb_settings().base_url).netloc in hosts
     return False
+
+
+def _wandb_settings() -> Any:
+    """With what `wandb offline` and `wandb login --host` have left in its files."""
+    import wandb
+
+    settings = wandb.Settings(silent=True)
+    settings.update_from_system_settings()
+    settings.update_from_env_vars({name: value for name, value in os.environ.items() if value})
+    return settings
 
 
 def _flat(value: Any, name: str = "") -> Iterator[tuple[str, Any]]:

@@ -91,3 +91,18 @@ def test_a_signal_that_also_ends_wandbs_service_still_leaves_a_checkpoint(words,
     job.ranks[0].terminate()
     assert job.wait() == [143, 143], job.log.read_text()
     assert (folder / "checkpoints" / f"step-{steps_logged(folder):06}").exists()
+
+
+def test_wandbs_own_settings_hold_and_a_stopped_run_is_not_called_finished(words, tmp_path):
+    """As `wandb login --host` and `wandb offline` leave them."""
+    host, settings = f"127.0.0.1:{free_port()}", tmp_path / "config" / "settings"
+    settings.parent.mkdir()
+    settings.write_text(f"[default]\nbase_url = http://{host}\nmode = offline\n")
+    (tmp_path / "netrc").write_text(f"machine {host}\n  login user\n  password {'a' * 40}\n")
+    own = {"HOME": str(tmp_path), "NETRC": str(tmp_path / "netrc"), "WANDB_CONFIG_DIR": str(settings.parent)}
+    job = fork(words, tmp_path / "run", fault=partial(stop_after, 2), WANDB_ERROR_REPORTING="false", **own)
+    assert job.wait() == [143]
+    assert "Weights & Biases: offline" in job.log.read_text()
+    assert "records offline" not in job.log.read_text()
+    (file,) = tmp_path.glob("run/wandb/offline-run-*/*.wandb")
+    assert [record.exit.exit_code for record in records(file) if record.HasField("exit")] == [1]
