@@ -9,6 +9,7 @@
 #SBATCH --open-mode=append
 #SBATCH --signal=TERM@120
 set -euo pipefail
+export TORCH_ELASTIC_SHUTDOWN_TIMEOUT=110 # the time to save after that signal; torch 2.11 always allows 30 seconds
 
 first_node=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | sed -n 1p)
 # Each task reads its own SLURM_NODEID, hence the inner shell.

@@ -15,6 +15,8 @@ from draftsmith.training.batches import Batch
 from draftsmith.training.optimizer import Muon, build_optimizers
 from draftsmith.training.ranks import Ranks
 
+ZERO_BUCKET = 50_000_000  # gradients; the default would take 2 GB, which is more than ZeRO saves for a head
+
 
 @dataclass(frozen=True)
 class UpdateMetrics:
@@ -47,7 +49,9 @@ class Engine:
         accelerator.gradient_accumulation_steps = slots
         if ranks.zero_stage:
             # DeepSpeed clips and steps inside `backward`, by its own config.
-            accelerator.state.deepspeed_plugin.deepspeed_config.update(
+            config = accelerator.state.deepspeed_plugin.deepspeed_config
+            config["zero_optimization"]["reduce_bucket_size"] = ZERO_BUCKET
+            config.update(
                 train_micro_batch_size_per_gpu=1,
                 train_batch_size=slots * ranks.size,
                 gradient_accumulation_steps=slots,

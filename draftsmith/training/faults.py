@@ -1,6 +1,8 @@
-"""What can end a run from outside the model: a signal, a full device, and the death of another rank."""
+"""What can end a run from outside the model: a signal, a full device, a missing compiler, and the death of another rank."""
 
+import os
 import re
+import shutil
 import signal
 import threading
 import time
@@ -11,6 +13,7 @@ from types import FrameType
 import torch
 
 from draftsmith.errors import UserError
+from draftsmith.recipe.schema import TrainSettings
 
 ENDINGS = (signal.SIGINT, signal.SIGTERM)
 ECHO_SECONDS = 1.0  # a launcher passes on the Ctrl-C that the terminal has already sent
@@ -36,6 +39,16 @@ class StopRequest:
             self.signal, self._first_at = number, time.monotonic()
         elif number == signal.SIGINT and time.monotonic() - self._first_at > ECHO_SECONDS:
             raise KeyboardInterrupt
+
+
+def require_compiler(device: torch.device, settings: TrainSettings) -> None:
+    """Triton would look for one only at the first update, and many GPU containers have none."""
+    has_one = os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")
+    if device.type == "cuda" and settings.compile and not has_one:
+        raise UserError(
+            "torch needs a C compiler for its GPU kernels. Install one, as with `apt install build-essential`; or set "
+            "TORCH_DISABLE_NATIVE_JIT=1 and pass train.compile=false."
+        )
 
 
 @contextmanager

@@ -134,6 +134,7 @@ class Job:
     def _stop(self, number: int) -> None:
         name = signal.Signals(number).name
         self.say(f"{name}: stopped at step {self.progress.step}. The same command resumes there.")
+        self.ranks.accelerator.end_training()
         raise Stopped(number)
 
     def _draw(self) -> None:

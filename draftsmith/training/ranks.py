@@ -28,12 +28,14 @@ class Ranks:
             if parse_flag_from_env(f"ACCELERATE_USE_{name}"):
                 raise UserError(f"{feature} is not supported. Use `{LAUNCH}`; verifier.shard shards a large verifier.")
         _refuse_independent_copies()
+        _refuse_shared_gpus()
         if int(os.environ.get("WORLD_SIZE", "1")) > 1 and not torch.accelerator.is_available():
             # Otherwise accelerate looks for a GPU backend, and each CPU rank trains alone.
             PartialState(cpu=True)
         ddp = DistributedDataParallelKwargs(broadcast_buffers=False, gradient_as_bucket_view=True)
-        # The head enters autocast itself. Told "bf16", DeepSpeed would round the master weights.
-        self.accelerator = accelerator = Accelerator(mixed_precision="no", kwargs_handlers=[ddp])
+        # The head enters autocast and compiles its own parts, whatever a user's default config says. Told "bf16",
+        # DeepSpeed would round the master weights.
+        self.accelerator = accelerator = Accelerator(mixed_precision="no", dynamo_backend="no", kwargs_handlers=[ddp])
         self.rank, self.size, self.device = accelerator.process_index, accelerator.num_processes, accelerator.device
         self.is_main, self.on_node = accelerator.is_main_process, int(os.environ.get("LOCAL_WORLD_SIZE", self.size))
         if self.size != int(os.environ.get("WORLD_SIZE", "1")):
@@ -118,3 +120,10 @@ def _refuse_independent_copies() -> None:
             f"This launch asks for several processes, and has started one. Use `{LAUNCH}`, also on CPUs; "
             "or for one process, pass --num_processes 1 and unset MASTER_PORT."
         )
+
+
+def _refuse_shared_gpus() -> None:
+    """accelerate would load two verifiers onto one, and NCCL refuses that only afterwards."""
+    ranks, gpus = int(os.environ.get("LOCAL_WORLD_SIZE", "1")), torch.cuda.device_count()
+    if 0 < gpus < ranks:
+        raise UserError(f"This node has {ranks} processes for {gpus} GPUs. Lower the launcher's --num_processes.")

@@ -17,7 +17,7 @@ from draftsmith.scoring.counters import Counters
 from draftsmith.training.batches import load_batches
 from draftsmith.training.clocks import Stopwatch
 from draftsmith.training.engine import choose_optimizer
-from draftsmith.training.faults import lost_ranks, out_of_memory
+from draftsmith.training.faults import lost_ranks, out_of_memory, require_compiler
 from draftsmith.training.identity import difference, pacing_of
 from draftsmith.training.loop import MEMORY_MEND, Job
 from draftsmith.training.output import RunFolder
@@ -43,6 +43,7 @@ def train(recipe: Recipe) -> Result:
     started, ranks = time.monotonic(), Ranks()
     _require_same(ranks, pacing_of(recipe))
     choose_optimizer(ranks, recipe.train)
+    require_compiler(ranks.device, recipe.train)
     tracker_names(recipe.tracking)
     if repo_id := recipe.push.repo_id:
         hub.base_model_id(verifier_reference(recipe.verifier), recipe.push.base_model, "push.base_model")

@@ -4,6 +4,7 @@ Tensors are [rows, heads, d], with fewer heads for keys and values, and a log-su
 causal, with a conversation's last query at its last key.
 """
 
+from functools import cache
 from typing import Any, NamedTuple
 
 import torch
@@ -30,8 +31,14 @@ class Layout(NamedTuple):
 
 
 def is_available(query: Tensor) -> bool:
-    # Only a GPU that has bfloat16 is given that type by default, and all of those have this kernel.
-    return query.is_cuda and query.dtype == torch.bfloat16 and query.shape[-1] % 8 == 0 and query.shape[-1] <= 256
+    fits = query.dtype == torch.bfloat16 and query.shape[-1] % 8 == 0 and query.shape[-1] <= 256
+    return fits and query.is_cuda and _has_kernel(query.device)
+
+
+@cache
+def _has_kernel(device: torch.device) -> bool:
+    # ROCm's has another layout of the log-sum-exp in some versions.
+    return not torch.version.hip and torch.cuda.get_device_capability(device) >= (8, 0)
 
 
 def forward(query: Tensor, key: Tensor, value: Tensor, layout: Layout) -> tuple[Tensor, Tensor]:

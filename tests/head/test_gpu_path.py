@@ -61,7 +61,12 @@ def test_the_verifier_captures_the_same_through_that_kernel(family, verifier_fol
         torch.testing.assert_close(captured(verifier_folder(family), "cpu"), wanted, atol=1e-4, rtol=1e-4)
 
 
-def test_the_cuda_kernel_gives_the_shapes_that_we_expect():
+@pytest.fixture
+def ampere(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device=None: (8, 0))
+
+
+def test_the_cuda_kernel_gives_the_shapes_that_we_expect(ampere):
     bounds = build_pack(SIXTEEN_K).bounds
     with FakeTensorMode():
         q = torch.empty(bounds.query_count, 32, 128, device="cuda", dtype=torch.bfloat16)
@@ -85,7 +90,7 @@ def full_size_step(device, **settings):
     return head, partial(objective, pack, States(aux, final, *teacher.summarise(final)), aux[:, :4096])
 
 
-def test_a_full_size_step_on_fake_cuda_tensors():
+def test_a_full_size_step_on_fake_cuda_tensors(ampere):
     """They hold no values, so this also fails if the step asks for one."""
     with FakeTensorMode(allow_non_fake_inputs=True), torch.no_grad():
         losses = full_size_step(torch.device("cuda"), compile=False)[1]()

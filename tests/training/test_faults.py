@@ -4,7 +4,9 @@ import torch
 
 from draftsmith import UserError, load_recipe, train
 from draftsmith.head.loss import Objective
+from draftsmith.recipe.schema import TrainSettings
 from draftsmith.training import supply
+from draftsmith.training.faults import require_compiler
 from draftsmith.training.timetable import Timetable
 from tests.support.jobs import fork, last_state, launched_as, state_error, steps_logged, zero
 from tests.support.rows import read_metrics, split_of
@@ -74,3 +76,12 @@ def test_a_dead_loader_worker_ends_the_job(words, tmp_path):
     assert job.wait()[0] in (1, 2)
     assert "has died" in job.log.read_text() or "DataLoader worker" in job.log.read_text()
     assert not second.is_running() or second.status() == psutil.STATUS_ZOMBIE
+
+
+def test_a_gpu_machine_without_a_compiler_is_refused_at_once(monkeypatch):
+    monkeypatch.setenv("PATH", "")
+    monkeypatch.delenv("CC", raising=False)
+    require_compiler(torch.device("cpu"), TrainSettings())
+    require_compiler(torch.device("cuda"), TrainSettings(compile=False))
+    with pytest.raises(UserError, match="needs a C compiler"):
+        require_compiler(torch.device("cuda"), TrainSettings())

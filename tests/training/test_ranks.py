@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 
 from draftsmith import UserError, load_recipe, train
 from draftsmith.training import engine, supply
+from draftsmith.training.ranks import Ranks
 from draftsmith.training.timetable import EMPTY, Timetable, slots_for
 from tests.support.jobs import (
     ON_CPU,
@@ -262,3 +263,19 @@ def test_every_pack_goes_to_one_rank_and_the_ranks_get_near_equal_work(work, wor
     assert {len(share) for share in shares} == {slots}
     loads = [sum(work[number] for number in share if number != EMPTY) for share in shares]
     assert max(loads) - min(loads) <= max(work) - (min(work) if len(work) % world_size == 0 else 0)
+
+
+def test_more_ranks_than_gpus_are_refused(monkeypatch):
+    monkeypatch.setattr("torch.cuda.device_count", lambda: 1)
+    for name in ("WORLD_SIZE", "LOCAL_WORLD_SIZE"):
+        monkeypatch.setenv(name, "2")
+    with pytest.raises(UserError, match="2 processes for 1 GPUs"):
+        Ranks()
+
+
+def test_a_default_accelerate_config_changes_nothing(words, alone, tmp_path):
+    """It would compile the whole step, with a backend that this one cannot run."""
+    own = {"ACCELERATE_DYNAMO_BACKEND": "TVM", "ACCELERATE_MIXED_PRECISION": "bf16"}
+    fork(words, tmp_path / "run", **own).succeed()
+    assert launched_as(tmp_path / "run") == launched_as(alone)
+    assert state_error(tmp_path / "run", alone) == 0
