@@ -86,6 +86,8 @@ def export(arguments: Namespace) -> None:
 def check(arguments: Namespace) -> None:
     from draftsmith.scoring.predict import check
 
+    if "prompts" in arguments and "json" not in arguments:
+        print("Checking the files; then the verifier answers the prompts", flush=True)
     verdict = check(**_options(arguments))
     if "json" in arguments:
         counters = verdict.counters.as_dict() if verdict.counters else {}

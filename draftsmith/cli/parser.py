@@ -1,10 +1,6 @@
 """The commands and their flags."""
 
 import argparse
-import atexit
-import errno
-import gc
-import os
 import shlex
 import sys
 from collections.abc import Callable, Sequence
@@ -13,12 +9,11 @@ from importlib.metadata import version
 
 from draftsmith import bundled
 from draftsmith.cli import commands
-from draftsmith.errors import Stopped, UserError
 
 VERIFIER_HELP = "a Hub id or a folder (default: the one that the head names)"
 
 
-def main(argv: Sequence[str] | None = None) -> None:
+def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     parser = _parser()
     # argparse takes one run of positional words, and settings may stand on both sides of a flag.
     arguments, rest = parser.parse_known_args(argv)
@@ -27,30 +22,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         parser.error(f"unknown argument {flags[0]}. {mend}")
     if rest:
         arguments.words += rest
-    if not sys.stderr.isatty():
-        # In a log, the libraries' progress bars are lines of noise.
-        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
-        os.environ.setdefault("HF_DATASETS_DISABLE_PROGRESS_BARS", "1")
-    # torch and transformers make a million lasting objects. Searching those for garbage, on import and at exit,
-    # takes seconds.
-    gc.set_threshold(100_000)
-    atexit.register(gc.freeze)
-    try:
-        arguments.run(arguments)
-    except UserError as error:
-        parser.exit(2, f"error: {error}\n")
-    except (PermissionError, NotADirectoryError, FileExistsError, IsADirectoryError) as error:
-        parser.exit(2, f"error: Cannot use {error.filename}: {error.strerror}. Choose another path.\n")
-    except OSError as error:
-        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
-            raise
-        cause = f"Cannot write {error.filename or 'a file'}: {error.strerror}."
-        parser.exit(2, f"error: {cause}\nWhat was saved before is whole. Make room, and run the same command again.\n")
-    except Stopped as stop:
-        sys.exit(128 + stop.signal)
-    except KeyboardInterrupt:
-        print("Interrupted.", file=sys.stderr)
-        sys.exit(130)
+    return arguments
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -78,7 +50,6 @@ def _parser() -> argparse.ArgumentParser:
     output = prepare.add_mutually_exclusive_group()
     output.add_argument("--show", type=int, default=0, metavar="N", help="print N samples with their answers marked")
     output.add_argument("--json", action="store_true", help="print the totals as one JSON object")
-
     output.add_argument("--states", action="store_true", help="also run the verifier, and fill train.states_dir")
     _regenerate_flags(with_recipe("regenerate", "have the verifier rewrite the answers of data.train"))
 
@@ -118,7 +89,7 @@ def _export_flags(command: argparse.ArgumentParser) -> None:
     add("--out", required=True, metavar="DIR", help="a new folder")
     add("--format", choices=["speculators", "plain"], help="plain is read by vLLM and SGLang (default: speculators)")
     add("--verifier", metavar="NAME", help=VERIFIER_HELP)
-    add("--embeddings", action="store_true", help="include the embedding table, as pipeline parallelism needs")
+    add("--embeddings", action="store_true", help="include the embedding table, for an engine that cannot share it")
     add("--dtype", choices=["float32", "bfloat16", "float16"], help="default: the source's")
     add("--rope-theta", type=_number(float, 1), metavar="X", help="the theta that the head was trained with")
     add("--norm-output", type=_boolean, metavar="true|false", help="whether it was trained on normed fed-back states")

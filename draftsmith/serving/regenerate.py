@@ -28,11 +28,11 @@ from draftsmith.serving.local import LocalModel
 from draftsmith.serving.rewrite import Rewrite
 from draftsmith.serving.server import Server, find_program, started
 from draftsmith.spec import read_config
+from draftsmith.training.progress import SECONDS_BETWEEN_LINES
 from draftsmith.verifier.answers import Decoding, greedy_decoding, read_generation_config
 from draftsmith.verifier.capture import Verifier
 from draftsmith.verifier.loading import default_device, load_model
 
-SECONDS_BETWEEN_LINES = 10
 LOCAL_BATCH = 16
 Outcome = tuple[int, dict[str, Any] | BadRow]  # a row's number, and its new form or why it has none
 

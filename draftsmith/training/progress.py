@@ -9,7 +9,7 @@ from datetime import timedelta
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
-SECONDS_BETWEEN_LINES = 10
+SECONDS_BETWEEN_LINES = 5
 
 
 class Display:

@@ -1,6 +1,11 @@
 import json
+import os
+import pty
+import re
 import subprocess
 import sys
+import time
+from contextlib import suppress
 
 import pytest
 
@@ -73,3 +78,37 @@ def test_an_output_dir_that_is_a_file_is_a_mistake_and_not_a_crash(words, tmp_pa
 def test_every_public_name_loads():
     assert all(callable(getattr(draftsmith, name)) for name in draftsmith.__all__)
     assert not hasattr(draftsmith, "absent")
+
+
+@pytest.mark.parametrize("flags", [[], ["--json"]])
+def test_a_long_silence_gets_signs_of_life_which_stay_out_of_json(flags, monkeypatch, capsys):
+    seen = []
+
+    def wait_for_two(arguments):
+        for _ in range(3000):
+            seen.append(capsys.readouterr())
+            if sum((printed.out + printed.err).count("still working") for printed in seen) >= 2:
+                return
+            time.sleep(0.01)
+
+    monkeypatch.setattr("draftsmith.cli.heartbeat.SILENT_SECONDS", 0.05)
+    monkeypatch.setattr("draftsmith.cli.commands.prepare", wait_for_two)
+    main(["prepare", *flags])
+    out, err = map("".join, zip(*seen, strict=True))
+    beats, other = (err, out) if flags else (out, err)
+    assert beats.count("  still working, 0:00:") >= 2
+    assert not other
+
+
+def test_a_terminal_gets_a_bar(words):
+    command = [sys.executable, "-m", "draftsmith", "train", *words, "train.max_steps=2"]
+    screen, terminal = pty.openpty()
+    process = subprocess.Popen(command, stdout=terminal, stderr=terminal, env=os.environ | {"TERM": "xterm"})
+    os.close(terminal)
+    shown = b""
+    with suppress(OSError), os.fdopen(screen, "rb", buffering=0) as file:  # the end of a terminal is an error
+        while chunk := file.read(4096):
+            shown += chunk
+    assert process.wait() == 0, shown
+    assert re.search(r"━.*2/2.*loss \d", shown.decode())
+    assert b"step 2/2" not in shown

@@ -279,3 +279,9 @@ def test_a_default_accelerate_config_changes_nothing(words, alone, tmp_path):
     fork(words, tmp_path / "run", **own).succeed()
     assert launched_as(tmp_path / "run") == launched_as(alone)
     assert state_error(tmp_path / "run", alone) == 0
+
+
+def test_a_mistake_that_all_ranks_meet_is_said_once_and_ends_the_launchers_report():
+    printed = launch("ddp.yaml", ["train.epoch=1"]).communicate(timeout=200)[0]
+    assert printed.count("error: Unknown setting 'train.epoch'") == 1
+    assert "Did you mean 'train.epochs'?" in printed.partition("Root Cause")[2]
