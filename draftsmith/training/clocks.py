@@ -62,6 +62,10 @@ class Pace:
         position = min(self.progress.position, self.updates - 1)
         return self.settings.learning_rate * schedule(position, self.updates, self.settings.warmup_share)
 
+    def save_is_due(self, unsaved_seconds: float) -> bool:
+        by_count = self.progress.step % self.settings.save_every == 0
+        return by_count or unsaved_seconds >= 60 * self.settings.save_minutes or self.progress.ended
+
     def advance(self, now: float) -> None:
         """After an update. `now` is the `seconds` on which the ranks have agreed."""
         progress, took, left = self.progress, now - self.moved_at, self.seconds_left

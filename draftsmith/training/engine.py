@@ -44,6 +44,7 @@ class Engine:
     def __init__(self, ranks: Ranks, objective: Objective, settings: TrainSettings, slots: int, empty: Batch) -> None:
         """Every update gives each rank `slots` packs."""
         self.ranks, self.max_grad_norm, accelerator = ranks, settings.max_grad_norm, ranks.accelerator
+        self.slots = slots
         self.weights = {name: weight for name, weight in objective.head.named_parameters() if weight.requires_grad}
         self.optimizers = build_optimizers(objective, choose_optimizer(ranks, settings), objective.dtype)
         accelerator.gradient_accumulation_steps = slots
@@ -78,7 +79,7 @@ class Engine:
                 group["lr"] = learning_rate
 
         # Gradients are averaged over ranks and accumulated packs, and this turns that mean back into a sum.
-        scale = self.ranks.size * accelerator.gradient_accumulation_steps / chains
+        scale = self.ranks.size * self.slots / chains
         sums, checks = [], []
         for samples, pack, states, embeddings in batches:
             with accelerator.accumulate(self.module):

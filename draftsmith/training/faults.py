@@ -16,6 +16,10 @@ from draftsmith.errors import UserError
 from draftsmith.recipe.schema import TrainSettings
 
 ENDINGS = (signal.SIGINT, signal.SIGTERM)
+MEMORY_MEND = (
+    "Lower train.pack_tokens, which is data.max_length unless it is set, or train.ttt_steps; for images, "
+    "verifier.mm_processor_kwargs.max_pixels. On several GPUs, verifier.shard=true frees memory too."
+)
 ECHO_SECONDS = 1.0  # a launcher passes on the Ctrl-C that the terminal has already sent
 
 

@@ -11,27 +11,17 @@ import torch
 
 from draftsmith.errors import Stopped
 from draftsmith.formats.tensors import from_tensors, to_tensors
-from draftsmith.head.loss import Objective
-from draftsmith.head.model import Head
-from draftsmith.head.start import ROWS_PER_DIMENSION, start_copying
-from draftsmith.training.batches import Batch, empty_batch, first_states, load_batches
+from draftsmith.training.assembly import announce, assemble
+from draftsmith.training.batches import Batch, load_batches
 from draftsmith.training.checkpoint import Progress
 from draftsmith.training.clocks import Pace, Stopwatch
-from draftsmith.training.engine import Engine, choose_optimizer
-from draftsmith.training.faults import StopRequest, out_of_memory
+from draftsmith.training.faults import MEMORY_MEND, StopRequest, out_of_memory
 from draftsmith.training.output import RunFolder
 from draftsmith.training.setup import Setup
 from draftsmith.training.supply import Supply
-from draftsmith.training.timetable import slots_for
 from draftsmith.training.tracking import Trackers, peak_memory_gb, tracking
 from draftsmith.training.validation import plan_validations, replay_tokens, score_all
 from draftsmith.training.watchdog import Watchdog
-from draftsmith.verifier.loading import compute_dtype
-
-MEMORY_MEND = (
-    "Lower train.pack_tokens, which is data.max_length unless it is set, or train.ttt_steps; for images, "
-    "verifier.mm_processor_kwargs.max_pixels. On several GPUs, verifier.shard=true frees memory too."
-)
 
 
 class Job:
@@ -39,7 +29,6 @@ class Job:
         self.setup, self.folder, self.progress = setup, folder, progress
         self.recipe, self.ranks, self.say = setup.recipe, setup.ranks, setup.display.say
         self.updates = [] if progress.ended else setup.timetable.updates[progress.step :]
-        self.slots = slots_for(self.recipe.packs_per_update, self.ranks.size)
         self.saved_step = progress.step
 
         self.validations = plan_validations(setup)
@@ -47,16 +36,15 @@ class Job:
         self.supply = Supply(setup, packs, replay_tokens(self.validations))
         for validation in self.validations:
             validation.record(self.supply)
-        with out_of_memory("building the head", "Lower head.draft_vocab_size, or launch with train/zero2.yaml."):
-            self.head = self._head()
-            self.engine = self._engine()
-        self._announce()
+        self.head, self.engine = assemble(setup, self.supply, folder, progress)
+        launch = announce(setup, self.supply, self.engine)
+        self.ranks.on_main(lambda: folder.begin(launch, progress))
 
     def fit(self, started: float) -> None:
         """`started` is when this process began the run, by `time.monotonic`."""
-        setup, progress, settings = self.setup, self.progress, self.recipe.train
-        timetable, watch, rank, size = setup.timetable, Stopwatch(self.ranks.device), self.ranks.rank, self.ranks.size
-        order = [n for update in self.updates for n in timetable.share(update.packs, self.slots, rank, size)]
+        setup, progress, ranks, timetable = self.setup, self.progress, self.ranks, self.setup.timetable
+        total, watch = len(timetable.updates), Stopwatch(ranks.device)
+        order = [n for u in self.updates for n in timetable.share(u.packs, self.engine.slots, ranks.rank, ranks.size)]
         progress.tracker_run = progress.tracker_run or uuid.uuid4().hex[:12]
         with ExitStack() as stack:
             stack.callback(self._draw)
@@ -65,9 +53,8 @@ class Job:
             stop = stack.enter_context(StopRequest())
             if setup.start.tensors and not progress.step:
                 self._conclude_step({"step": 0}, validate=True, save=False)
-            tokens = sum(update.tokens for update in self.updates)
-            meter = stack.enter_context(setup.display.progress(len(timetable.updates), tokens))
-            pace, watchdog = Pace(settings, len(timetable.updates), progress, started), Watchdog(setup, progress)
+            meter = stack.enter_context(setup.display.progress(total, sum(update.tokens for update in self.updates)))
+            pace, watchdog = Pace(self.recipe.train, total, progress, started), Watchdog(setup, progress)
 
             for update in self.updates:
                 watch.restart()
@@ -75,8 +62,9 @@ class Job:
                 with out_of_memory(f"training, at step {progress.step + 1}", MEMORY_MEND):
                     metrics = self.engine.update(self._next_packs(batches, stop), update.chains, rate)
                 watch.lap("head")
-                signalled, now, unsaved, memory = self.ranks.most(
-                    stop.signal, pace.seconds, pace.seconds - pace.saved_at, peak_memory_gb(self.ranks.device)
+                # Clocks and signals differ from rank to rank, and all ranks must save and stop together.
+                signalled, now, unsaved, memory = ranks.most(
+                    stop.signal, pace.seconds, pace.seconds - pace.saved_at, peak_memory_gb(ranks.device)
                 )
                 pace.advance(now)
 
@@ -84,19 +72,18 @@ class Job:
                 speed = meter.advance(step, update.tokens, metrics.loss, pace.seconds_left)
                 line = {"step": step, "epoch": update.epoch, "learning_rate": rate} | watchdog.judge(update, metrics)
                 line |= {"tokens_per_second": speed, "peak_memory_gb": memory, "seconds": watch.read()}
-                due = step % settings.save_every == 0 or unsaved >= 60 * settings.save_minutes
                 validate = step % self.recipe.validation.every == 0 or progress.ended
-                self._conclude_step(line, validate, save=due or bool(signalled) or progress.ended)
+                self._conclude_step(line, validate, save=pace.save_is_due(unsaved) or bool(signalled))
                 pace.saved_at = pace.seconds if self.saved_step == step else pace.saved_at
                 if progress.ended:
                     break
                 if signalled:
                     self._stop(int(signalled))
-        if progress.step < len(timetable.updates):
-            self.say(f"train.max_hours has ended the run after {progress.step:,} of {len(timetable.updates):,} updates")
+        if progress.step < total:
+            self.say(f"train.max_hours has ended the run after {progress.step:,} of {total:,} updates")
 
     def _next_packs(self, batches: Iterator[Batch], stop: StopRequest) -> Iterator[Batch]:
-        for batch in islice(batches, self.slots):
+        for batch in islice(batches, self.engine.slots):
             # The launcher of a single process kills it 5 seconds after a signal, so it gives up the update in hand.
             if stop.signal and self.ranks.size == 1:
                 if self.saved_step < self.progress.step:
@@ -141,49 +128,3 @@ class Job:
         if self.ranks.is_main:
             with suppress(OSError):  # this also runs after a full disk has ended the run
                 self.folder.draw()
-
-    def _head(self) -> Head:
-        setup, spec = self.setup, self.setup.start.spec
-        torch.manual_seed(self.recipe.seed)
-        if self.progress.step:
-            checkpoint = self.folder.checkpoints[self.progress.step]
-            self.say(f"Resuming from {checkpoint.folder}")
-            head = from_tensors(spec, self.ranks.tensors_from_main(lambda: checkpoint.read_head(spec)))
-        else:
-            head = setup.start.build(setup.split, self.supply.ends)
-            if self.recipe.head.start_copying and not setup.start.tensors:
-                self.say("Fitting the head's first weights to the states of the first packs")
-                rows = ROWS_PER_DIMENSION * spec.hidden_size
-                start_copying(head, self.supply.ends, *first_states(setup, self.supply, rows))
-        self.say("\n".join(setup.split.lines(head.draft_ids)))
-        head.lm_head.requires_grad_(not self.recipe.train.freeze_output_head)
-        return head.to(self.ranks.device)
-
-    def _engine(self) -> Engine:
-        ranks, settings, progress = self.ranks, self.recipe.train, self.progress
-        objective = Objective(self.head, self.supply.ends.output_head, settings, compute_dtype(ranks.device))
-        ranks.wait()
-        engine = Engine(ranks, objective, settings, self.slots, empty_batch(self.setup, self.supply))
-        if progress.step:
-            moments = ranks.tensors_from_main(self.folder.checkpoints[progress.step].read_optimizer)
-            engine.restore(moments, progress.step - len(progress.skipped))
-        return engine
-
-    def _announce(self) -> None:
-        ranks, packs = self.ranks, self.recipe.packs_per_update
-        launch = {
-            "world_size": ranks.size,
-            "device": ranks.device.type,
-            "wrapper": None if isinstance(self.engine.module, Objective) else type(self.engine.module).__name__,
-            "zero_stage": ranks.zero_stage,
-            "verifier_shards": ranks.on_node if self.supply.is_sharded else 1,
-            "optimizer": choose_optimizer(ranks, self.recipe.train),
-        }
-        ranks.on_main(lambda: self.folder.begin(launch, self.progress))
-        wrapper = f" under {launch['wrapper']}" if launch["wrapper"] else ""
-        self.say(
-            f"Training with {launch['optimizer']} on {ranks.size} x {launch['device']}{wrapper}; "
-            f"an update is {packs} x {self.recipe.pack_tokens:,} tokens at most"
-        )
-        if packs % ranks.size:
-            self.say("Some ranks will idle. Make train.tokens_per_update a multiple of ranks x pack size.")

@@ -17,9 +17,9 @@ from draftsmith.scoring.counters import Counters
 from draftsmith.training.batches import load_batches
 from draftsmith.training.clocks import Stopwatch
 from draftsmith.training.engine import choose_optimizer
-from draftsmith.training.faults import lost_ranks, out_of_memory, require_compiler
+from draftsmith.training.faults import MEMORY_MEND, lost_ranks, out_of_memory, require_compiler
 from draftsmith.training.identity import difference, pacing_of
-from draftsmith.training.loop import MEMORY_MEND, Job
+from draftsmith.training.loop import Job
 from draftsmith.training.output import RunFolder
 from draftsmith.training.ranks import Ranks
 from draftsmith.training.setup import Setup, set_up

@@ -1,0 +1,72 @@
+"""Puts together what the loop trains: the head and its engine, new or as a checkpoint has them."""
+
+from typing import Any
+
+import torch
+
+from draftsmith.formats.tensors import from_tensors
+from draftsmith.head.loss import Objective
+from draftsmith.head.model import Head
+from draftsmith.head.start import ROWS_PER_DIMENSION, start_copying
+from draftsmith.training.batches import empty_batch, first_states
+from draftsmith.training.checkpoint import Checkpoint, Progress
+from draftsmith.training.engine import Engine, choose_optimizer
+from draftsmith.training.faults import out_of_memory
+from draftsmith.training.output import RunFolder
+from draftsmith.training.setup import Setup
+from draftsmith.training.supply import Supply
+from draftsmith.training.timetable import slots_for
+from draftsmith.verifier.loading import compute_dtype
+
+
+@out_of_memory("building the head", "Lower head.draft_vocab_size, or launch with train/zero2.yaml.")
+def assemble(setup: Setup, supply: Supply, folder: RunFolder, progress: Progress) -> tuple[Head, Engine]:
+    recipe, ranks = setup.recipe, setup.ranks
+    checkpoint = folder.checkpoints[progress.step] if progress.step else None
+    torch.manual_seed(recipe.seed)
+    head = _resumed_head(setup, checkpoint) if checkpoint else _first_head(setup, supply)
+    setup.display.say("\n".join(setup.split.lines(head.draft_ids)))
+    head.lm_head.requires_grad_(not recipe.train.freeze_output_head)
+
+    objective = Objective(head.to(ranks.device), supply.ends.output_head, recipe.train, compute_dtype(ranks.device))
+    ranks.wait()
+    slots = slots_for(recipe.packs_per_update, ranks.size)
+    engine = Engine(ranks, objective, recipe.train, slots, empty_batch(setup, supply))
+    if checkpoint:
+        engine.restore(ranks.tensors_from_main(checkpoint.read_optimizer), progress.step - len(progress.skipped))
+    return head, engine
+
+
+def announce(setup: Setup, supply: Supply, engine: Engine) -> dict[str, Any]:
+    """Say how the job runs, and return that for run.json."""
+    recipe, ranks, say = setup.recipe, setup.ranks, setup.display.say
+    optimizer = choose_optimizer(ranks, recipe.train)
+    wrapper = None if isinstance(engine.module, Objective) else type(engine.module).__name__
+    say(
+        f"Training with {optimizer} on {ranks.size} x {ranks.device.type}{f' under {wrapper}' if wrapper else ''}; "
+        f"an update is {recipe.packs_per_update} x {recipe.pack_tokens:,} tokens at most"
+    )
+    if recipe.packs_per_update % ranks.size:
+        say("Some ranks will idle. Make train.tokens_per_update a multiple of ranks x pack size.")
+    return {
+        "world_size": ranks.size,
+        "device": ranks.device.type,
+        "wrapper": wrapper,
+        "zero_stage": ranks.zero_stage,
+        "verifier_shards": ranks.on_node if supply.is_sharded else 1,
+        "optimizer": optimizer,
+    }
+
+
+def _first_head(setup: Setup, supply: Supply) -> Head:
+    head = setup.start.build(setup.split, supply.ends)
+    if setup.recipe.head.start_copying and not setup.start.tensors:
+        setup.display.say("Fitting the head's first weights to the states of the first packs")
+        start_copying(head, supply.ends, *first_states(setup, supply, ROWS_PER_DIMENSION * head.spec.hidden_size))
+    return head
+
+
+def _resumed_head(setup: Setup, checkpoint: Checkpoint) -> Head:
+    spec = setup.start.spec
+    setup.display.say(f"Resuming from {checkpoint.folder}")
+    return from_tensors(spec, setup.ranks.tensors_from_main(lambda: checkpoint.read_head(spec)))
