@@ -95,7 +95,7 @@ def our_step(verifier: Verifier, spec: HeadSpec, pack: Pack, states: States, ste
     head = new_head(spec, draft_ids, verifier.ends).to(DEVICE)
     head.lm_head.requires_grad_(False)  # as on the other side
     settings: Any = SimpleNamespace(ttt_steps=steps, step_decay=0.8, teacher_temperature=1.0, compile="auto")
-    objective = Objective(head, verifier.output_head, settings, DTYPE)
+    objective = Objective(head, verifier.ends.output_head, settings, DTYPE)
 
     def step() -> None:
         objective(pack, states, verifier.ends.embed(pack.input_ids)).total.backward()
@@ -210,7 +210,7 @@ def memory_by_length() -> dict[int, float]:
         pack = replace(CPU_WORKLOADS[0], conversations=1, length=length).pack().to(DEVICE)
         aux = torch.randn(length, 3 * spec.hidden_size, device=DEVICE, dtype=DTYPE)
         final = aux[pack.chain_rows, : spec.hidden_size]
-        step = our_step(verifier, spec, pack, States(aux, final, *verifier.output_head.summarise(final)), 3)
+        step = our_step(verifier, spec, pack, States(aux, final, *verifier.ends.output_head.summarise(final)), 3)
         peaks[length] = peak_mib(step)
     return peaks
 

@@ -84,7 +84,7 @@ class Corpus:
                         raise BadRow("resized image", describe(ref, root))
             except BadRow as problem:
                 raise UserError(f"{self.place(index)}: {problem}\nIt changed during the run. Restore it.") from None
-        return self.template.vision.pixel_inputs(images) if images and self.template.vision else {}
+        return self.template.pixel_inputs(images)
 
     def answer_token_counts(self, indices: np.ndarray) -> np.ndarray:
         """How often each token is a draft's target in these samples."""

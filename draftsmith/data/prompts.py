@@ -1,6 +1,6 @@
 """Rows as prompts: a request is sent wherever a row has an answer or waits for one."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -42,6 +42,13 @@ class Script:
             if not says_something(messages[turn]):
                 messages[turn] = {"role": "assistant", "content": [{"type": "text", "text": reply}]}
         return replace(request, messages=messages)
+
+
+def play(scripts: Sequence[Script], reply: Callable[[dict[int, Conversation]], dict[int, str]]) -> None:
+    """Have `reply` answer all scripts' requests, by number, a turn at a time. A script that gets no reply ends."""
+    replies: dict[int, list[str]] = {number: [] for number in range(len(scripts))}
+    while asked := {n: scripts[n].request(own) for n, own in replies.items() if len(own) < len(scripts[n].asks)}:
+        replies = {number: [*replies[number], text] for number, text in sorted(reply(asked).items())}
 
 
 def read_script(source: Source, row: int) -> Script:

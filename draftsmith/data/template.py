@@ -5,6 +5,8 @@ from typing import Any
 
 import jinja2
 import transformers
+from PIL.Image import Image
+from torch import Tensor
 from transformers import AutoProcessor, AutoTokenizer, PreTrainedConfig
 
 from draftsmith.data.conversation import IMAGE, Conversation, Message, text_of
@@ -62,6 +64,9 @@ class Template:
             return self.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
         except TypeError:
             raise BadRow("not valid Unicode", "it has half of a surrogate pair") from None
+
+    def pixel_inputs(self, images: list[Image]) -> dict[str, Tensor]:
+        return self.vision.pixel_inputs(images) if self.vision and images else {}
 
     @cached_property
     def ending(self) -> tuple[str, str]:

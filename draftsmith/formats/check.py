@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from transformers import PreTrainedConfig
 
 from draftsmith.formats.dialects import read_spec
-from draftsmith.formats.findings import Finding, fatal, mendable, warning
+from draftsmith.formats.findings import EXPORT_MENDS, Finding, fatal, warning
 from draftsmith.formats.folder import Stored
 from draftsmith.formats.tensors import read_tensors
 from draftsmith.formats.verifier_files import fingerprint
@@ -55,12 +55,11 @@ def pairing_findings(stored: Stored, spec: HeadSpec, config: PreTrainedConfig) -
             f"It is {spec.num_kv_heads} x {spec.head_dim} and the verifier's {kv_heads} x {head_dim}. Older vLLM stops "
             "at start-up, and newer vLLM wastes KV memory. Train a new head; draftsmith gives it the verifier's shape."
         )
-        yield Finding("error", "KV shape", problem)
+        yield Finding("error", "KV shape", problem, still_drafts=True)
     if spec.max_positions < text.max_position_embeddings:
         problem = f"It is {spec.max_positions:,} and the verifier's {text.max_position_embeddings:,}"
-        yield mendable(
-            "position limit", f"{problem}, so longer prompts crash older vLLM, which does not raise it by itself."
-        )
+        problem += f", so longer prompts crash older vLLM, which does not raise it by itself. {EXPORT_MENDS}"
+        yield Finding("error", "position limit", problem, still_drafts=True)
     if spec.rope != (theirs := head_rope(getattr(text, "rope_parameters", None), "The verifier")):
         problem = f"It has {spec.rope} and the verifier {theirs}. That is sound only if it was trained so"
         yield warning("RoPE", f"{problem}; otherwise it will accept less. `draftsmith export --rope-theta` sets theta.")

@@ -23,10 +23,14 @@ def to_tensors(head: Head, dtype: torch.dtype) -> dict[str, Tensor]:
 
 def from_tensors(spec: HeadSpec, tensors: dict[str, Tensor]) -> Head:
     """A float32 head, from a complete set of tensors under our names."""
-    head = Head(spec, torch.arange(spec.draft_vocab_size) + tensors.get("d2t", 0))
+    head = Head(spec, draft_ids_of(spec, tensors))
     head.load_state_dict({name: tensors[name] for name in head.state_dict()})
     head.own_embeddings = tensors.get(EMBEDDINGS)
     return head
+
+
+def draft_ids_of(spec: HeadSpec, tensors: dict[str, Tensor]) -> Tensor:
+    return torch.arange(spec.draft_vocab_size) + tensors.get("d2t", 0)
 
 
 def rounded(tensors: dict[str, Tensor], dtype: torch.dtype) -> dict[str, Tensor]:
@@ -50,7 +54,7 @@ def read_tensors(spec: HeadSpec, stored: dict[str, Tensor]) -> tuple[dict[str, T
         findings.append(mendable("tensors", "vLLM will not start, because their names begin with `model.`."))
     d2t, t2d = tensors.pop("d2t", None), tensors.pop("t2d", None)
     findings += _shape_findings(spec, tensors)
-    return tensors | _vocabulary_maps(spec, _draft_ids(spec, d2t, t2d, findings)), findings
+    return tensors | _vocabulary_maps(spec, _sound_draft_ids(spec, d2t, t2d, findings)), findings
 
 
 def _shape_findings(spec: HeadSpec, tensors: dict[str, Tensor]) -> Iterator[Finding]:
@@ -79,7 +83,7 @@ def _shape_findings(spec: HeadSpec, tensors: dict[str, Tensor]) -> Iterator[Find
             yield fatal("tensor shapes", f"{text} {mend}")
 
 
-def _draft_ids(spec: HeadSpec, d2t: Tensor | None, t2d: Tensor | None, findings: list[Finding]) -> Tensor:
+def _sound_draft_ids(spec: HeadSpec, d2t: Tensor | None, t2d: Tensor | None, findings: list[Finding]) -> Tensor:
     index, topic = torch.arange(spec.draft_vocab_size), "vocabulary map"
     if spec.draft_vocab_size == spec.vocab_size and d2t is None:
         return index

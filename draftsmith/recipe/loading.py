@@ -18,14 +18,10 @@ from draftsmith.recipe.schema import Recipe, Section, SourceSettings
 
 MAX_RECIPE_BYTES = 1 << 20
 # YAML would read the folder 007 as 7, and the revision 12e45 as a float.
-TEXT_KEYS = {"output_dir", "verifier.name", "verifier.revision", "data.train", "data.validation", "data.image_root"}
-TEXT_KEYS |= {
-    "data.chat_template",
-    "train.states_dir",
-    "head.init_from",
-    "push.repo_id",
-    "push.base_model",
-    "tracking.project",
+TEXT_KEYS = {
+    *("output_dir", "verifier.name", "verifier.revision", "head.init_from", "train.states_dir"),
+    *("data.train", "data.validation", "data.image_root", "data.chat_template"),
+    *("push.repo_id", "push.base_model", "tracking.project"),
 }
 
 

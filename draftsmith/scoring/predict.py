@@ -2,11 +2,11 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import count
 from pathlib import Path
 
+from draftsmith.data.conversation import Conversation
 from draftsmith.data.images import load_image
-from draftsmith.data.prompts import Script, read_scripts
+from draftsmith.data.prompts import Script, play, read_scripts
 from draftsmith.data.rows import BadRow
 from draftsmith.data.template import Template
 from draftsmith.data.tokens import prompt_sample
@@ -51,12 +51,7 @@ def check(
     config = read_config(settings)
     scripts = read_scripts(str(prompts)) if prompts else []
     verdict = Verdict(check_stored(stored, settings, config, tensor_parallel_size))
-    # vLLM serves a head with these errors as it was trained, at least in its newer versions.
-    errors = {finding.topic for finding in verdict.findings if finding.level == "error"} - {
-        "position limit",
-        "KV shape",
-    }
-    if errors or not scripts:
+    if not (scripts and all(finding.level != "error" or finding.still_drafts for finding in verdict.findings)):
         return verdict
 
     # Whatever its trainer meant by the flag, this is what vLLM will do.
@@ -74,26 +69,24 @@ def check(
 def _predict(
     head: Head, verifier: Verifier, template: Template, scripts: Sequence[Script], decoding: Decoding
 ) -> Counters:
-    counters = Counters.zero(decoding.draft_tokens)
-    replies: list[list[str]] = [[] for _ in scripts]
-    for turn in count():
-        asked = {n: script.request(replies[n]) for n, script in enumerate(scripts) if turn < len(script.asks)}
-        if not asked:
-            break
-        prompts = {}
+    scores: list[Counters] = []
+
+    def reply(asked: dict[int, Conversation]) -> dict[int, str]:
+        prompts, texts = {}, {}
         for number, request in asked.items():
             try:
                 prompts[number] = prompt_sample(request, scripts[number].image_sizes, template)
             except BadRow as problem:
                 raise UserError(f"{scripts[number].place}: {problem}") from None
-
         for batch in prompt_batches(prompts, decoding.max_tokens):
             images = [load_image(ref, scripts[n].image_root) for n in batch for ref in asked[n].images]
-            pixels = template.vision.pixel_inputs(images) if template.vision and images else {}
-            replay, states = record_replay(verifier, [prompts[number] for number in batch], pixels, decoding)
-            counters = sum(replay.score(head, verifier.ends, states), counters)
-            for number, reply in zip(batch, replay.answers, strict=True):
-                replies[number].append(
-                    template.tokenizer.decode(reply.tokens[: reply.length], skip_special_tokens=True)
-                )
-    return counters
+            replay, states = record_replay(
+                verifier, [prompts[n] for n in batch], template.pixel_inputs(images), decoding
+            )
+            scores.extend(replay.score(head, verifier.ends, states))
+            for number, answer in zip(batch, replay.answers, strict=True):
+                texts[number] = template.tokenizer.decode(answer.tokens[: answer.length], skip_special_tokens=True)
+        return texts
+
+    play(scripts, reply)
+    return sum(scores, Counters.zero(decoding.draft_tokens))

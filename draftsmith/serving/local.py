@@ -35,7 +35,7 @@ class LocalModel:
     def _answer(self, rewrites: list[Rewrite], prompts: list[Sample]) -> dict[Rewrite, BadRow]:
         template, problems = self.template, {}
         images = [load_image(ref, rewrite.script.image_root) for rewrite in rewrites for ref in rewrite.request.images]
-        pixels = template.vision.pixel_inputs(images) if template.vision and images else {}
+        pixels = template.pixel_inputs(images)
         replies = answer(self.verifier, [prompt.input_ids for prompt in prompts], pixels, self.decoding)
         for rewrite, prompt, reply in zip(rewrites, prompts, replies, strict=True):
             tokens = reply.tokens[: min(reply.length, template.max_positions - len(prompt.input_ids))]

@@ -4,10 +4,11 @@ import time
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import count, cycle, islice
+from itertools import cycle, islice
 from typing import Any
 
-from draftsmith.data.prompts import Script
+from draftsmith.data.conversation import Conversation
+from draftsmith.data.prompts import Script, play
 from draftsmith.errors import UserError
 from draftsmith.scoring.counters import Counters
 from draftsmith.serving.client import Client, Reply
@@ -43,19 +44,18 @@ class Pass:
 def settle_requests(client: Client, scripts: Sequence[Script], concurrency: int) -> tuple[list[Request], list[str]]:
     """Play the scripts once, so that every server gets the same later turns. Also returns the refusals."""
     requests, refused = [], []
-    replies: dict[int, list[str]] = {number: [] for number in range(len(scripts))}
-    for turn in count():
-        live = [number for number in replies if turn < len(scripts[number].asks)]
-        if not live:
-            break
-        bodies = [request_body(scripts[n].request(replies[n]), scripts[n].image_root) for n in live]
-        for number, body, reply in zip(live, bodies, client.send_all(bodies, concurrency), strict=True):
+
+    def send(asked: dict[int, Conversation]) -> dict[int, str]:
+        bodies, texts = [request_body(request, scripts[n].image_root) for n, request in asked.items()], {}
+        for number, body, reply in zip(asked, bodies, client.send_all(bodies, concurrency), strict=True):
             if reply.error:
                 refused.append(f"{scripts[number].place}: {reply.error}")
-                del replies[number]
             else:
                 requests.append(Request(body, scripts[number].category, reply))
-                replies[number].append(reply.text)
+                texts[number] = reply.text
+        return texts
+
+    play(scripts, send)
     if not requests:
         raise UserError(f"The server refused every prompt, such as {refused[0]}")
     return sorted(requests, key=lambda request: request.first_reply.prompt_tokens), refused

@@ -1,4 +1,4 @@
-"""What can end a run from outside the model: a signal, a full device, a missing compiler, and the death of another rank."""
+"""What can end a run from outside the model: a signal, a full device, no compiler, and another rank's death."""
 
 import os
 import re

@@ -13,7 +13,7 @@ from draftsmith.formats.config import to_config
 from draftsmith.formats.convert import import_head, without_shared_embeddings
 from draftsmith.formats.findings import Finding
 from draftsmith.formats.folder import read_folder
-from draftsmith.formats.tensors import from_tensors
+from draftsmith.formats.tensors import draft_ids_of, from_tensors
 from draftsmith.head.model import Head
 from draftsmith.head.start import new_head
 from draftsmith.recipe.schema import Recipe
@@ -30,7 +30,7 @@ class Start:
     def draft_ids(self, split: Split) -> torch.Tensor:
         if self.tensors:
             # Its vocabulary map stays: with another, the rows of its output head would mean other tokens.
-            return from_tensors(self.spec, self.tensors).draft_ids
+            return draft_ids_of(self.spec, self.tensors)
         return most_frequent(split.corpus.answer_token_counts(split.train), self.spec.draft_vocab_size)
 
     def build(self, split: Split, ends: Ends) -> Head:

@@ -24,8 +24,7 @@ class Verifier:
         """Ranks that share a sharded model must all make the same passes. `most` gives the largest of their numbers."""
         self.model, self.most = model, most
         self.decoder = model.get_decoder()
-        self.output_head = OutputHead.of(model)
-        self.ends = Ends(model.get_input_embeddings().weight, self.output_head)
+        self.ends = Ends(model.get_input_embeddings().weight, OutputHead.of(model))
         self.image_token_id = getattr(model.config, "image_token_id", None)
         stages = _stages(self.decoder)
         self._hooked = [stages[layer] for layer in aux_layers]
@@ -60,13 +59,13 @@ class Verifier:
             runs = [self._run(input_ids, None, {}) for input_ids in pack.input_ids.split(list(pack.lengths))]
             aux, final = (torch.cat(parts) for parts in zip(*runs, strict=True))
         final = final[pack.chain_rows.to(final.device, non_blocking=True) + 1]
-        return States(aux, final, *self.output_head.summarise(final))
+        return States(aux, final, *self.ends.output_head.summarise(final))
 
     def _run(
         self, input_ids: torch.Tensor, positions: torch.Tensor | None, pixel_inputs: dict[str, torch.Tensor]
     ) -> tuple[torch.Tensor, torch.Tensor]:
-        hidden_size = self.output_head.weight.shape[1]
-        aux = self.output_head.weight.new_empty(len(input_ids), len(self._hooked), hidden_size)
+        table = self.ends.embeddings
+        aux = table.new_empty(len(input_ids), len(self._hooked), table.shape[1])
 
         # A pre-hook also sees what is added between two layers, such as Qwen3-VL's DeepStack features.
         def keep(slot: int, module: nn.Module, args: tuple, kwargs: dict[str, Any]) -> None:
@@ -110,7 +109,7 @@ class Verifier:
         states = self.capture(build_pack([Sample(other, []), Sample(probe, [(1, len(probe))])], without_tokens(inputs)))
         own = self.model(**self.on_device(inputs), use_cache=False).logits[0, 1:-1].float()
         tolerance = 1e-3 if self.model.dtype == torch.float32 else 0.1
-        return bool((self.output_head(states.final) - own).norm() <= tolerance * own.norm())
+        return bool((self.ends.output_head(states.final) - own).norm() <= tolerance * own.norm())
 
 
 def _stages(decoder: PreTrainedModel) -> list[nn.Module]:

@@ -59,7 +59,7 @@ def test_a_conversation_in_a_pack_has_the_states_and_logits_that_it_has_alone(fa
 
     logits = torch.cat(logits)
     np.testing.assert_allclose(states.aux, np.concatenate(aux), atol=1e-4)
-    torch.testing.assert_close(verifier.output_head(states.final), logits, atol=1e-4, rtol=0)
+    torch.testing.assert_close(verifier.ends.output_head(states.final), logits, atol=1e-4, rtol=0)
     torch.testing.assert_close(states.logsumexp, logits.logsumexp(-1))
     assert states.argmax.tolist() == logits.argmax(-1).tolist()
     assert verifier.packs == (family != "lfm2")
