@@ -1,8 +1,27 @@
 import re
+import shlex
+import sys
 
-from draftsmith import bundled
+import datasets
+import pytest
+
+import draftsmith
+from draftsmith import bundled, load_recipe
+from draftsmith.cli.parser import parse
 from draftsmith.recipe.loading import setting_names
+from tests.support.foreign import classic_head, save_as
+from tests.support.hub import running_hub
+from tests.support.manual import PAGES, Shell, blocks, commands, own_words
 from tests.support.processes import ROOT
+from tests.support.rows import chat, random_rows, write_rows
+
+# These install, serve for ever, or need a cluster. Other tests run what they stand for.
+NOT_RUN = re.compile(r"(make|source|pip|vllm|sbatch) |.* --num_machines ")
+TO_RUN = [
+    page
+    for page in PAGES
+    if page.name != "examples.md" and (commands(page.read_text()) or blocks(page.read_text(), "python"))
+]
 
 
 def test_the_recipes_page_lists_every_recipe_and_setting_and_no_other():
@@ -10,9 +29,73 @@ def test_the_recipes_page_lists_every_recipe_and_setting_and_no_other():
     assert sorted(listed) == sorted([*setting_names(), *bundled.RECIPES])
 
 
+def test_the_python_page_has_every_public_name():
+    text = (ROOT / "docs" / "python.md").read_text()
+    assert sorted(re.findall(r"^\| `(\w+)\(", text, re.M)) == sorted(filter(str.islower, draftsmith.__all__))
+
+
 def test_the_readme_leads_to_every_page_and_no_link_is_broken():
-    pages = list((ROOT / "docs").glob("*.md"))
-    assert all(f"(docs/{page.name})" in (ROOT / "README.md").read_text() for page in pages)
-    for page in [ROOT / "README.md", *pages]:
-        for target in re.findall(r"\]\((?!https:)([^)#]+)", page.read_text()):
-            assert (page.parent / target).exists(), f"{page.name} links to {target}"
+    assert all(f"(docs/{page.name})" in PAGES[0].read_text() for page in PAGES[1:])
+    for page in PAGES:
+        for target, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", page.read_text()):
+            headings = re.findall(r"^#+ (.*)", (page.parent / (target or page.name)).read_text(), re.M)
+            anchors = [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
+            assert anchor in ["", *anchors], f"{page.name} links to {target}#{anchor}"
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+def test_a_page_names_only_real_flags_settings_and_files(page, tmp_path, monkeypatch):
+    text = page.read_text()
+    monkeypatch.chdir(tmp_path)
+    Shell(tmp_path).save_recipes(text)
+    for arguments in map(parse, filter(None, map(own_words, commands(text)))):
+        if words := getattr(arguments, "words", None):
+            name = next((word[7:] for word in words if word.startswith("recipe=")), "default")
+            load_recipe(name, [word for word in words if not word.startswith("recipe=")])
+    named = re.findall(r"`((?:verifier|data|head|train|validation|tracking|push|export)\.\w+)", text)
+    assert set(named) <= {*setting_names(), "train.jsonl"}
+    for file in re.findall(r"`((?:draftsmith|tests|train|benchmarks)/[\w/.]+)`", text):
+        assert (ROOT / file).exists()
+
+
+@pytest.fixture
+def shell(verifier_folder, tmp_path, monkeypatch):
+    """Small stand-ins for all that the pages name. tests/engine runs the worked examples on real vLLM."""
+    shell, rows = Shell(tmp_path), random_rows(12)
+    (tmp_path / "train").symlink_to(ROOT / "train")
+    for name in ("my_conversations", "my_rows", "logs", "more_logs"):
+        write_rows(tmp_path / f"{name}.jsonl", rows)
+    for name in ("prompts", "my_prompts"):
+        write_rows(tmp_path / f"{name}.jsonl", [chat(f"{number} red") for number in range(4)])
+    table = datasets.Dataset.from_list([{"messages": row["messages"]} for row in rows])
+    for name, split in (("ultrachat_200k", "train_sft"), ("llava-instruct-mix-vsft", "train")):
+        datasets.DatasetDict({split: table}).save_to_disk(tmp_path / "HuggingFaceH4" / name)
+
+    qwen3 = verifier_folder("qwen3")
+    with running_hub(monkeypatch, tmp_path / "hub-cache") as hub:
+        for name in ("Qwen/Qwen3-8B", "OWNER/MODEL", "HuggingFaceTB/SmolLM2-135M-Instruct"):
+            hub.publish(name, qwen3)
+        hub.publish("Qwen/Qwen3-VL-8B-Instruct", verifier_folder("qwen3_vl"))
+        hub.publish("OWNER/SOME-EAGLE3-HEAD", save_as("specforge", classic_head(), tmp_path, qwen3))
+        shell.use_hub(hub)
+        yield shell
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("page", TO_RUN, ids=lambda page: page.stem)
+def test_a_pages_commands_run(page, shell):
+    text = page.read_text()
+    if page.stem != "regenerate":  # the stand-in only streams, so there transformers answers
+        stand_in = shlex.join([sys.executable, str(ROOT / "tests" / "serving" / "stand_in.py")])
+        shell.install("vllm", f'exec {stand_in} --trace trace "$@"')
+    for command in commands(text):
+        if NOT_RUN.match(shlex.join(command)):
+            continue
+        if "runs/qwen3_8b" in command and not (shell.folder / "runs" / "qwen3_8b").exists():
+            shell.run(["draftsmith", "train", "recipe=qwen3_8b"])
+        if "--report" in command and not (shell.folder / "report").exists():
+            shell.run(["draftsmith", "evaluate", command[2], "--out", "report"])
+        shell.run(["2" if word == "8" else word for word in command])  # ranks
+    for program in blocks(text, "python"):
+        shell.run(["hf", "auth", "login"])
+        shell.run([sys.executable, "-c", program])

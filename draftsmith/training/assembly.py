@@ -18,6 +18,8 @@ from draftsmith.training.supply import Supply
 from draftsmith.training.timetable import slots_for
 from draftsmith.verifier.loading import compute_dtype
 
+FEW_UPDATES = 100
+
 
 @out_of_memory("building the head", "Lower head.draft_vocab_size, or launch with train/zero2.yaml.")
 def assemble(setup: Setup, supply: Supply, folder: RunFolder, progress: Progress) -> tuple[Head, Engine]:
@@ -48,6 +50,11 @@ def announce(setup: Setup, supply: Supply, engine: Engine) -> dict[str, Any]:
     )
     if recipe.packs_per_update % ranks.size:
         say("Some ranks will idle. Make train.tokens_per_update a multiple of ranks x pack size.")
+    if (updates := len(setup.timetable.updates)) < FEW_UPDATES and not (recipe.train.max_steps or setup.start.tensors):
+        say(
+            f"Only {updates} updates, and a new head needs hundreds. Give it more data or train.epochs, "
+            "or a smaller train.tokens_per_update."
+        )
     return {
         "world_size": ranks.size,
         "device": ranks.device.type,

@@ -91,6 +91,8 @@ class Handler(BaseHTTPRequestHandler):
             return self.reply({}, 404, X_Error_Code="RepoNotFound")
         files = hub.files.get(repo_id, {})
         digests = {name: hashlib.sha1(content).hexdigest() for name, content in files.items()}
+        if re.search("/tree/[^/]+/.", path):  # there are no folders
+            return self.reply({}, 404, X_Error_Code="EntryNotFound")
         if "/tree/" in path:
             return self.reply([{"type": "file", "path": n, "size": len(files[n]), "oid": digests[n]} for n in files])
         if path.startswith("/api/"):

@@ -175,3 +175,9 @@ def test_a_run_on_cuda_learns_and_resumes(verifier_folder, tmp_path):
     whole = [line["loss"] for line in read_metrics(folder)]
     shutil.rmtree(max((folder / "checkpoints").glob("step-*")))
     assert losses(train(load_recipe(folder / "recipe.yaml"))) == pytest.approx(whole, rel=0.05)
+
+
+@pytest.mark.parametrize(("setting", "warns"), [("train.epochs=1", True), ("train.max_steps=2", False)])
+def test_a_run_that_is_too_short_by_accident_says_so(setting, warns, verifier_folder, tmp_path, capsys):
+    train(small_recipe(verifier_folder("qwen3"), write_rows(tmp_path / "rows.jsonl", random_rows(6)), setting))
+    assert ("updates, and a new head needs hundreds" in capsys.readouterr().out) == warns

@@ -1,0 +1,79 @@
+"""The manual's code blocks, and a shell that runs their commands as a reader would."""
+
+import os
+import re
+import shlex
+import subprocess
+import sys
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from tests.support.jobs import ON_CPU
+from tests.support.processes import ROOT, free_port
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def section(page, title):
+    return page.read_text().partition(f"## {title}\n")[2].partition("\n## ")[0]
+
+
+def blocks(text, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", text, re.M | re.S)
+
+
+def commands(text):
+    """Each as its words."""
+    lines = "".join(blocks(text, "sh")).replace("\\\n", "").splitlines()
+    return [words for line in lines if (words := shlex.split(line, comments=True))]
+
+
+def own_words(command):
+    """What reaches draftsmith's command line, or None for another program's command."""
+    if "train/eagle3.py" in command or "train/slurm.sh" in command:
+        return ["train", *command[max(n for n, word in enumerate(command) if word.startswith("train/")) + 1 :]]
+    return command[command.index("draftsmith") + 1 :] if "draftsmith" in command else None
+
+
+@dataclass
+class Shell:
+    folder: Path
+    variables: dict = field(default_factory=dict)
+
+    def install(self, name, script):
+        (program := self.folder / "bin" / name).parent.mkdir(exist_ok=True)
+        program.write_text(f"#!/bin/sh\n{script}\n")
+        program.chmod(0o755)
+
+    def use_hub(self, hub):
+        self.variables |= {"HF_ENDPOINT": hub.url, "HF_HOME": str(self.folder / "hf"), "HF_HUB_DISABLE_XET": "1"}
+        self.variables["HF_HUB_CACHE"] = str(self.folder / "hf" / "hub")
+
+    def save_recipes(self, text):
+        """Those that open with their file's name."""
+        for block in blocks(text, "yaml"):
+            if found := re.match(r"# (\w+\.yaml)", block):
+                (self.folder / found[1]).write_text(block)
+
+    def start(self, command):
+        if command[0] == "accelerate":
+            command = [*command[:2], "--main_process_port", str(free_port()), *command[2:]]
+        path = {"PATH": f"{self.folder / 'bin'}{os.pathsep}{ON_CPU['PATH']}"}
+        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+        return subprocess.Popen(command, cwd=self.folder, env=os.environ | ON_CPU | self.variables | path, **pipes)
+
+    def run(self, command):
+        """What it printed. Only a launcher may have anything to say on stderr."""
+        if command[0] == "export":
+            self.variables |= dict([command[1].split("=")])
+            return ""
+        if command == ["hf", "auth", "login"]:
+            self.variables["HF_TOKEN"] = "hf_write"
+            return ""
+        process = self.start(command)
+        printed, complaints = process.communicate(timeout=900)
+        sys.stdout.write(f"$ {shlex.join(command)}\n{printed}{complaints}")
+        assert process.returncode == 0
+        assert command[0] != "draftsmith" or not complaints
+        assert "Warning" not in complaints
+        return printed
