@@ -3,8 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-import torch
-from huggingface_hub.errors import HTTPError
+from huggingface_hub.errors import HTTPError, LocalEntryNotFoundError
 
 from draftsmith.errors import UserError, first_line
 
@@ -14,11 +13,16 @@ OFFLINE_MEND = "If this machine cannot reach the Hub, fill its cache with `hf do
 
 
 @contextmanager
-def loading(what: str) -> Iterator[None]:
+def loading(what: str, mend: str = "") -> Iterator[None]:
     try:
         yield
-    except torch.OutOfMemoryError:
-        raise
     except UNLOADABLE as error:
-        no_reply = isinstance(error, HTTPError) and not hasattr(error, "response")
-        raise UserError(f"Cannot load {what}: {first_line(error)}" + f"\n{OFFLINE_MEND}" * no_reply) from None
+        if _had_no_reply(error) or _had_no_reply(error.__cause__):
+            mend = OFFLINE_MEND
+        elif "trust_remote_code" in str(error):
+            mend = "To run the code that comes with it, pass verifier.trust_remote_code=true, or --trust-remote-code."
+        raise UserError(f"Cannot load {what}: {first_line(error)}\n{mend}".strip()) from None
+
+
+def _had_no_reply(error: BaseException | None) -> bool:
+    return isinstance(error, HTTPError | LocalEntryNotFoundError) and not hasattr(error, "response")

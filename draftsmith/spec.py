@@ -12,8 +12,8 @@ from transformers import AutoConfig, LlamaConfig, PreTrainedConfig
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 from transformers.utils import find_adapter_config_file
 
-from draftsmith.downloads import UNLOADABLE
-from draftsmith.errors import UserError, first_line
+from draftsmith.downloads import loading
+from draftsmith.errors import UserError
 from draftsmith.files import read_json
 
 if TYPE_CHECKING:  # benchmarks/step.py runs without pydantic
@@ -76,16 +76,12 @@ class HeadSpec:
 def read_config(verifier: VerifierSettings) -> PreTrainedConfig:
     if verifier.name.startswith(("/", ".")) and not verifier.is_local:
         raise UserError(f"There is no model folder {verifier.name}. Check the verifier's name.")
-    try:
+    mend = "Check the verifier's name and revision; a gated or private model needs `hf auth login`."
+    with loading(f"the config of '{verifier.name}'", mend):
         _refuse_adapter(verifier)
         if verifier.is_local and not (Path(verifier.name) / "config.json").is_file():
             raise UserError(f"{verifier.name} is not a model folder: it has no config.json. Check the verifier's name.")
         return AutoConfig.from_pretrained(verifier.name, **verifier.hub_arguments)
-    except UNLOADABLE as error:
-        mend = "Check the verifier's name and revision; a gated or private model needs `hf auth login`."
-        if "trust_remote_code" in str(error):
-            mend = "To run the code that comes with it, pass verifier.trust_remote_code=true, or --trust-remote-code."
-        raise UserError(f"Cannot read the config of '{verifier.name}': {first_line(error)}\n{mend}") from None
 
 
 def _refuse_adapter(verifier: VerifierSettings) -> None:

@@ -55,8 +55,9 @@ def _is_first_rank_to_report(message: str) -> bool:
     """A launcher of several ranks gives each a file for its error, and ends its own traceback with the first one."""
     if not (name := os.environ.get("TORCHELASTIC_ERROR_FILE")):
         return True
-    write_json(Path(name), {"message": {"message": message, "extraInfo": {"timestamp": int(time.time())}}})
+    earlier = int(time.time()) - 1  # than any rank that the launcher ends for it; it counts whole seconds
     try:
+        write_json(Path(name), {"message": {"message": message, "extraInfo": {"timestamp": earlier}}})
         (Path(name).parents[1] / digest(message)).touch(exist_ok=False)
     except OSError as error:
         return not isinstance(error, FileExistsError)

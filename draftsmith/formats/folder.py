@@ -13,12 +13,12 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor
 
-from draftsmith.downloads import UNLOADABLE
+from draftsmith.downloads import loading
 from draftsmith.errors import UserError, first_line
 from draftsmith.files import is_hub_id, read_json, replacing, user_path, write_json
 from draftsmith.formats.config import Format, Pairing
 from draftsmith.recipe.schema import VerifierSettings
-from draftsmith.verifier.store import write_tensors
+from draftsmith.tensor_files import write_tensors
 
 FORMAT_VERSION = 1
 RECORD = "draftsmith.json"
@@ -104,7 +104,7 @@ def read_folder(source: str | Path) -> Stored:
         tensors = _read_tensors(folder)
     except pickle.UnpicklingError:
         raise UserError(f"The weights of {source} hold more than tensors. Loading them could run code.") from None
-    except (*UNLOADABLE, EOFError, SafetensorError) as error:
+    except (OSError, ValueError, RuntimeError, EOFError, SafetensorError) as error:
         raise UserError(f"Cannot read a head from {source}: {first_line(error)}") from None
     if record.get("format_version", 0) > FORMAT_VERSION:
         raise UserError(f"{source} was written by a newer draftsmith. Upgrade to read it.")
@@ -112,12 +112,10 @@ def read_folder(source: str | Path) -> Stored:
 
 
 def _download(repo_id: str) -> Path:
-    try:
+    with loading(f"{repo_id}, which is no folder, from the Hub"):
         folder = Path(snapshot_download(repo_id, allow_patterns=["*.json", "model*.safetensors"]))
-    except UNLOADABLE as error:
-        raise FileNotFoundError(f"there is no such folder, and the Hub says: {first_line(error)}") from None
-    if not any(folder.glob("model*.safetensors")):
-        snapshot_download(repo_id, allow_patterns=["pytorch_model*.bin"])
+        if not any(folder.glob("model*.safetensors")):
+            snapshot_download(repo_id, allow_patterns=["pytorch_model*.bin"])
     return folder
 
 

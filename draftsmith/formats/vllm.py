@@ -12,7 +12,7 @@ from draftsmith.formats.config import Format
 from draftsmith.formats.folder import TEMPLATE
 from draftsmith.recipe.schema import VerifierSettings
 from draftsmith.spec import HeadSpec, default_aux_layers
-from draftsmith.verifier.answers import read_generation_config
+from draftsmith.verifier.decoding import read_generation_config
 
 # The common architectures whose vLLM class implements `SupportsEagle3`. A test asks vLLM about each.
 _TEXT_FAMILIES = (

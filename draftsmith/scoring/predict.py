@@ -10,6 +10,7 @@ from draftsmith.data.prompts import Script, play, read_scripts
 from draftsmith.data.rows import BadRow
 from draftsmith.data.template import Template
 from draftsmith.data.tokens import prompt_sample
+from draftsmith.devices import default_device
 from draftsmith.errors import UserError
 from draftsmith.formats.check import check_stored
 from draftsmith.formats.convert import import_head
@@ -20,9 +21,9 @@ from draftsmith.head.model import Head
 from draftsmith.scoring.counters import Counters
 from draftsmith.scoring.replay import prompt_batches, record_replay
 from draftsmith.spec import read_config
-from draftsmith.verifier.answers import Decoding, greedy_decoding, read_generation_config
 from draftsmith.verifier.capture import Verifier
-from draftsmith.verifier.loading import default_device, load_model
+from draftsmith.verifier.decoding import Decoding, greedy_decoding, read_generation_config
+from draftsmith.verifier.loading import load_model
 
 
 @dataclass(frozen=True)

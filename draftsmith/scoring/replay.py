@@ -8,12 +8,13 @@ import torch
 
 from draftsmith.data.packs import Pack, build_pack
 from draftsmith.data.sample import Sample
+from draftsmith.devices import compute_dtype
 from draftsmith.head.loss import autocast
 from draftsmith.head.model import Head
 from draftsmith.scoring.counters import Counters, walk_rounds
-from draftsmith.verifier.answers import Answer, Decoding, answer
+from draftsmith.verifier.answers import Answer, answer
 from draftsmith.verifier.capture import Verifier
-from draftsmith.verifier.loading import compute_dtype
+from draftsmith.verifier.decoding import Decoding
 from draftsmith.verifier.teacher import Ends, States
 
 # A batch of prompts holds at most this many tokens, padding and answers included, unless one prompt is longer.

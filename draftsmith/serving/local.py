@@ -9,8 +9,9 @@ from draftsmith.data.template import Template
 from draftsmith.data.tokens import prompt_sample
 from draftsmith.scoring.replay import prompt_batches
 from draftsmith.serving.rewrite import Rewrite
-from draftsmith.verifier.answers import Decoding, answer
+from draftsmith.verifier.answers import answer
 from draftsmith.verifier.capture import Verifier
+from draftsmith.verifier.decoding import Decoding
 
 
 class LocalModel:

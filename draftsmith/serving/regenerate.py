@@ -18,6 +18,7 @@ from transformers import PreTrainedConfig
 from draftsmith.data.rows import BadRow
 from draftsmith.data.sources import Source
 from draftsmith.data.template import Template, recipe_template
+from draftsmith.devices import default_device
 from draftsmith.errors import UserError
 from draftsmith.files import user_path
 from draftsmith.formats.vllm import image_options_note, serve_arguments, verifier_reference
@@ -29,9 +30,9 @@ from draftsmith.serving.rewrite import Rewrite
 from draftsmith.serving.server import Server, find_program, started
 from draftsmith.spec import read_config
 from draftsmith.training.progress import SECONDS_BETWEEN_LINES
-from draftsmith.verifier.answers import Decoding, greedy_decoding, read_generation_config
 from draftsmith.verifier.capture import Verifier
-from draftsmith.verifier.loading import default_device, load_model
+from draftsmith.verifier.decoding import Decoding, greedy_decoding, read_generation_config
+from draftsmith.verifier.loading import load_model
 
 LOCAL_BATCH = 16
 Outcome = tuple[int, dict[str, Any] | BadRow]  # a row's number, and its new form or why it has none

@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 
+from draftsmith.devices import compute_dtype, out_of_memory
 from draftsmith.formats.tensors import from_tensors
 from draftsmith.head.loss import Objective
 from draftsmith.head.model import Head
@@ -11,12 +12,10 @@ from draftsmith.head.start import ROWS_PER_DIMENSION, start_copying
 from draftsmith.training.batches import empty_batch, first_states
 from draftsmith.training.checkpoint import Checkpoint, Progress
 from draftsmith.training.engine import Engine, choose_optimizer
-from draftsmith.training.faults import out_of_memory
 from draftsmith.training.output import RunFolder
 from draftsmith.training.setup import Setup
 from draftsmith.training.supply import Supply
 from draftsmith.training.timetable import slots_for
-from draftsmith.verifier.loading import compute_dtype
 
 FEW_UPDATES = 100
 
@@ -39,30 +38,32 @@ def assemble(setup: Setup, supply: Supply, folder: RunFolder, progress: Progress
     return head, engine
 
 
-def announce(setup: Setup, supply: Supply, engine: Engine) -> dict[str, Any]:
-    """Say how the job runs, and return that for run.json."""
-    recipe, ranks, say = setup.recipe, setup.ranks, setup.display.say
-    optimizer = choose_optimizer(ranks, recipe.train)
-    wrapper = None if isinstance(engine.module, Objective) else type(engine.module).__name__
+def describe_launch(setup: Setup, supply: Supply, engine: Engine) -> dict[str, Any]:
+    ranks = setup.ranks
+    return {
+        "world_size": ranks.size,
+        "device": ranks.device.type,
+        "wrapper": None if isinstance(engine.module, Objective) else type(engine.module).__name__,
+        "zero_stage": ranks.zero_stage,
+        "verifier_shards": ranks.on_node if supply.is_sharded else 1,
+        "optimizer": choose_optimizer(ranks, setup.recipe.train),
+    }
+
+
+def announce(setup: Setup, launch: dict[str, Any]) -> None:
+    recipe, say, updates = setup.recipe, setup.display.say, len(setup.timetable.updates)
+    wrapper = f" under {launch['wrapper']}" if launch["wrapper"] else ""
     say(
-        f"Training with {optimizer} on {ranks.size} x {ranks.device.type}{f' under {wrapper}' if wrapper else ''}; "
+        f"Training with {launch['optimizer']} on {launch['world_size']} x {launch['device']}{wrapper}; "
         f"an update is {recipe.packs_per_update} x {recipe.pack_tokens:,} tokens at most"
     )
-    if recipe.packs_per_update % ranks.size:
+    if recipe.packs_per_update % setup.ranks.size:
         say("Some ranks will idle. Make train.tokens_per_update a multiple of ranks x pack size.")
-    if (updates := len(setup.timetable.updates)) < FEW_UPDATES and not (recipe.train.max_steps or setup.start.tensors):
+    if updates < FEW_UPDATES and not (recipe.train.max_steps or setup.start.tensors):
         say(
             f"Only {updates} updates, and a new head needs hundreds. Give it more data or train.epochs, "
             "or a smaller train.tokens_per_update."
         )
-    return {
-        "world_size": ranks.size,
-        "device": ranks.device.type,
-        "wrapper": wrapper,
-        "zero_stage": ranks.zero_stage,
-        "verifier_shards": ranks.on_node if supply.is_sharded else 1,
-        "optimizer": optimizer,
-    }
 
 
 def _first_head(setup: Setup, supply: Supply) -> Head:

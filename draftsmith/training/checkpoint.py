@@ -19,7 +19,7 @@ from draftsmith.files import flush_to_disk, read_json, write_json
 from draftsmith.formats.findings import require_importable
 from draftsmith.formats.tensors import read_tensors
 from draftsmith.spec import HeadSpec
-from draftsmith.verifier.store import write_tensors
+from draftsmith.tensor_files import write_tensors
 
 FORMAT_VERSION = 1
 STATE, OPTIMIZER = "checkpoint.json", "optimizer.safetensors"

@@ -1,8 +1,6 @@
-"""What can end a run from outside the model: a signal, a full device, no compiler, and another rank's death."""
+"""What can end a run from outside the model: a signal, a full device, and the death of another rank."""
 
-import os
 import re
-import shutil
 import signal
 import threading
 import time
@@ -10,10 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from types import FrameType
 
-import torch
-
 from draftsmith.errors import UserError
-from draftsmith.recipe.schema import TrainSettings
 
 ENDINGS = (signal.SIGINT, signal.SIGTERM)
 MEMORY_MEND = (
@@ -43,29 +38,6 @@ class StopRequest:
             self.signal, self._first_at = number, time.monotonic()
         elif number == signal.SIGINT and time.monotonic() - self._first_at > ECHO_SECONDS:
             raise KeyboardInterrupt
-
-
-def require_compiler(device: torch.device, settings: TrainSettings) -> None:
-    """Triton would look for one only at the first update, and many GPU containers have none."""
-    has_one = os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")
-    if device.type == "cuda" and settings.compile and not has_one:
-        raise UserError(
-            "torch needs a C compiler for its GPU kernels. Install one, as with `apt install build-essential`; or set "
-            "TORCH_DISABLE_NATIVE_JIT=1 and pass train.compile=false."
-        )
-
-
-@contextmanager
-def out_of_memory(activity: str, mend: str) -> Iterator[None]:
-    try:
-        yield
-    except (RuntimeError, MemoryError) as error:
-        if isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error):
-            raise UserError(f"Out of memory while {activity}.\n{mend}") from None
-        if "DataLoader worker" in str(error):
-            mend = "It may have run out of memory: lower data.workers, or give a container more --shm-size."
-            raise UserError(f"A process that loads data has died while {activity}.\n{mend}") from None
-        raise
 
 
 @contextmanager

@@ -9,17 +9,18 @@ from typing import Any
 
 import torch
 
+from draftsmith.devices import out_of_memory, peak_memory_gb
 from draftsmith.errors import Stopped
 from draftsmith.formats.tensors import from_tensors, to_tensors
-from draftsmith.training.assembly import announce, assemble
+from draftsmith.training.assembly import announce, assemble, describe_launch
 from draftsmith.training.batches import Batch, load_batches
 from draftsmith.training.checkpoint import Progress
 from draftsmith.training.clocks import Pace, Stopwatch
-from draftsmith.training.faults import MEMORY_MEND, StopRequest, out_of_memory
+from draftsmith.training.faults import MEMORY_MEND, StopRequest
 from draftsmith.training.output import RunFolder
 from draftsmith.training.setup import Setup
 from draftsmith.training.supply import Supply
-from draftsmith.training.tracking import Trackers, peak_memory_gb, tracking
+from draftsmith.training.tracking import Trackers, tracking
 from draftsmith.training.validation import plan_validations, replay_tokens, score_all
 from draftsmith.training.watchdog import Watchdog
 
@@ -37,8 +38,9 @@ class Job:
         for validation in self.validations:
             validation.record(self.supply)
         self.head, self.engine = assemble(setup, self.supply, folder, progress)
-        launch = announce(setup, self.supply, self.engine)
+        launch = describe_launch(setup, self.supply, self.engine)
         self.ranks.on_main(lambda: folder.begin(launch, progress))
+        announce(setup, launch)
 
     def fit(self, started: float) -> None:
         """`started` is when this process began the run, by `time.monotonic`."""

@@ -7,28 +7,17 @@ from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
-from accelerate import Accelerator, DistributedDataParallelKwargs, DistributedType, PartialState
-from accelerate.utils import parse_flag_from_env
+from accelerate import Accelerator, DistributedDataParallelKwargs, PartialState
 
 from draftsmith.errors import UserError
+from draftsmith.training.preflight import LAUNCH, refuse_unsound_launch, zero_stage
 
 T = TypeVar("T")
-UNSUPPORTED = {
-    "FSDP": "--use_fsdp",
-    "MEGATRON_LM": "Megatron-LM",
-    "PARALLELISM_CONFIG": "Tensor or context parallelism",
-}
-TASK_COUNTS = ("SLURM_STEP_NUM_TASKS", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE")
-LAUNCH = "accelerate launch --config_file train/ddp.yaml"
 
 
 class Ranks:
     def __init__(self) -> None:
-        for name, feature in UNSUPPORTED.items():
-            if parse_flag_from_env(f"ACCELERATE_USE_{name}"):
-                raise UserError(f"{feature} is not supported. Use `{LAUNCH}`; verifier.shard shards a large verifier.")
-        _refuse_independent_copies()
-        _refuse_shared_gpus()
+        refuse_unsound_launch()
         if int(os.environ.get("WORLD_SIZE", "1")) > 1 and not torch.accelerator.is_available():
             # Otherwise accelerate looks for a GPU backend, and each CPU rank trains alone.
             PartialState(cpu=True)
@@ -40,7 +29,7 @@ class Ranks:
         self.is_main, self.on_node = accelerator.is_main_process, int(os.environ.get("LOCAL_WORLD_SIZE", self.size))
         if self.size != int(os.environ.get("WORLD_SIZE", "1")):
             raise UserError(f"WORLD_SIZE is set, but this process would train alone. Unset it, or use `{LAUNCH}`.")
-        self.zero_stage = self._zero_stage()
+        self.zero_stage = zero_stage(accelerator)
         # Over gloo these wait as long as a download or tokenization takes, notice a dead rank at once,
         # and do not make the host wait for its device.
         self._group: Any = dist.new_group(backend="gloo", timeout=timedelta(days=2)) if self.size > 1 else None
@@ -90,40 +79,3 @@ class Ranks:
             if self._group:
                 dist.broadcast(tensors.setdefault(name, torch.empty(shape, dtype=dtype)), 0, self._group)
         return tensors
-
-    def _zero_stage(self) -> int | None:
-        if self.accelerator.distributed_type != DistributedType.DEEPSPEED:
-            return None
-        plugin = self.accelerator.state.deepspeed_plugin
-        config, stage = plugin.deepspeed_config, plugin.deepspeed_config.get("zero_optimization", {}).get("stage")
-        if stage not in (1, 2):
-            raise UserError(f"ZeRO stage {stage} is not supported. Use stage 1 or 2, or `{LAUNCH}`.")
-        if config["zero_optimization"].get("offload_optimizer", {}).get("device", "none") != "none":
-            raise UserError("Offloading the optimizer is not supported. Remove it from the DeepSpeed config.")
-        if own := sorted(config.keys() & {"optimizer", "scheduler"}):
-            raise UserError(f"The recipe sets the {own[0]}. Remove that section from the DeepSpeed config.")
-        return stage
-
-
-def _refuse_independent_copies() -> None:
-    world = int(os.environ.get("WORLD_SIZE", "1"))
-    launchers = world // int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
-    for name in TASK_COUNTS:
-        if (tasks := int(os.environ.get(name, "1"))) > launchers:
-            raise UserError(
-                f"{name} is {tasks}, and those tasks would train as independent copies. Run one `{LAUNCH}` on each "
-                "node with --num_machines, as train/slurm.sh does; or unset that variable if they are separate jobs."
-            )
-    # What `accelerate launch` leaves when it was asked for several processes and has started one.
-    if "WORLD_SIZE" not in os.environ and {"MASTER_PORT", "ACCELERATE_USE_CPU"} <= os.environ.keys():
-        raise UserError(
-            f"This launch asks for several processes, and has started one. Use `{LAUNCH}`, also on CPUs; "
-            "or for one process, pass --num_processes 1 and unset MASTER_PORT."
-        )
-
-
-def _refuse_shared_gpus() -> None:
-    """accelerate would load two verifiers onto one, and NCCL refuses that only afterwards."""
-    ranks, gpus = int(os.environ.get("LOCAL_WORLD_SIZE", "1")), torch.cuda.device_count()
-    if 0 < gpus < ranks:
-        raise UserError(f"This node has {ranks} processes for {gpus} GPUs. Lower the launcher's --num_processes.")

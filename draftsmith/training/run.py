@@ -8,6 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from draftsmith.devices import out_of_memory
 from draftsmith.errors import UserError
 from draftsmith.files import exclusive
 from draftsmith.formats import hub
@@ -17,10 +18,11 @@ from draftsmith.scoring.counters import Counters
 from draftsmith.training.batches import load_batches
 from draftsmith.training.clocks import Stopwatch
 from draftsmith.training.engine import choose_optimizer
-from draftsmith.training.faults import MEMORY_MEND, lost_ranks, out_of_memory, require_compiler
+from draftsmith.training.faults import MEMORY_MEND, lost_ranks
 from draftsmith.training.identity import difference, pacing_of
 from draftsmith.training.loop import Job
 from draftsmith.training.output import RunFolder
+from draftsmith.training.preflight import require_compiler
 from draftsmith.training.ranks import Ranks
 from draftsmith.training.setup import Setup, set_up
 from draftsmith.training.supply import Supply, scratch_folder

@@ -4,19 +4,18 @@ import shutil
 from collections.abc import Sequence
 from pathlib import Path
 
-import torch
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from draftsmith.data.packs import Pack, build_pack
+from draftsmith.devices import device_bytes, has_bfloat16, out_of_memory
 from draftsmith.errors import UserError
 from draftsmith.files import digest, user_path, write_json
-from draftsmith.training.faults import out_of_memory
 from draftsmith.training.plan import estimate_memory
 from draftsmith.training.setup import Setup
 from draftsmith.verifier.capture import Verifier
 from draftsmith.verifier.loading import (
+    MEMORY_MEND,
     describe_precision,
-    has_bfloat16,
     load_model,
     quantization,
     stays_quantized,
@@ -120,9 +119,9 @@ class Supply:
         setup, ranks, mesh = self.setup, self.setup.ranks, self._mesh()
         corpus = setup.split.corpus
         setup.display.say("Loading the verifier" + (f", sharded over {ranks.on_node} ranks" if mesh else ""))
-        with out_of_memory("loading the verifier", "Launch on more GPUs of one node, with verifier.shard=true."):
-            model = load_model(setup.recipe.verifier, setup.config, ranks.device, mesh)
-            ranks.wait()
+        model = load_model(setup.recipe.verifier, setup.config, ranks.device, mesh)
+        ranks.wait()
+        with out_of_memory("loading the verifier", MEMORY_MEND):
             verifier = Verifier(model, setup.start.spec.aux_layers, (lambda n: int(ranks.most(n)[0])) if mesh else None)
         setup.display.say(describe_precision(model, setup.config))
         if corpus.template.vision and corpus.has_images:
@@ -146,9 +145,3 @@ class Supply:
             raise UserError("To shard the verifier, every node needs the same number of ranks.")
         shape = (ranks.size // ranks.on_node, ranks.on_node)
         return init_device_mesh(ranks.device.type, shape, mesh_dim_names=("node", "shard"))["shard"]
-
-
-def device_bytes(device: torch.device) -> float:
-    if device.type == "cpu":
-        return float("inf")
-    return torch.get_device_module(device).get_device_properties(device).total_memory

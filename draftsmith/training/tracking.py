@@ -2,8 +2,6 @@
 
 import math
 import os
-import resource
-import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from netrc import NetrcParseError, netrc
@@ -11,7 +9,6 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import urlparse
 
-import torch
 from accelerate.tracking import LOGGER_TYPE_TO_CLASS, get_available_trackers
 
 from draftsmith.errors import UserError, first_line
@@ -74,12 +71,6 @@ def tracking(setup: Setup, run_id: str) -> Iterator[Trackers]:
         trackers.finish(failed=True)
         raise
     trackers.finish(failed=False)
-
-
-def peak_memory_gb(device: torch.device) -> float:
-    if device.type != "cpu":
-        return torch.accelerator.max_memory_allocated(device) / 1e9
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e9
 
 
 def _start_wandb(setup: Setup, folder: Path, run_id: str, settings: dict[str, Any]) -> Any:

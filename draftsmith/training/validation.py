@@ -6,15 +6,16 @@ from typing import Any
 import torch
 
 from draftsmith.data.sample import Sample
+from draftsmith.devices import out_of_memory
 from draftsmith.files import digest
 from draftsmith.head.model import Head
 from draftsmith.scoring.counters import Counters
 from draftsmith.scoring.replay import Replay, prompt_batches, record_replay
-from draftsmith.training.faults import out_of_memory
 from draftsmith.training.setup import Setup
 from draftsmith.training.supply import Supply
 from draftsmith.training.timetable import slots_for
-from draftsmith.verifier.answers import Answer, Decoding, greedy_decoding, read_generation_config
+from draftsmith.verifier.answers import Answer
+from draftsmith.verifier.decoding import Decoding, greedy_decoding, read_generation_config
 from draftsmith.verifier.teacher import States
 
 
@@ -80,10 +81,8 @@ def plan_validations(setup: Setup) -> list[Validation]:
     greedy = greedy_decoding(
         published, setup.split.corpus.template.tokenizer, settings.max_tokens, settings.draft_tokens
     )
-    # With a head, vLLM samples only without min-p.
-    greedy = replace(greedy, published={key: value for key, value in greedy.published.items() if key != "min_p"})
     temperature = published.temperature if settings.temperature is None else settings.temperature
-    decodings = [greedy, replace(greedy, temperature=temperature)] if temperature else [greedy]
+    decodings = [greedy, greedy.beside_a_head(temperature)] if temperature else [greedy]
     return [Validation(setup, decoding) for decoding in decodings]
 
 

@@ -5,13 +5,10 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from transformers import GenerationConfig, PreTrainedConfig
+from transformers import GenerationConfig
 
-from draftsmith.recipe.schema import VerifierSettings
 from draftsmith.verifier.capture import Verifier
-
-# What vLLM takes from a generation config, beside the temperature.
-PUBLISHED = ("top_k", "top_p", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty")
+from draftsmith.verifier.decoding import Decoding
 
 
 @dataclass(frozen=True)
@@ -20,34 +17,6 @@ class Answer:
 
     tokens: list[int]
     length: int  # what the client receives: up to the stop token or the limit
-
-
-@dataclass(frozen=True)
-class Decoding:
-    stop: list[int]
-    max_tokens: int
-    draft_tokens: int
-    published: dict[str, float]  # the generation config's settings among PUBLISHED
-    temperature: float = 0.0
-
-    @property
-    def options(self) -> dict[str, float]:
-        """Those that have an effect at this temperature."""
-        return {key: value for key, value in self.published.items() if self.temperature or key.endswith("_penalty")}
-
-
-def read_generation_config(verifier: VerifierSettings, config: PreTrainedConfig) -> GenerationConfig:
-    try:
-        return GenerationConfig.from_pretrained(verifier.name, revision=verifier.revision)
-    except OSError:
-        return GenerationConfig.from_model_config(config)
-
-
-def greedy_decoding(published: GenerationConfig, tokenizer: Any, max_tokens: int, draft_tokens: int) -> Decoding:
-    configured = published.eos_token_id
-    stop = [*(configured if isinstance(configured, list) else [configured]), tokenizer.eos_token_id]
-    options = {key: getattr(published, key) for key in PUBLISHED if getattr(published, key, None)}
-    return Decoding([token for token in stop if token is not None], max_tokens, draft_tokens, options)
 
 
 def answer(

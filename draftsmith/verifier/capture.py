@@ -114,7 +114,8 @@ class Verifier:
 
 def _stages(decoder: PreTrainedModel) -> list[nn.Module]:
     """The module that aux id k enters: decoder layer k, and after the last one the final norm."""
-    norms = [module for module in decoder.children() if type(module).__name__.endswith("Norm")]
+    layers, children = decoder_layers(decoder), list(decoder.children())
+    norms = [module for module in children[children.index(layers) :] if type(module).__name__.endswith("Norm")]
     if not norms:
         raise UserError(f"Cannot find the final norm of {type(decoder).__name__}.")
-    return [*decoder_layers(decoder), norms[-1]]
+    return [*layers, norms[0]]

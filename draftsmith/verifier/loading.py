@@ -8,25 +8,14 @@ from safetensors import SafetensorError
 from torch.distributed.device_mesh import DeviceMesh
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, PreTrainedConfig, PreTrainedModel
 
+from draftsmith.devices import has_bfloat16, out_of_memory
 from draftsmith.downloads import loading
 from draftsmith.errors import UserError, first_line
 from draftsmith.recipe.schema import VerifierSettings
 from draftsmith.spec import checkpoint_dtype
 from draftsmith.verifier.layers import sharded_class
 
-
-def default_device() -> torch.device:
-    return torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
-
-
-def has_bfloat16(device: torch.device) -> bool:
-    # A CPU and a GPU before Ampere emulate it, far more slowly than float32.
-    return device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
-
-
-def compute_dtype(device: torch.device) -> torch.dtype:
-    """For the head's matrix products."""
-    return torch.bfloat16 if has_bfloat16(device) else torch.float32
+MEMORY_MEND = "Use a larger device. To train, launch on more GPUs of one node, with verifier.shard=true."
 
 
 def verifier_dtype(settings: VerifierSettings, config: PreTrainedConfig, bfloat16: bool) -> torch.dtype:
@@ -79,7 +68,7 @@ def load_model(
         config.quantization_config["dequantize"] = not stays_quantized(settings, config)
     if stays_quantized(settings, config) and device.type == "cuda":
         _require_fp8_kernel(device)
-    with loading(f"the weights of '{settings.name}'"):
+    with loading(f"the weights of '{settings.name}'"), out_of_memory("loading the verifier", MEMORY_MEND):
         kind = sharded_class(skeleton(settings, config), mesh) if mesh else model_class(config)
         try:
             model, report = kind.from_pretrained(

@@ -1,17 +1,15 @@
 """Captured states on disk. A file's name is a digest of all that decides its content, so none is ever stale."""
 
-import os
-import re
 from dataclasses import dataclass
 from pathlib import Path
 
 import torch
 from safetensors import SafetensorError
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 
 from draftsmith.errors import UserError
-from draftsmith.files import flush_to_disk, replacing
 from draftsmith.spec import HeadSpec
+from draftsmith.tensor_files import write_tensors
 
 FORMAT_VERSION = 1
 
@@ -31,19 +29,6 @@ class StateStore:
 
     def put(self, key: str, tensors: dict[str, torch.Tensor]) -> None:
         write_tensors(self.folder / f"{key}.safetensors", tensors)
-
-
-def write_tensors(path: Path, tensors: dict[str, torch.Tensor]) -> None:
-    with replacing(path) as partial:
-        try:
-            save_file({name: tensor.contiguous() for name, tensor in tensors.items()}, partial, {"format": "pt"})
-        except SafetensorError as error:
-            if not (found := re.search(r"os error (\d+)", str(error))):
-                raise
-            raise OSError(int(found[1]), os.strerror(int(found[1])), str(path)) from None
-        # safetensors makes its files private, and a server often runs as another user.
-        partial.chmod(path.parent.stat().st_mode & 0o666)
-        flush_to_disk(partial)
 
 
 def stored_bytes(spec: HeadSpec, dtype: torch.dtype, tokens: int, chains: int) -> int:

@@ -95,6 +95,6 @@ def test_a_speculators_head_is_tuned_checked_evaluated_and_published(shell, veri
         checked, *_ = map(shell.run, commands(section(PAGE, "Checking, evaluating and publishing")))
     measured = json.loads((tmp_path / "report" / "report.json").read_text())["heads"][0]["acceptance"]
     assert f"acceptance length {measured['acceptance_length']:.3f}" in checked
-    assert f"of {measured['drafts']} rounds" in checked
+    assert f"of {measured['drafts']:,} rounds" in checked
     assert hub.private == {"OWNER/NAME": True}
     assert b"Evaluation in vLLM" in hub.files["OWNER/NAME"]["README.md"]

@@ -137,3 +137,5 @@ def test_a_hub_that_cannot_be_reached_is_named_as_the_cause(hub, verifier_folder
         Template(verifier, config, {})
     with pytest.raises(UserError, match="HF_HUB_OFFLINE=1"):
         weights_digest(verifier)
+    with pytest.raises(UserError, match="HF_HUB_OFFLINE=1"):
+        read_config(pushing_recipe("verifier.name=owner/other").verifier)

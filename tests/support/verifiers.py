@@ -62,7 +62,11 @@ CONFIGS = {
     "mistral": lambda: hf.MistralConfig(**TEXT, **rope(), sliding_window=24),
     # Its full-attention layers have heads of another size.
     "gemma4": lambda: hf.Gemma4TextConfig(
-        **TEXT | WIDE_HEADS, global_head_dim=64, sliding_window=9, hidden_size_per_layer_input=0
+        **TEXT | WIDE_HEADS,
+        global_head_dim=64,
+        sliding_window=9,
+        hidden_size_per_layer_input=8,
+        vocab_size_per_layer_input=320,
     ),
     "qwen3": lambda: hf.Qwen3Config(**TEXT | WIDE_HEADS, **rope()),
     "qwen3_moe": lambda: hf.Qwen3MoeConfig(**TEXT | WIDE_HEADS | EXPERTS, **rope()),
@@ -156,6 +160,7 @@ def build_model(family, config=None):
     if family == "qwen2":
         model.generation_config.repetition_penalty = 1.1  # as Qwen2.5 has one, which vLLM applies
     if family == "mistral":
+        model.generation_config._from_model_config = False  # or transformers drops the keys that it does not know
         model.generation_config.presence_penalty, model.generation_config.frequency_penalty = 0.1, 0.05
     return model.eval()
 

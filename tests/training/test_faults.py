@@ -6,7 +6,7 @@ from draftsmith import UserError, load_recipe, train
 from draftsmith.head.loss import Objective
 from draftsmith.recipe.schema import TrainSettings
 from draftsmith.training import supply
-from draftsmith.training.faults import require_compiler
+from draftsmith.training.preflight import require_compiler
 from draftsmith.training.timetable import Timetable
 from tests.support.jobs import fork, last_state, launched_as, state_error, steps_logged, zero
 from tests.support.rows import read_metrics, split_of
@@ -82,6 +82,9 @@ def test_a_gpu_machine_without_a_compiler_is_refused_at_once(monkeypatch):
     monkeypatch.setenv("PATH", "")
     monkeypatch.delenv("CC", raising=False)
     require_compiler(torch.device("cpu"), TrainSettings())
+    with pytest.raises(UserError, match="TORCH_DISABLE_NATIVE_JIT"):
+        require_compiler(torch.device("cuda"), TrainSettings(compile=False))
+    monkeypatch.setenv("TORCH_DISABLE_NATIVE_JIT", "1")
     require_compiler(torch.device("cuda"), TrainSettings(compile=False))
     with pytest.raises(UserError, match="needs a C compiler"):
         require_compiler(torch.device("cuda"), TrainSettings())

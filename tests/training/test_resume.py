@@ -15,7 +15,7 @@ import torch
 from draftsmith import UserError, check, export, load_head, load_recipe, train
 from draftsmith.errors import Stopped
 from draftsmith.scoring.counters import Counters
-from draftsmith.training import checkpoint, clocks, loop, run
+from draftsmith.training import checkpoint, clocks, engine, run
 from draftsmith.training.validation import Validation
 from tests.support.jobs import fork, last_state, state_error, steps_logged, stop_after
 from tests.support.rows import chat, random_rows, read_metrics, read_rows, small_recipe, write_rows
@@ -149,8 +149,10 @@ def test_small_updates_survive_a_resume_though_the_export_is_bfloat16(recipe_of,
 
 def test_time_triggers_saves_and_max_hours_fits_the_schedule(recipe_of, stopped, tmp_path, monkeypatch):
     """By a clock on which an update takes a minute."""
-    minutes, update = [0], loop.Engine.update
-    monkeypatch.setattr(loop.Engine, "update", lambda *a, **k: minutes.append(minutes[-1] + (not k)) or update(*a, **k))
+    minutes, update = [0], engine.Engine.update
+    monkeypatch.setattr(
+        engine.Engine, "update", lambda *a, **k: minutes.append(minutes[-1] + (not k)) or update(*a, **k)
+    )
     clock = type("Clock", (), {"monotonic": lambda: 60.0 * minutes[-1], "perf_counter": count().__next__})
     monkeypatch.setattr(clocks, "time", clock)
     monkeypatch.setattr(run, "time", clock)

@@ -1,0 +1,49 @@
+"""What a device can compute, and how much it can hold."""
+
+import resource
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+
+from draftsmith.errors import UserError
+
+
+def default_device() -> torch.device:
+    return torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
+
+
+def has_bfloat16(device: torch.device) -> bool:
+    # A CPU and a GPU before Ampere emulate it, far more slowly than float32.
+    return device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+
+
+def compute_dtype(device: torch.device) -> torch.dtype:
+    """For the head's matrix products."""
+    return torch.bfloat16 if has_bfloat16(device) else torch.float32
+
+
+def device_bytes(device: torch.device) -> float:
+    if device.type == "cpu":
+        return float("inf")
+    return torch.get_device_module(device).get_device_properties(device).total_memory
+
+
+def peak_memory_gb(device: torch.device) -> float:
+    if device.type != "cpu":
+        return torch.accelerator.max_memory_allocated(device) / 1e9
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e9
+
+
+@contextmanager
+def out_of_memory(activity: str, mend: str) -> Iterator[None]:
+    try:
+        yield
+    except (RuntimeError, MemoryError) as error:
+        if isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error):
+            raise UserError(f"Out of memory while {activity}.\n{mend}") from None
+        if "DataLoader worker" in str(error):
+            mend = "It may have run out of memory: lower data.workers, or give a container more --shm-size."
+            raise UserError(f"A process that loads data has died while {activity}.\n{mend}") from None
+        raise
