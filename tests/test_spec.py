@@ -69,6 +69,10 @@ def test_m_rope_and_a_partial_rotary_factor_are_not_copied():
 def test_no_theta_is_an_error():
     with pytest.raises(UserError, match="states no RoPE theta"):
         spec_of(hf.GPT2Config())
+    config = CONFIGS["qwen3"]()
+    del config.rope_parameters["rope_theta"]
+    with pytest.raises(UserError, match="states no RoPE theta"):
+        spec_of(config)
 
 
 def test_a_folder_without_a_model_is_named(tmp_path):

@@ -1,4 +1,5 @@
 import json
+import shutil
 
 import numpy as np
 import pytest
@@ -8,6 +9,7 @@ from hypothesis import strategies as st
 from draftsmith import UserError
 from draftsmith.data import cache, readers
 from draftsmith.data.vocabulary import most_frequent
+from tests.support import rows as support
 from tests.support.rows import chat, random_rows, write_rows
 from tests.support.verifiers import ID, TEMPLATES
 
@@ -179,3 +181,17 @@ def test_a_small_source_in_another_language_shows_in_coverage_and_is_validated(s
     _, (of_english, of_chinese) = split.coverage(most_frequent(split.corpus.answer_token_counts(split.train), 22))
     assert of_english > 0.98 > 0.2 > of_chinese
     assert split.corpus.source_of[split.held_out].tolist() == [0, 0, 1]
+
+
+def test_the_verifiers_own_template_or_tokenizer_edited_in_place_misses_the_cache(verifier_folder, tmp_path):
+    folder = shutil.copytree(verifier_folder("qwen3"), tmp_path / "verifier")
+    recipe = support.small_recipe(folder, write_rows(tmp_path / "rows.jsonl", ROWS))
+    seen = [support.split_of(recipe).corpus[0]]
+    (folder / "chat_template.jinja").write_text(TEMPLATES["thinking"])
+    seen.append(support.split_of(recipe).corpus[0])
+    tokenizer = json.loads((folder / "tokenizer.json").read_text())
+    vocabulary = tokenizer["model"]["vocab"]
+    vocabulary["4"], vocabulary["2"] = vocabulary["2"], vocabulary["4"]
+    (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
+    seen.append(support.split_of(recipe).corpus[0])
+    assert len(set(map(repr, seen))) == 3

@@ -95,6 +95,16 @@ def test_no_tensor_grows_faster_than_the_conversation():
     assert watch_a_step(2000).largest <= 4 * watch_a_step(500).largest
 
 
+def test_what_is_kept_for_the_backward_pass_grows_no_faster_than_the_conversation():
+    def kept(length):
+        case, sizes = Step(two_conversations(length)), []
+        with torch.autograd.graph.saved_tensors_hooks(lambda t: sizes.append(t.numel()) or t, lambda t: t):
+            case.lean()
+        return sum(sizes)
+
+    assert kept(1500) - kept(1000) <= 1.02 * (kept(1000) - kept(500))
+
+
 def test_a_step_never_waits_for_a_value_from_the_device():
     operations = watch_a_step(40).operations
     assert "mm" in operations

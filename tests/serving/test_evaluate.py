@@ -157,3 +157,8 @@ def test_the_figures_and_the_advice():
         "text": "At concurrency 1, use draft length 2, which is 2.00 times as fast as the verifier alone.",
     }
     assert "within the spread" in summary.advise("1", own, {5: figures[5]})["text"]
+
+
+def test_a_server_is_never_judged_without_a_baseline(setup):
+    with pytest.raises(UserError, match="Give both --url"):
+        evaluate(**setup, url="http://127.0.0.1:9")

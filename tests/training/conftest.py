@@ -6,7 +6,7 @@ from tests.support.rows import random_rows, small_settings, write_rows
 
 @pytest.fixture(scope="session")
 def words(verifier_folder, tmp_path_factory):
-    """Rows with 0, 1 and 2 images; three packs an update, so one of two ranks gets an empty one; three prompts, in
+    """Rows with 0, 1 and 2 images; three packs an update, so one of two ranks gets an empty one; the prompts in
     one batch, so one rank gets none; and gradients that are clipped."""
     folder = tmp_path_factory.mktemp("uneven")
     data = write_rows(folder / "rows.jsonl", random_rows(24, image_folder=folder))

@@ -12,6 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from draftsmith import UserError, load_recipe, train
+from draftsmith.scoring import replay
 from draftsmith.training import engine, supply
 from draftsmith.training.ranks import Ranks
 from draftsmith.training.timetable import EMPTY, Timetable, slots_for
@@ -285,3 +286,17 @@ def test_a_mistake_that_all_ranks_meet_is_said_once_and_ends_the_launchers_repor
     printed = launch("ddp.yaml", ["train.epoch=1"]).communicate(timeout=200)[0]
     assert printed.count("error: Unknown setting 'train.epoch'") == 1
     assert "Did you mean 'train.epochs'?" in printed.partition("Root Cause")[2]
+
+
+def a_batch_for_each_prompt():
+    replay.BATCH_TOKENS = 1
+
+
+def test_two_ranks_share_three_validation_rows_and_one_gets_an_empty_pack(words, tmp_path):
+    held_out = write_rows(tmp_path / "held_out.jsonl", random_rows(3, seed=7))
+    words = [*words, f"data.validation={held_out}", "train.max_steps=2"]
+    fork(words, tmp_path / "one", fault=a_batch_for_each_prompt).succeed()
+    printed = fork(words, tmp_path / "two", 2, fault=a_batch_for_each_prompt).succeed()
+    assert "On 3 held-out prompts" in printed and "greedily: 2 of 2" in printed
+    assert "an update is 3 x" in printed and "Some ranks will idle" in printed
+    assert read_metrics(tmp_path / "two")[-1]["validation"] == read_metrics(tmp_path / "one")[-1]["validation"]

@@ -8,15 +8,18 @@ from transformers import GenerationConfig
 
 from draftsmith import UserError, load_head, load_recipe, regenerate, train
 from draftsmith.head.start import new_head
+from draftsmith.recipe.schema import VerifierSettings
 from draftsmith.scoring.counters import Counters
+from draftsmith.spec import read_config
 from draftsmith.training import start, supply
 from draftsmith.training.validation import Validation
 from draftsmith.verifier.capture import Verifier
+from draftsmith.verifier.decoding import greedy_decoding, read_generation_config
 from tests.reference.decoder import PlainVerifier, speculate
-from tests.support.foreign import edit_tensors
+from tests.support.foreign import edit_config, edit_tensors
 from tests.support.rows import chat, random_rows, read_metrics, small_recipe, write_rows
 from tests.support.trained import train_on_own_answers
-from tests.support.verifiers import FAMILIES
+from tests.support.verifiers import FAMILIES, byte_tokenizer
 
 
 @pytest.fixture
@@ -181,3 +184,22 @@ def test_a_run_on_cuda_learns_and_resumes(verifier_folder, tmp_path):
 def test_a_run_that_is_too_short_by_accident_says_so(setting, warns, verifier_folder, tmp_path, capsys):
     train(small_recipe(verifier_folder("qwen3"), write_rows(tmp_path / "rows.jsonl", random_rows(6)), setting))
     assert ("updates, and a new head needs hundreds" in capsys.readouterr().out) == warns
+
+
+def test_the_exported_position_limit_is_the_verifiers_and_not_the_training_length(verifier_folder, tmp_path, capsys):
+    folder = shutil.copytree(verifier_folder("qwen3"), tmp_path / "verifier")
+    edit_config(folder, lambda config: config.update(max_position_embeddings=40960))
+    head = train(small_recipe(folder, write_rows(tmp_path / "rows.jsonl", random_rows(6)), "train.max_steps=1")).head
+    assert (
+        json.loads((head / "config.json").read_text())["transformer_layer_config"]["max_position_embeddings"] == 40960
+    )
+    assert "The draft vocabulary of 200 covers" in capsys.readouterr().out
+
+
+def test_published_penalties_reach_the_decoding_and_min_p_does_not_beside_a_head(verifier_folder):
+    verifier = VerifierSettings(name=str(verifier_folder("mistral")))
+    published = read_generation_config(verifier, read_config(verifier))
+    published.min_p, penalties = 0.1, {"presence_penalty": 0.1, "frequency_penalty": 0.05}
+    greedy = greedy_decoding(published, byte_tokenizer(None), 8, 3)
+    assert greedy.options == greedy.beside_a_head(0.6).options == penalties
+    assert greedy.published == penalties | {"min_p": 0.1}
