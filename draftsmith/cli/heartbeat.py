@@ -41,7 +41,7 @@ def heartbeat(stream: TextIO) -> Iterator[None]:
     if os.environ.get("RANK", "0") == "0":
         threading.Thread(target=beat, daemon=True).start()
     try:
-        with redirect_stdout(out), redirect_stderr(err):  # type: ignore[type-var]
+        with redirect_stdout(out), redirect_stderr(err):
             yield
     finally:
         done.set()

@@ -12,7 +12,7 @@ from transformers import AutoProcessor, AutoTokenizer, PreTrainedConfig
 from draftsmith.data.conversation import IMAGE, Conversation, Message, text_of
 from draftsmith.data.rows import CANNOT_EXPRESS, BadRow
 from draftsmith.data.vision import Vision
-from draftsmith.downloads import loading
+from draftsmith.downloads import OFFLINE_MEND, loading
 from draftsmith.errors import UserError, first_line
 from draftsmith.files import digest, user_path
 from draftsmith.recipe.schema import Recipe, VerifierSettings
@@ -39,6 +39,10 @@ class Template:
         if verifier.mm_processor_kwargs and not sees:
             raise UserError(f"'{verifier.name}' takes only text. Remove verifier.mm_processor_kwargs.")
         self.tokenizer = loaded.tokenizer if sees else loaded
+        # Without its files, transformers makes a tokenizer that knows only the special tokens.
+        if len(self.tokenizer) <= len(self.tokenizer.added_tokens_decoder) + 1:
+            mend = "Save it beside the weights." if verifier.is_local else OFFLINE_MEND
+            raise UserError(f"Found no tokenizer for '{verifier.name}'. {mend}")
         self.vision = Vision(loaded, verifier.mm_processor_kwargs) if sees else None
         self.text = custom or loaded.chat_template or self.tokenizer.chat_template
         if not self.text:

@@ -113,7 +113,8 @@ class RunFolder:
         ]
         settings = {f"train.{key}": value for key, value in recipe.train.model_dump(exclude=UNPUBLISHED).items()}
         settings |= {"data.max_length": recipe.data.max_length, "seed": recipe.seed}
-        return serving_record(self.setup.start.spec, "speculators", recipe.verifier, config) | {
+        return {
+            **serving_record(self.setup.start.spec, "speculators", recipe.verifier, config),
             "verifier_fingerprint": fingerprint(recipe.verifier, config),
             "mm_processor_kwargs": recipe.verifier.mm_processor_kwargs,
             "chat_template": corpus.template.custom,

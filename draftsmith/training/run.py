@@ -46,7 +46,7 @@ def train(recipe: Recipe) -> Result:
     _require_same(ranks, pacing_of(recipe))
     choose_optimizer(ranks, recipe.train)
     require_compiler(ranks.device, recipe.train)
-    tracker_names(recipe.tracking)
+    ranks.on_main(partial(tracker_names, recipe.tracking))
     if repo_id := recipe.push.repo_id:
         hub.base_model_id(verifier_reference(recipe.verifier), recipe.push.base_model, "push.base_model")
         ranks.on_main(partial(hub.open_repository, repo_id, public=recipe.push.public))

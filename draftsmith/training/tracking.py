@@ -3,11 +3,9 @@
 import math
 import os
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
-from netrc import NetrcParseError, netrc
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
-from urllib.parse import urlparse
 
 from accelerate.tracking import LOGGER_TYPE_TO_CLASS, get_available_trackers
 
@@ -86,7 +84,7 @@ def _start_wandb(setup: Setup, folder: Path, run_id: str, settings: dict[str, An
         setup.display.say(f"Weights & Biases: {where}")
         return tracker
 
-    mode = _wandb_settings().mode
+    mode = wandb.setup().settings.mode  # from WANDB_MODE, or from `wandb offline`
     if mode != "online":
         return start(mode)
     try:
@@ -100,23 +98,18 @@ def _start_wandb(setup: Setup, folder: Path, run_id: str, settings: dict[str, An
 
 
 def _has_wandb_login() -> bool:
-    """Looked up here, because wandb would prompt for a missing one."""
+    """Looked up here, because `wandb.init` would prompt for a missing one."""
     if os.environ.get("WANDB_API_KEY") or os.environ.get("WANDB_IDENTITY_TOKEN_FILE"):
         return True
-    with suppress(OSError, NetrcParseError):
-        hosts = netrc(user_path(os.environ.get("NETRC", "~/.netrc"))).hosts
-        return bool(hosts) and urlparse(_wandb_settings().base_url).netloc in hosts
-    return False
-
-
-def _wandb_settings() -> Any:
-    """With what `wandb offline` and `wandb login --host` have left in its files."""
+    if not user_path(os.environ.get("NETRC", "~/.netrc")).is_file():
+        return False
     import wandb
+    from wandb.sdk.lib.wbauth import read_netrc_auth
 
-    settings = wandb.Settings(silent=True)
-    settings.update_from_system_settings()
-    settings.update_from_env_vars({name: value for name, value in os.environ.items() if value})
-    return settings
+    try:
+        return bool(read_netrc_auth(host=wandb.setup().settings.base_url))
+    except wandb.Error:  # what stands there is no key
+        return False
 
 
 def _flat(value: Any, name: str = "") -> Iterator[tuple[str, Any]]:

@@ -150,6 +150,8 @@ def build_model(family, config=None):
         for name, weight in model.named_parameters():
             if "norm" in name:
                 weight += 0.2 * torch.randn_like(weight)
+            if family == "gemma4" and "q_norm" in name:
+                weight *= len(weight) ** -0.5  # its attention does not scale the scores, and would be chaotic
         if model.config.tie_word_embeddings:
             # Otherwise a tied random model only ever repeats its last token.
             [weight for name, weight in model.named_parameters() if "norm" in name][-1].normal_()

@@ -17,6 +17,7 @@ from draftsmith.errors import Stopped
 from draftsmith.scoring.counters import Counters
 from draftsmith.training import checkpoint, clocks, engine, run
 from draftsmith.training.validation import Validation
+from draftsmith.training.watchdog import Watchdog
 from tests.support.jobs import fork, last_state, state_error, steps_logged, stop_after
 from tests.support.rows import chat, random_rows, read_metrics, read_rows, small_recipe, write_rows
 
@@ -44,7 +45,7 @@ def stopped(monkeypatch):
 
     def until(step, recipe):
         with monkeypatch.context() as patch, pytest.raises(Stopped):
-            patch.setattr(loop.Watchdog, "judge", loop.Watchdog.judge)
+            patch.setattr(Watchdog, "judge", Watchdog.judge)
             stop_after(step)
             train(recipe)
 
