@@ -66,6 +66,8 @@ def test_logs_with_images_and_tools_on_two_ranks_killed_and_resumed(shell, verif
 def test_a_quantized_verifier_that_thinks(shell, tmp_path):
     text = section(PAGE, "A quantized verifier that thinks")
     shell.save_recipes(text)
+    with (tmp_path / "thinking.yaml").open("a") as recipe:
+        recipe.write("  max_bad_share: 0.6\n")  # a random verifier often ends its turn at once
     use_vllm(shell, "bfloat16")
     verifier = save_quantized("w8a8", tmp_path)[0].rename(tmp_path / "my-qwen3-w8a8")
     (verifier / "chat_template.jinja").write_text(TEMPLATES["thinking"])
