@@ -44,9 +44,9 @@ SIDES = {
 
 
 def train_ours(recipe: Recipe) -> tuple[Path, float]:
-    head = train(recipe).head
-    lines = map(json.loads, (head.parent / "metrics.jsonl").read_text().splitlines())
-    return head, sum(sum(line["seconds"].values()) for line in lines)
+    """The whole call counts, with its start-up, its one validation and its checkpoints."""
+    start = time.perf_counter()
+    return train(recipe).head, time.perf_counter() - start
 
 
 def train_theirs(recipe: Recipe) -> tuple[Path, float]:
