@@ -108,9 +108,12 @@ def block_forward(mask: Mask, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, 
 def block_backward(
     mask: Mask, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor
 ) -> tuple[Tensor, Tensor, Tensor]:
-    if isinstance(mask, bool) and q.device.type == "cpu":
-        return aten._scaled_dot_product_flash_attention_for_cpu_backward(grad, q, k, v, out, lse, 0.0, mask)
-    return plain_backward(mask, grad, q, k, v, out, lse)
+    if not (isinstance(mask, bool) and q.device.type == "cpu"):
+        return plain_backward(mask, grad, q, k, v, out, lse)
+    # The kernel gives each KV head one thread, and a head may have fewer of them than there are cores.
+    wide = (_per_query_head(tensor, q).to(q.dtype) for tensor in (k, v))
+    dq, dk, dv = aten._scaled_dot_product_flash_attention_for_cpu_backward(grad, q, *wide, out, lse, 0.0, mask)
+    return dq, _per_kv_head(dk, k.shape[1]), _per_kv_head(dv, k.shape[1])
 
 
 def plain_forward(mask: Mask, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
@@ -135,11 +138,15 @@ def plain_backward(
         dq[:, :, rows] = dscores @ k
         dk += dscores.mT @ q[:, :, rows]
         dv += weights.mT @ grad[:, :, rows]
-    return dq, dk.unflatten(1, (kv_heads, -1)).sum(2), dv.unflatten(1, (kv_heads, -1)).sum(2)
+    return dq, _per_kv_head(dk, kv_heads), _per_kv_head(dv, kv_heads)
 
 
 def _per_query_head(keys: Tensor, q: Tensor) -> Tensor:
     return keys.float().repeat_interleave(q.shape[1] // keys.shape[1], dim=1)
+
+
+def _per_kv_head(gradient: Tensor, kv_heads: int) -> Tensor:
+    return gradient.unflatten(1, (kv_heads, -1)).sum(2)
 
 
 def _scores(q: Tensor, k: Tensor, mask: Mask) -> Iterator[tuple[slice, Tensor]]:
