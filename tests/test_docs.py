@@ -1,5 +1,6 @@
 import re
 import shlex
+import shutil
 import sys
 
 import datasets
@@ -9,11 +10,12 @@ import draftsmith
 from draftsmith import bundled, load_recipe
 from draftsmith.cli.parser import parse
 from draftsmith.recipe.loading import setting_names
-from tests.support.foreign import classic_head, save_as
+from tests.support.foreign import classic_head, edit_tensors, save_as
 from tests.support.hub import running_hub
 from tests.support.manual import PAGES, Shell, blocks, commands, own_words
 from tests.support.processes import ROOT
 from tests.support.rows import chat, random_rows, write_rows
+from tests.support.verifiers import ID
 
 # These install, serve for ever, or need a cluster. Other tests run what they stand for.
 NOT_RUN = re.compile(r"(make|source|pip|vllm|sbatch) |.* --num_machines ")
@@ -72,9 +74,12 @@ def shell(verifier_folder, tmp_path, monkeypatch):
         datasets.DatasetDict({split: table}).save_to_disk(tmp_path / "HuggingFaceH4" / name)
 
     qwen3 = verifier_folder("qwen3")
+    talkative = shutil.copytree(qwen3, tmp_path / "talkative")  # a random verifier often ends its turn at once
+    edit_tensors(talkative, lambda tensors: tensors["lm_head.weight"][ID["<|im_end|>"]].zero_())
     with running_hub(monkeypatch, tmp_path / "hub-cache") as hub:
-        for name in ("Qwen/Qwen3-8B", "OWNER/MODEL", "HuggingFaceTB/SmolLM2-135M-Instruct"):
+        for name in ("Qwen/Qwen3-8B", "OWNER/MODEL"):
             hub.publish(name, qwen3)
+        hub.publish("HuggingFaceTB/SmolLM2-135M-Instruct", talkative)
         hub.publish("Qwen/Qwen3-VL-8B-Instruct", verifier_folder("qwen3_vl"))
         hub.publish("OWNER/SOME-EAGLE3-HEAD", save_as("specforge", classic_head(), tmp_path, qwen3))
         shell.use_hub(hub)

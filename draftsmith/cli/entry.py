@@ -20,8 +20,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     arguments = parse(argv)
     if not sys.stderr.isatty():
         # In a log, the libraries' progress bars are lines of noise.
-        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
-        os.environ.setdefault("HF_DATASETS_DISABLE_PROGRESS_BARS", "1")
+        for name in ("HF_HUB_DISABLE_PROGRESS_BARS", "HF_DATASETS_DISABLE_PROGRESS_BARS", "TQDM_DISABLE"):
+            os.environ.setdefault(name, "1")
     # torch and transformers make a million lasting objects. Searching those for garbage, on import and at exit,
     # takes seconds.
     gc.set_threshold(100_000)

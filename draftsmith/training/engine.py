@@ -60,6 +60,7 @@ class Engine:
                 bf16={"enabled": False},
                 fp16={"enabled": False},
             )
+            warnings.filterwarnings("ignore", ".*all_gather_into_tensor")  # DeepSpeed's own use of an old name
             self.module, _ = accelerator.prepare(objective, self.optimizers[0])
             self.module.optimizer.check_grad_overflow = True  # it then skips a step whose gradients are not finite
         else:
