@@ -1,6 +1,9 @@
 """A verifier's name -> a frozen transformers model on one device, or sharded over several."""
 
+import sys
+from contextlib import redirect_stderr
 from copy import deepcopy
+from io import StringIO
 from typing import Any
 
 import torch
@@ -68,7 +71,13 @@ def load_model(
         config.quantization_config["dequantize"] = not stays_quantized(settings, config)
     if stays_quantized(settings, config) and device.type == "cuda":
         _require_fp8_kernel(device)
-    with loading(f"the weights of '{settings.name}'"), out_of_memory("loading the verifier", MEMORY_MEND):
+    # compressed-tensors' progress bars obey no switch, and are noise in a log. transformers' logger still speaks.
+    has_bars = quantization(config) == "compressed-tensors" and not sys.stderr.isatty()
+    with (
+        loading(f"the weights of '{settings.name}'"),
+        out_of_memory("loading the verifier", MEMORY_MEND),
+        redirect_stderr(StringIO() if has_bars else sys.stderr),
+    ):
         kind = sharded_class(skeleton(settings, config), mesh) if mesh else model_class(config)
         try:
             model, report = kind.from_pretrained(
