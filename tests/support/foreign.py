@@ -4,8 +4,6 @@ import json
 
 import torch
 from safetensors.torch import load_file, save_file
-from speculators.models.eagle3 import Eagle3DraftModel
-from speculators.train.cli import create_transformer_layer_config
 
 from draftsmith.recipe.schema import HeadSettings
 from draftsmith.spec import derive_spec
@@ -63,6 +61,10 @@ def save_as(tool, head, folder, verifier, **fields):
 
 def save_with_speculators(head, folder, verifier):
     """Built and saved by speculators itself, with the weights of `head`."""
+    # Imported here, so that the other tests also run on libraries too old for it.
+    from speculators.models.eagle3 import Eagle3DraftModel
+    from speculators.train.cli import create_transformer_layer_config
+
     spec, tensors = head.spec, load_file(export(head, folder / "ours") / "model.safetensors")
     layer = create_transformer_layer_config(
         str(verifier), 1, "llama", None, spec.sliding_window or 2048, [] if spec.sliding_window else [0]
