@@ -5,7 +5,7 @@ import shutil
 
 import torch
 from accelerate import Accelerator, DistributedType
-from accelerate.utils import parse_flag_from_env
+from accelerate.utils import compare_versions, parse_flag_from_env
 
 from draftsmith.errors import UserError
 from draftsmith.recipe.schema import TrainSettings
@@ -15,6 +15,7 @@ UNSUPPORTED = {
     "MEGATRON_LM": "Megatron-LM",
     "PARALLELISM_CONFIG": "Tensor or context parallelism",
 }
+OLDEST_DEEPSPEED = "0.20.3"  # under ZeRO-2, 0.18.0 steps with the last pack's gradients alone
 TASK_COUNTS = ("SLURM_STEP_NUM_TASKS", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE")
 LAUNCH = "accelerate launch --config_file train/ddp.yaml"
 
@@ -30,6 +31,9 @@ def refuse_unsound_launch() -> None:
 def zero_stage(accelerator: Accelerator) -> int | None:
     if accelerator.distributed_type != DistributedType.DEEPSPEED:
         return None
+    # It is an extra, so pip need not have looked at its version.
+    if compare_versions("deepspeed", "<", OLDEST_DEEPSPEED):
+        raise UserError(f"An old DeepSpeed can lose accumulated gradients. pip install 'deepspeed>={OLDEST_DEEPSPEED}'")
     plugin = accelerator.state.deepspeed_plugin
     config, stage = plugin.deepspeed_config, plugin.deepspeed_config.get("zero_optimization", {}).get("stage")
     if stage not in (1, 2):

@@ -14,6 +14,7 @@ from hypothesis import strategies as st
 from draftsmith import UserError, load_recipe, train
 from draftsmith.scoring import replay
 from draftsmith.training import engine, supply
+from draftsmith.training.preflight import zero_stage
 from draftsmith.training.ranks import Ranks
 from draftsmith.training.timetable import EMPTY, Timetable, slots_for
 from tests.support.jobs import (
@@ -300,3 +301,9 @@ def test_two_ranks_share_three_validation_rows_and_one_gets_an_empty_pack(words,
     assert "On 3 held-out prompts" in printed and "greedily: 2 of 2" in printed
     assert "an update is 3 x" in printed and "Some ranks will idle" in printed
     assert read_metrics(tmp_path / "two")[-1]["validation"] == read_metrics(tmp_path / "one")[-1]["validation"]
+
+
+def test_an_old_deepspeed_is_refused(monkeypatch):
+    monkeypatch.setattr("importlib.metadata.version", lambda name: "0.18.0")
+    with pytest.raises(UserError, match=r"deepspeed>=0\.20\.3"):
+        zero_stage(SimpleNamespace(distributed_type="DEEPSPEED"))
