@@ -1,7 +1,7 @@
 """Answers from transformers, for where there is no server."""
 
+import logging
 from collections.abc import Sequence
-from dataclasses import replace
 
 from draftsmith.data.images import load_image
 from draftsmith.data.rows import BadRow
@@ -18,6 +18,8 @@ from draftsmith.verifier.decoding import Decoding
 class LocalModel:
     def __init__(self, verifier: Verifier, template: Template, decoding: Decoding) -> None:
         self.verifier, self.template, self.decoding = verifier, template, decoding
+        # A batch runs on past the verifier's context for the sake of its shortest prompt. Each answer is cut there.
+        logging.getLogger("transformers.generation.stopping_criteria").setLevel(logging.ERROR)
 
     def complete(self, rewrites: Sequence[Rewrite]) -> dict[Rewrite, BadRow]:
         """Answer all turns, and return what went wrong."""
@@ -38,12 +40,9 @@ class LocalModel:
         template, problems = self.template, {}
         images = [load_image(ref, rewrite.script.image_root) for rewrite in rewrites for ref in rewrite.request.images]
         pixels = template.pixel_inputs(images)
-        # The prompts are padded to the longest, and the verifier's context must hold that with its answer.
-        room = template.max_positions - max(len(prompt.input_ids) for prompt in prompts)
-        decoding = replace(self.decoding, max_tokens=min(self.decoding.max_tokens, room))
-        replies = answer(self.verifier, [prompt.input_ids for prompt in prompts], pixels, decoding)
-        for rewrite, reply in zip(rewrites, replies, strict=True):
-            tokens = reply.tokens[: reply.length]
+        replies = answer(self.verifier, [prompt.input_ids for prompt in prompts], pixels, self.decoding)
+        for rewrite, prompt, reply in zip(rewrites, prompts, replies, strict=True):
+            tokens = reply.tokens[: min(reply.length, template.max_positions - len(prompt.input_ids))]
             stopped = tokens[-1] in self.decoding.stop
             try:
                 text = template.tokenizer.decode(tokens[:-1] if stopped else tokens)
