@@ -20,8 +20,9 @@ from draftsmith.data.prompts import read_scripts
 from draftsmith.files import read_json, write_json
 from draftsmith.formats.config import Pairing
 from draftsmith.formats.convert import write_head
+from draftsmith.formats.record import Record
+from draftsmith.formats.serve import serve_arguments
 from draftsmith.formats.tensors import read_tensors, rounded
-from draftsmith.formats.vllm import serve_arguments
 from draftsmith.serving.client import Client
 from draftsmith.serving.measure import head_counters, settle_requests
 from draftsmith.serving.server import started
@@ -78,7 +79,7 @@ def train_theirs(recipe: Recipe) -> tuple[Path, float]:
     tensors, findings = read_tensors(spec, own)
     assert not findings, findings
     head, pairing = Path(recipe.output_dir) / "head", Pairing(recipe.verifier.name, setup.config.architectures)
-    write_head(head, spec, rounded(tensors, torch.bfloat16), "speculators", pairing, {})
+    write_head(head, spec, rounded(tensors, torch.bfloat16), "speculators", pairing, Record())
     return head, seconds
 
 

@@ -17,6 +17,11 @@ OTHER_VERIFIER = "Use the verifier that it was trained for, or train a head for 
 
 
 def check_stored(stored: Stored, verifier: VerifierSettings, config: PreTrainedConfig, ranks: int = 1) -> list[Finding]:
+    return [*file_findings(stored, config, ranks), *_weight_findings(stored, verifier, config)]
+
+
+def file_findings(stored: Stored, config: PreTrainedConfig, ranks: int = 1) -> list[Finding]:
+    """All that needs none of the verifier's weights, which includes every error."""
     spec, findings = read_spec(stored, config)
     of_tensors = read_tensors(spec, stored.tensors)[1]
     if any(finding.topic == "config" for finding in findings):
@@ -24,7 +29,6 @@ def check_stored(stored: Stored, verifier: VerifierSettings, config: PreTrainedC
         of_tensors = [finding for finding in of_tensors if finding.topic != "tensor shapes"]
     findings += of_tensors
     findings += [*pairing_findings(stored, spec, config), *_engine_findings(spec, config, ranks)]
-    findings += _weight_findings(stored, verifier, config)
     errors = [finding for finding in findings if finding.level == "error"]
     return errors + [finding for finding in findings if finding.topic not in {error.topic for error in errors}]
 
@@ -89,7 +93,7 @@ def _engine_findings(spec: HeadSpec, config: PreTrainedConfig, ranks: int) -> It
 
 
 def _weight_findings(stored: Stored, verifier: VerifierSettings, config: PreTrainedConfig) -> Iterator[Finding]:
-    if not (recorded := stored.record.get("verifier_fingerprint")):
+    if not (recorded := stored.record.verifier_fingerprint):
         return
     if (found := fingerprint(verifier, config)) is None:
         problem = "They could not be read, so another fine-tune would go unnoticed. Check again where they are."

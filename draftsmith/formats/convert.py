@@ -3,7 +3,6 @@
 from dataclasses import dataclass, replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,14 +10,16 @@ from transformers import PreTrainedConfig
 
 from draftsmith.errors import UserError
 from draftsmith.files import user_path
-from draftsmith.formats.check import check_stored, pairing_findings
+from draftsmith.formats.check import check_stored, file_findings, pairing_findings
 from draftsmith.formats.config import Format, Pairing, to_config
 from draftsmith.formats.dialects import read_spec
 from draftsmith.formats.findings import Finding, require_importable
 from draftsmith.formats.folder import Stored, read_folder, write_folder
+from draftsmith.formats.record import Record
+from draftsmith.formats.serve import serve_command, served_with
 from draftsmith.formats.tensors import EMBEDDINGS, from_tensors, published, read_tensors, rounded
 from draftsmith.formats.verifier_files import embedding_table
-from draftsmith.formats.vllm import serve_command, serving_record, verifier_reference
+from draftsmith.formats.vllm import oldest_vllm
 from draftsmith.head.model import Head
 from draftsmith.recipe.schema import VerifierSettings
 from draftsmith.spec import HeadSpec, inherited_window, read_config
@@ -66,7 +67,7 @@ def without_shared_embeddings(
 
 
 def write_head(
-    folder: Path, spec: HeadSpec, tensors: dict[str, Tensor], form: Format, pairing: Pairing, record: dict[str, Any]
+    folder: Path, spec: HeadSpec, tensors: dict[str, Tensor], form: Format, pairing: Pairing, record: Record
 ) -> None:
     config = to_config(spec, form, str(tensors["fc.weight"].dtype).removeprefix("torch."), pairing)
     write_folder(folder, config, published(tensors, form), record)
@@ -101,8 +102,9 @@ def export(
         tensors[EMBEDDINGS] = embedding_table(settings, config).to(tensors["fc.weight"].dtype)
     if dtype:
         tensors = rounded(tensors, getattr(torch, dtype))
-    record = stored.record | serving_record(spec, format, settings, config)
-    pairing = Pairing(verifier_reference(settings), config.architectures or [], stored.pairing.draft_tokens)
+    record = stored.record if stored.is_for(verifier) else stored.record.replace(verifier_has_code=False)
+    record = served_with(record, spec, format, settings, config)
+    pairing = Pairing(settings.reference, config.architectures or [], stored.pairing.draft_tokens)
 
     out.parent.mkdir(parents=True, exist_ok=True)
     with TemporaryDirectory(dir=out.parent, prefix=f".{out.name}.") as scratch:
@@ -111,7 +113,7 @@ def export(
         findings = check_stored(read_folder(staged), settings, config)
         require_importable(findings)
         staged.rename(out)
-    errors = {finding.topic for finding in check_stored(stored, settings, config) if finding.level == "error"}
+    errors = {finding.topic for finding in file_findings(stored, config) if finding.level == "error"}
     mended = sorted(errors - {finding.topic for finding in findings if finding.level == "error"})
     line = serve_command(str(out.resolve()), format, settings, record, pairing.draft_tokens)
-    return Exported(out, record["oldest_vllm"], mended, findings, line)
+    return Exported(out, oldest_vllm(spec, format, config), mended, findings, line)

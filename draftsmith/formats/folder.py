@@ -17,11 +17,10 @@ from draftsmith.downloads import loading
 from draftsmith.errors import UserError, first_line
 from draftsmith.files import is_hub_id, read_json, replacing, user_path, write_json
 from draftsmith.formats.config import Format, Pairing
+from draftsmith.formats.record import Record, read_record, write_record
 from draftsmith.recipe.schema import VerifierSettings
 from draftsmith.tensor_files import write_tensors
 
-FORMAT_VERSION = 1
-RECORD = "draftsmith.json"
 TEMPLATE = "chat_template.jinja"
 
 
@@ -32,7 +31,7 @@ class Stored:
     location: str  # what vLLM is given: an absolute path or a Hub id
     config: dict[str, Any]
     tensors: dict[str, Tensor]
-    record: dict[str, Any]
+    record: Record
 
     @property
     def form(self) -> Format:
@@ -47,21 +46,13 @@ class Stored:
         return Pairing(verifier.get("name_or_path") or "", verifier.get("architectures") or [], draft_tokens)
 
     @property
-    def template_arguments(self) -> dict[str, Any]:
-        return self.record.get("chat_template_kwargs", {})
-
-    @property
-    def template(self) -> str | None:
-        """The text of the chat template that it was trained with, if that was not the verifier's own."""
-        return self.record.get("chat_template")
-
-    @property
     def digest(self) -> str:
         """Tells a head from any other, and from its own exports, which an engine may serve differently."""
-        digest = hashlib.sha256(json.dumps(self.config, sort_keys=True).encode())
-        for name in sorted(self.tensors):
-            digest.update(self.tensors[name].flatten()[:65536].double().numpy().tobytes())
-        return digest.hexdigest()[:16]
+        return head_digest(self.config, self.tensors)
+
+    def is_for(self, name: str | None) -> bool:
+        """Whether that is the verifier which the head names, however a folder's path is spelled. None stands for it."""
+        return not name or self.pairing.verifier in (name, VerifierSettings(name=name).reference)
 
     def verifier(self, name: str | None = None, *, trust_remote_code: bool = False) -> VerifierSettings:
         """The named verifier, or else the head's own, with the options that the head was trained with."""
@@ -70,19 +61,26 @@ class Stored:
             raise UserError(f"{self.location} does not name its verifier. Pass --verifier.")
         return VerifierSettings(
             name=name or own,
-            revision=self.record.get("verifier_revision") if (name or own) == own else None,
-            mm_processor_kwargs=self.record.get("mm_processor_kwargs", {}),
+            revision=self.record.verifier_revision if self.is_for(name) else None,
+            mm_processor_kwargs=self.record.mm_processor_kwargs,
             trust_remote_code=trust_remote_code,
         )
 
 
-def write_folder(folder: Path, config: dict[str, Any], tensors: dict[str, Tensor], record: dict[str, Any]) -> None:
+def head_digest(config: dict[str, Any], tensors: dict[str, Tensor]) -> str:
+    digest = hashlib.sha256(json.dumps(config, sort_keys=True).encode())
+    for name in sorted(tensors):
+        digest.update(tensors[name].flatten()[:65536].double().numpy().tobytes())
+    return digest.hexdigest()[:16]
+
+
+def write_folder(folder: Path, config: dict[str, Any], tensors: dict[str, Tensor], record: Record) -> None:
     """Each file is replaced at once, and a run's config never changes, so the folder is servable at every moment."""
     write_tensors(folder / "model.safetensors", tensors)
-    if record.get("chat_template"):
+    if record.chat_template:
         with replacing(folder / TEMPLATE) as partial:
-            partial.write_text(record["chat_template"], encoding="utf-8")
-    write_json(folder / RECORD, record | {"format_version": FORMAT_VERSION})
+            partial.write_text(record.chat_template, encoding="utf-8")
+    write_record(folder, record)
     write_json(folder / "config.json", config)
 
 
@@ -97,17 +95,14 @@ def read_folder(source: str | Path) -> Stored:
             folder, location = _download(str(source)), str(source)
         else:
             raise FileNotFoundError("there is no such folder")
-        config = read_json(folder / "config.json")
-        record = read_json(folder / RECORD) if (folder / RECORD).exists() else {}
-        if not (isinstance(config, dict) and isinstance(record, dict)):
-            raise ValueError("its JSON files must hold objects")
+        config, record = read_json(folder / "config.json"), read_record(folder)
+        if not isinstance(config, dict):
+            raise ValueError("its config.json must hold an object")
         tensors = _read_tensors(folder)
     except pickle.UnpicklingError:
         raise UserError(f"The weights of {source} hold more than tensors. Loading them could run code.") from None
     except (OSError, ValueError, RuntimeError, EOFError, SafetensorError) as error:
         raise UserError(f"Cannot read a head from {source}: {first_line(error)}") from None
-    if record.get("format_version", 0) > FORMAT_VERSION:
-        raise UserError(f"{source} was written by a newer draftsmith. Upgrade to read it.")
     return Stored(location, config, tensors, record)
 
 

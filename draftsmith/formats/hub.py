@@ -17,7 +17,8 @@ from draftsmith.files import is_hub_id, read_json, user_path
 from draftsmith.formats.card import model_card
 from draftsmith.formats.convert import import_head, write_head
 from draftsmith.formats.folder import Stored, read_folder
-from draftsmith.formats.vllm import serve_command
+from draftsmith.formats.record import Record
+from draftsmith.formats.serve import serve_command
 
 STATUS_MENDS = {
     401: "The Hub does not accept your token. Run `hf auth login`, or set HF_TOKEN.",
@@ -39,16 +40,11 @@ def push(
     pairing = replace(stored.pairing, verifier=base_model_id(stored.pairing.verifier, base_model, "--base-model"))
     # draftsmith writes a local verifier's absolute path. Another trainer's "models/mine" could be either.
     with _explained(f"Cannot look up {pairing.verifier}"):
-        if not (base_model or stored.record or HfApi().repo_exists(pairing.verifier)):
+        if not (base_model or stored.record.format_version or HfApi().repo_exists(pairing.verifier)):
             raise UserError(
                 f"The head's verifier, {pairing.verifier}, is not on the Hub. Give its id with --base-model."
             )
-    options = {
-        key: _without_prose(stored.record.get(key, {})) for key in ("chat_template_kwargs", "mm_processor_kwargs")
-    }
-    # A template file can hold a private system prompt, so the card only says that there was one.
-    custom = bool(stored.template or stored.record.get("custom_chat_template"))
-    record = stored.record | options | {"chat_template": None, "custom_chat_template": custom}
+    record = _public(stored.record)
     verifier = replace(stored, record=record).verifier(pairing.verifier)
     line = serve_command(repo_id, stored.form, verifier, record, pairing.draft_tokens)
 
@@ -98,6 +94,16 @@ def _take_over(report: Path, stored: Stored, folder: Path) -> str:
     for plot in re.findall(r"\]\((\w+\.png)\)", text):
         shutil.copy(report / plot, folder)
     return re.sub(r"^#", "##", text.strip(), flags=re.MULTILINE)
+
+
+def _public(record: Record) -> Record:
+    """A template file can hold a private system prompt, so the card only says that there was one."""
+    return record.replace(
+        chat_template=None,
+        custom_chat_template=bool(record.chat_template) or record.custom_chat_template,
+        chat_template_kwargs=_without_prose(record.chat_template_kwargs),
+        mm_processor_kwargs=_without_prose(record.mm_processor_kwargs),
+    )
 
 
 def _without_prose(arguments: dict[str, Any]) -> dict[str, Any]:

@@ -1,18 +1,11 @@
-"""Which verifiers vLLM serves a head for, and how it is told to."""
+"""Which verifiers vLLM serves a head for, and since which release."""
 
-import json
-import shlex
 from collections.abc import Iterator
-from pathlib import Path
-from typing import Any
 
 from transformers import PreTrainedConfig
 
 from draftsmith.formats.config import Format
-from draftsmith.formats.folder import TEMPLATE
-from draftsmith.recipe.schema import VerifierSettings
 from draftsmith.spec import HeadSpec, default_aux_layers
-from draftsmith.verifier.decoding import read_generation_config
 
 # The common architectures whose vLLM class implements `SupportsEagle3`. A test asks vLLM about each.
 _TEXT_FAMILIES = (
@@ -78,61 +71,3 @@ def serving_warnings(spec: HeadSpec, config: PreTrainedConfig) -> Iterator[str]:
         )
     if 0 in spec.aux_layers:
         yield f"Warning: {AUX_LAYER_0} Leave it out of head.aux_layers."
-
-
-def serving_record(
-    spec: HeadSpec, form: Format, verifier: VerifierSettings, config: PreTrainedConfig
-) -> dict[str, Any]:
-    """The part of draftsmith.json that says how this pair is served."""
-    return {
-        "oldest_vllm": oldest_vllm(spec, form, config),
-        "verifier_revision": verifier.revision,
-        "verifier_has_code": verifier.trust_remote_code,
-        "verifier_has_min_p": bool(read_generation_config(verifier, config).min_p),
-    }
-
-
-def verifier_reference(verifier: VerifierSettings) -> str:
-    """A name for the verifier that holds in any working directory."""
-    return str(Path(verifier.name).resolve()) if verifier.is_local else verifier.name
-
-
-def serve_arguments(verifier: VerifierSettings, head: str | None, draft_tokens: int) -> list[str]:
-    """What follows `vllm serve`, in the form that works for every verifier and format."""
-    words = [verifier_reference(verifier)]
-    if head:
-        speculative = {"model": head, "method": "eagle3", "num_speculative_tokens": draft_tokens}
-        words += ["--speculative-config", json.dumps(speculative)]
-    if verifier.revision and not verifier.is_local:
-        words += ["--revision", verifier.revision]
-    return words + _verifier_options(verifier)
-
-
-def serve_command(
-    head: str, form: Format, verifier: VerifierSettings, record: dict[str, Any], draft_tokens: int
-) -> str:
-    """`record` is the head's draftsmith.json."""
-    if record.get("verifier_has_code"):  # this is only printed: a head's files never make us run code
-        verifier = verifier.model_copy(update={"trust_remote_code": True})
-    # `vllm serve HEAD` finds the verifier by itself, but only a Hub id, and only at its main revision.
-    if form == "speculators" and not (verifier.is_local or verifier.revision):
-        words = [head, *_verifier_options(verifier)]
-    else:
-        words = serve_arguments(verifier, head, draft_tokens)
-    if record.get("chat_template"):
-        words += ["--chat-template", f"{head}/{TEMPLATE}"]
-    if record.get("chat_template_kwargs"):
-        words += ["--default-chat-template-kwargs", json.dumps(record["chat_template_kwargs"])]
-    if record.get("verifier_has_min_p"):  # with a head, vLLM would refuse every sampled request
-        words += ["--override-generation-config", json.dumps({"min_p": 0})]
-    return shlex.join(["vllm", "serve", *words])
-
-
-def image_options_note(options: dict[str, Any]) -> str:
-    """For a server that we did not start. vLLM refuses these options in a request."""
-    return f"Note: your servers must have been started with --mm-processor-kwargs {shlex.quote(json.dumps(options))}"
-
-
-def _verifier_options(verifier: VerifierSettings) -> list[str]:
-    images = ["--mm-processor-kwargs", json.dumps(verifier.mm_processor_kwargs)] if verifier.mm_processor_kwargs else []
-    return ["--trust-remote-code"] * verifier.trust_remote_code + images

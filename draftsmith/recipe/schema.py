@@ -50,6 +50,11 @@ class VerifierSettings(Section):
         return Path(self.name).is_dir()
 
     @property
+    def reference(self) -> str:
+        """A name that holds in any working directory."""
+        return str(Path(self.name).resolve()) if self.is_local else self.name
+
+    @property
     def hub_arguments(self) -> dict[str, Any]:
         """What every `from_pretrained` call for this verifier takes."""
         return {"revision": self.revision, "trust_remote_code": self.trust_remote_code}

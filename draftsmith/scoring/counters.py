@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
 
+from draftsmith.formats.record import Score
 from draftsmith.verifier.answers import Answer
 
 
@@ -44,9 +45,12 @@ class Counters:
             "acceptance_length": self.acceptance_length,
         }
 
+    def as_score(self, temperature: float | None = None) -> Score:
+        return Score(**self.as_dict(), temperature=temperature)
+
     @classmethod
-    def from_dict(cls, values: dict[str, Any]) -> "Counters":
-        return cls(values["drafts"], tuple(values["accepted_per_position"]))
+    def of(cls, score: Score) -> "Counters":
+        return cls(score.drafts, score.accepted_per_position)
 
     @classmethod
     def zero(cls, draft_tokens: int) -> "Counters":

@@ -57,7 +57,7 @@ def check(
 
     # Whatever its trainer meant by the flag, this is what vLLM will do.
     spec, tensors = import_head(stored, config, norm_output=bool(stored.config.get("norm_output")))
-    template = Template(settings, config, stored.template_arguments, stored.template)
+    template = Template(settings, config, stored.record.chat_template_kwargs, stored.record.chat_template)
     device = default_device()
     frozen = Verifier(load_model(settings, config, device), spec.aux_layers)
     if template.vision and any(script.conversation.images for script in scripts):

@@ -11,7 +11,7 @@ from draftsmith.errors import UserError
 from draftsmith.files import user_path
 from draftsmith.formats.check import check_stored
 from draftsmith.formats.folder import TEMPLATE, Stored, read_folder
-from draftsmith.formats.vllm import image_options_note, serve_arguments
+from draftsmith.formats.serve import CONTEXT_THAT_FITS, image_options_note, serve_arguments
 from draftsmith.serving import summary
 from draftsmith.serving.client import Client
 from draftsmith.serving.measure import count_acceptance, head_counters, settle_requests, time_passes
@@ -52,7 +52,7 @@ def evaluate(
     options = _request_options(stored, max_tokens, temperature)
     if url:  # before anything is timed
         draft_tokens = [len(head_counters(Client(Server(url), options)).accepted_per_position)]
-        if image_options := stored.record.get("mm_processor_kwargs"):
+        if image_options := stored.record.mm_processor_kwargs:
             say(image_options_note(image_options))
     else:
         settings = stored.verifier(verifier, trust_remote_code="--trust-remote-code" in vllm_args)
@@ -64,13 +64,11 @@ def evaluate(
             return nullcontext(Server(url if drafts else baseline_url))
         log = out / f"vllm-{drafts}-drafts.log"
         say(f"Starting vLLM with {f'draft length {drafts}' if drafts else 'the verifier alone'}; its log is {log}")
-        arguments = serve_arguments(stored.verifier(verifier), stored.location if drafts else None, drafts)
-        # As long a context as fits. By default vLLM does not start where the verifier's whole one does not.
-        arguments.append("--max-model-len=-1")
-        if stored.template:
-            (out / TEMPLATE).write_text(stored.template, encoding="utf-8")
-            arguments += ["--chat-template", str(out / TEMPLATE)]
-        return started(vllm, [*arguments, *vllm_args], log)
+        template = None
+        if stored.record.chat_template:
+            (template := out / TEMPLATE).write_text(stored.record.chat_template, encoding="utf-8")
+        arguments = serve_arguments(stored.verifier(verifier), stored.location if drafts else None, drafts, template)
+        return started(vllm, [*arguments, CONTEXT_THAT_FITS, *vllm_args], log)
 
     with serve(0) as server:
         if server.counters() is not None:
@@ -88,7 +86,7 @@ def evaluate(
     report: Report = {
         "head_digest": stored.digest,
         "servers_by_url": bool(url),
-        "other_verifier": bool(stored.pairing.verifier) and verifier not in (None, stored.pairing.verifier),
+        "other_verifier": bool(stored.pairing.verifier) and not stored.is_for(verifier),
         "vllm_version": version,
         # The report can be published, and a file's name can be private.
         "prompts": "the bundled prompts" if prompts in bundled.DATA else "a prompt file",
@@ -122,4 +120,5 @@ def _request_options(stored: Stored, max_tokens: int, temperature: float) -> dic
     """The head's template arguments go in each request, so that they hold on anyone's server."""
     # With a head, vLLM refuses a min-p, even the verifier's own.
     options = {"max_tokens": max_tokens, "temperature": temperature, "min_p": 0}
-    return options | ({"chat_template_kwargs": stored.template_arguments} if stored.template_arguments else {})
+    arguments = stored.record.chat_template_kwargs
+    return options | ({"chat_template_kwargs": arguments} if arguments else {})

@@ -21,7 +21,7 @@ from draftsmith.data.template import Template, recipe_template
 from draftsmith.devices import default_device
 from draftsmith.errors import UserError
 from draftsmith.files import user_path
-from draftsmith.formats.vllm import image_options_note, serve_arguments, verifier_reference
+from draftsmith.formats.serve import CONTEXT_THAT_FITS, image_options_note, serve_arguments
 from draftsmith.recipe.schema import Recipe
 from draftsmith.serving.fleet import Fleet
 from draftsmith.serving.journal import Journal, open_journal
@@ -75,7 +75,7 @@ def regenerate(
     job = {
         "data": [(source.version, source.settings.columns) for source in rows.sources],
         "numbering (data.train's rows)": rows.starts[:-1],
-        "verifier": [verifier_reference(recipe.verifier), recipe.verifier.revision],
+        "verifier": [recipe.verifier.reference, recipe.verifier.revision],
         "image settings": recipe.verifier.mm_processor_kwargs,
         "template settings": [template.custom, template.arguments],
         "sampling": options,
@@ -89,12 +89,14 @@ def regenerate(
             if not urls:
                 log = out.with_name(f"{out.stem}.vllm.log")
                 say(f"Starting vLLM; its log is {log}")
-                servers = [stack.enter_context(started(vllm or "vllm", _serving(recipe, template, vllm_args), log))]
+                file = recipe.data.chat_template and user_path(recipe.data.chat_template)
+                arguments = [*serve_arguments(recipe.verifier, template=file), CONTEXT_THAT_FITS, *vllm_args]
+                servers = [stack.enter_context(started(vllm or "vllm", arguments, log))]
             elif recipe.verifier.mm_processor_kwargs:
                 say(image_options_note(recipe.verifier.mm_processor_kwargs))
             # Markers of reasoning and tool calls can be special tokens, and are part of the answer.
             options |= {"skip_special_tokens": False}
-            fleet = Fleet(servers, verifier_reference(recipe.verifier), options, retries, timeout, say)
+            fleet = Fleet(servers, recipe.verifier.reference, options, retries, timeout, say)
             # Its threads are daemons, so Ctrl-C does not wait for a stalled request.
             pool = stack.enter_context(ThreadPool(min(len(todo), concurrency or 64 * len(servers))))
             _record(pool.imap_unordered(lambda n: rows.rewrite(fleet, [n]), todo), rows, journal, say)
@@ -156,15 +158,6 @@ def _decoding(
         temperature = float(bool(published.do_sample)) if published.temperature is None else published.temperature
     max_tokens = max_tokens or min(recipe.data.max_length, template.max_positions)
     return replace(greedy_decoding(published, template.tokenizer, max_tokens, 0), temperature=temperature)
-
-
-def _serving(recipe: Recipe, template: Template, more: Sequence[str]) -> list[str]:
-    # By default vLLM wants room for the verifier's whole context, which can be more than the device has.
-    context = min(template.max_positions, max(2 * recipe.data.max_length, 8192))
-    arguments = [*serve_arguments(recipe.verifier, None, 0), "--max-model-len", str(context)]
-    if recipe.data.chat_template:
-        arguments += ["--chat-template", str(user_path(recipe.data.chat_template))]
-    return [*arguments, *more]
 
 
 def _record(batches: Iterator[list[Outcome]], rows: _Rows, journal: Journal, say: Callable[[str], None]) -> None:

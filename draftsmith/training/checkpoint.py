@@ -6,10 +6,11 @@ They hold only safetensors and JSON, and are the same under DDP and DeepSpeed an
 import re
 import shutil
 from collections.abc import Callable
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from pydantic import BaseModel
 from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor
@@ -17,6 +18,7 @@ from torch import Tensor
 from draftsmith.errors import UserError, first_line
 from draftsmith.files import flush_to_disk, read_json, write_json
 from draftsmith.formats.findings import require_importable
+from draftsmith.formats.record import Record, Scores
 from draftsmith.formats.tensors import read_tensors
 from draftsmith.spec import HeadSpec
 from draftsmith.tensor_files import write_tensors
@@ -25,17 +27,21 @@ FORMAT_VERSION = 1
 STATE, OPTIMIZER = "checkpoint.json", "optimizer.safetensors"
 
 
-@dataclass
-class Progress:
+class Progress(BaseModel):
     """There is no random state to keep: after the head's first weights, all follows from the seed and the step."""
 
     step: int = 0
     position: float = 0.0  # on the schedule; ahead of `step` if time is short
     seconds: float = 0.0
     ended: bool = False
-    skipped: list[int] = field(default_factory=list)  # the steps whose loss was not finite
-    best: dict[str, Any] | None = None  # the draftsmith.json of the best head so far
+    skipped: list[int] = []  # the steps whose loss was not finite
+    best: Record | None = None  # of the best head so far
     tracker_run: str | None = None
+
+    def is_beaten_by(self, scores: Scores) -> bool:
+        """Acceptance can peak while the loss still falls, so the last head need not be the one to serve."""
+        to_beat = self.best.validation.acceptance_length if self.best and self.best.validation else 0
+        return scores.validation is not None and scores.validation.acceptance_length >= to_beat
 
 
 @dataclass(frozen=True)
@@ -48,7 +54,7 @@ class Checkpoint:
             state = read_json(self.folder / STATE)
             if state["format_version"] > FORMAT_VERSION:
                 raise UserError(f"{self.folder} was written by a newer draftsmith. Upgrade to resume it.")
-            return state["identity"], Progress(**state["progress"])
+            return state["identity"], Progress.model_validate(state["progress"])
         except (OSError, ValueError, KeyError, TypeError) as error:
             raise self._damaged(error) from None
 
@@ -88,7 +94,10 @@ class Checkpoints:
         optimizer: dict[str, Tensor],
     ) -> None:
         """A checkpoint gets its name only when all of it is on the disk."""
-        staged, state = self.folder / ".partial", {"identity": identity, "progress": asdict(progress)}
+        staged, state = (
+            self.folder / ".partial",
+            {"identity": identity, "progress": progress.model_dump(mode="json", exclude_none=True)},
+        )
         try:
             write_head(staged)
             write_tensors(staged / OPTIMIZER, optimizer)

@@ -11,6 +11,7 @@ import torch
 
 from draftsmith.devices import out_of_memory, peak_memory_gb
 from draftsmith.errors import Stopped
+from draftsmith.formats.record import Scores
 from draftsmith.formats.tensors import from_tensors, to_tensors
 from draftsmith.training.assembly import announce, assemble, describe_launch
 from draftsmith.training.batches import Batch, load_batches
@@ -89,31 +90,29 @@ class Job:
             # The launcher of a single process kills it 5 seconds after a signal, so it gives up the update in hand.
             if stop.signal and self.ranks.size == 1:
                 if self.saved_step < self.progress.step:
-                    self._save({"step": self.progress.step})
+                    self._save(Scores(step=self.progress.step))
                 self._stop(stop.signal)
             yield batch
 
     def _conclude_step(self, line: dict[str, Any], validate: bool, save: bool) -> None:
-        progress, scores = self.progress, {"step": line["step"]} | (self._validate() if validate else {})
+        progress = self.progress
+        scores = self._validate() if validate else Scores(step=progress.step)
         if self.ranks.is_main:
-            self.folder.log(line | scores)
-            self.trackers.log(line | scores)
-        # Acceptance can peak while the loss still falls, so the last head need not be the one to serve.
-        to_beat = progress.best["validation"]["acceptance_length"] if progress.best else 0
-        is_best = validate and scores["validation"]["acceptance_length"] >= to_beat
-        if is_best:
-            progress.best = scores | self.ranks.on_main(lambda: self.folder.record)
+            self.folder.log(line | scores.as_dict())
+            self.trackers.log(line | scores.as_dict())
+        if is_best := progress.is_beaten_by(scores):
+            progress.best = self.ranks.on_main(lambda: self.folder.record(scores))
         if save or is_best:
             self._save(scores)
         if validate and not progress.ended:
             self._draw()
 
-    def _validate(self) -> dict[str, Any]:
+    def _validate(self) -> Scores:
         # What is scored is what would be served: the weights as the export rounds them.
         served = from_tensors(self.head.spec, to_tensors(self.head, self.folder.export_dtype)).to(self.ranks.device)
         return score_all(self.validations, served, self.supply, self.progress.step)
 
-    def _save(self, scores: dict[str, Any]) -> None:
+    def _save(self, scores: Scores) -> None:
         optimizer = self.engine.optimizer_state()
         self.ranks.on_main(
             lambda: self.folder.save(self.progress, to_tensors(self.head, torch.float32), optimizer, scores)

@@ -14,10 +14,10 @@ from draftsmith.errors import UserError
 from draftsmith.files import flush_to_disk, read_json, replacing, user_path, write_json
 from draftsmith.formats.config import Pairing
 from draftsmith.formats.convert import write_head
-from draftsmith.formats.folder import RECORD
+from draftsmith.formats.record import Record, Scores, SourceUse, Training, read_record
+from draftsmith.formats.serve import served_with
 from draftsmith.formats.tensors import rounded
 from draftsmith.formats.verifier_files import fingerprint
-from draftsmith.formats.vllm import serving_record, verifier_reference
 from draftsmith.recipe.loading import recipe_yaml
 from draftsmith.spec import checkpoint_dtype
 from draftsmith.training.checkpoint import Checkpoints, Progress
@@ -46,7 +46,7 @@ class RunFolder:
         if steps:
             identity, progress = self.checkpoints[steps[-1]].read_state()
         elif "identity" in run:
-            identity, progress = run["identity"], Progress(best=read_json(self.head / RECORD))
+            identity, progress = run["identity"], Progress(best=read_record(self.head))
         else:
             raise UserError(f"{self.head} holds a head. Pass another output_dir=, or remove that folder.")
         if change := difference(identity, self.identity):
@@ -65,8 +65,8 @@ class RunFolder:
             if self.checkpoints.steps() and self.head.exists():
                 shutil.rmtree(self.head)  # an earlier warm start's, which had learned nothing
             self.checkpoints.remove(self.checkpoints.steps())
-        elif progress.best and progress.best["step"] in self.checkpoints.steps():
-            self._publish(self.checkpoints[progress.best["step"]].read_head(self.setup.start.spec), progress.best)
+        elif (best := progress.best) and best.step is not None and best.step in self.checkpoints.steps():
+            self._publish(self.checkpoints[best.step].read_head(self.setup.start.spec), best)
         kept = [line for line in self._logged() if progress.step and line["step"] <= progress.step]
         with replacing(self.metrics) as partial:
             partial.write_text("".join(json.dumps(line) + "\n" for line in kept))
@@ -88,46 +88,49 @@ class RunFolder:
         draw_curves(self._logged(), self.path / "curves.png")
 
     def save(
-        self, progress: Progress, head: dict[str, torch.Tensor], optimizer: dict[str, torch.Tensor], scores: dict
+        self, progress: Progress, head: dict[str, torch.Tensor], optimizer: dict[str, torch.Tensor], scores: Scores
     ) -> None:
         """The checkpoint comes first, because `begin` can make the rest from it."""
-        record, best = scores | self.record, progress.best
+        record, best = self.record(scores), progress.best
         flush_to_disk(self.metrics)
         self.checkpoints.save(self.identity, progress, lambda folder: self._write(folder, head, record), optimizer)
-        if best and best["step"] == progress.step:
+        if best and best.step == progress.step:
             self._publish(head, best)
         older = self.checkpoints.steps()[: -self.setup.recipe.train.keep_checkpoints]
-        self.checkpoints.remove([step for step in older if not best or step != best["step"]])
+        self.checkpoints.remove([step for step in older if not best or step != best.step])
 
     def finish(self) -> None:
         flush_to_disk(*self.head.iterdir(), self.head)
         write_json(self.path / "run.json", read_json(self.path / "run.json") | {"finished": True})
 
+    def record(self, scores: Scores) -> Record:
+        return self._unscored.replace(**dict(scores))
+
     @cached_property
-    def record(self) -> dict[str, Any]:
+    def _unscored(self) -> Record:
         """It is published with the head, so it holds no path."""
         recipe, config, corpus = self.setup.recipe, self.setup.config, self.setup.split.corpus
         data = [
-            {"hub_id": source.hub_id, "rows": report.kept, "tokens": report.tokens, "weight": settings.weight}
+            SourceUse(hub_id=source.hub_id, rows=report.kept, tokens=report.tokens, weight=settings.weight)
             for settings, source, report in zip(recipe.data.train, corpus.sources, corpus.reports, strict=False)
         ]
         settings = {f"train.{key}": value for key, value in recipe.train.model_dump(exclude=UNPUBLISHED).items()}
         settings |= {"data.max_length": recipe.data.max_length, "seed": recipe.seed}
-        return {
-            **serving_record(self.setup.start.spec, "speculators", recipe.verifier, config),
-            "verifier_fingerprint": fingerprint(recipe.verifier, config),
-            "mm_processor_kwargs": recipe.verifier.mm_processor_kwargs,
-            "chat_template": corpus.template.custom,
-            "chat_template_kwargs": recipe.data.chat_template_kwargs,
-            "training": {"data": data, "settings": settings | {"warm start": recipe.head.init_from is not None}},
-        }
+        record = Record(
+            verifier_fingerprint=fingerprint(recipe.verifier, config),
+            mm_processor_kwargs=recipe.verifier.mm_processor_kwargs,
+            chat_template=corpus.template.custom,
+            chat_template_kwargs=recipe.data.chat_template_kwargs,
+            training=Training(data=data, settings=settings | {"warm start": recipe.head.init_from is not None}),
+        )
+        return served_with(record, self.setup.start.spec, "speculators", recipe.verifier, config)
 
-    def _publish(self, head: dict[str, torch.Tensor], record: dict[str, Any]) -> None:
+    def _publish(self, head: dict[str, torch.Tensor], record: Record) -> None:
         self._write(self.head, rounded(head, self.export_dtype), record)
 
-    def _write(self, folder: Path, tensors: dict[str, torch.Tensor], record: dict[str, Any]) -> None:
+    def _write(self, folder: Path, tensors: dict[str, torch.Tensor], record: Record) -> None:
         recipe, architectures = self.setup.recipe, self.setup.config.architectures or []
-        pairing = Pairing(verifier_reference(recipe.verifier), architectures, recipe.validation.draft_tokens)
+        pairing = Pairing(recipe.verifier.reference, architectures, recipe.validation.draft_tokens)
         write_head(folder, self.setup.start.spec, tensors, "speculators", pairing, record)
 
     def _logged(self) -> list[dict[str, Any]]:

@@ -12,7 +12,8 @@ from draftsmith.devices import out_of_memory
 from draftsmith.errors import UserError
 from draftsmith.files import exclusive
 from draftsmith.formats import hub
-from draftsmith.formats.vllm import serve_command, verifier_reference
+from draftsmith.formats.record import Record
+from draftsmith.formats.serve import serve_command
 from draftsmith.recipe.schema import Recipe
 from draftsmith.scoring.counters import Counters
 from draftsmith.training.batches import load_batches
@@ -48,7 +49,7 @@ def train(recipe: Recipe) -> Result:
     require_compiler(ranks.device, recipe.train)
     ranks.on_main(partial(tracker_names, recipe.tracking))
     if repo_id := recipe.push.repo_id:
-        hub.base_model_id(verifier_reference(recipe.verifier), recipe.push.base_model, "push.base_model")
+        hub.base_model_id(recipe.verifier.reference, recipe.push.base_model, "push.base_model")
         ranks.on_main(partial(hub.open_repository, repo_id, public=recipe.push.public))
     setup = set_up(recipe, ranks)
     folder = RunFolder(setup)
@@ -66,7 +67,6 @@ def train(recipe: Recipe) -> Result:
             shutil.rmtree(scratch_folder(setup), ignore_errors=True)
     ranks.accelerator.end_training()
 
-    assert progress.best is not None
     result = _conclude(setup, folder.head, progress.best)
     if repo_id and ranks.is_main:
         try:
@@ -108,14 +108,15 @@ def _require_same(ranks: Ranks, own: dict[str, Any]) -> None:
             raise UserError(f"Rank {rank} was started for another run than rank 0: {change}.")
 
 
-def _conclude(setup: Setup, head: Path, best: dict[str, Any]) -> Result:
+def _conclude(setup: Setup, head: Path, best: Record | None) -> Result:
+    assert best and best.validation  # the last step is always validated
     recipe, say = setup.recipe, setup.display.say
-    greedy, sampled = Counters.from_dict(best["validation"]), best.get("sampled_validation")
-    say(f"\nOn {len(setup.split.held_out)} held-out prompts, at step {best['step']}: {greedy}")
-    for number, counters in best.get("validation_by_source", {}).items():
-        say(f"  {setup.split.corpus.sources[int(number) - 1].name}: {Counters.from_dict(counters)}")
+    greedy, sampled = Counters.of(best.validation), best.sampled_validation
+    say(f"\nOn {len(setup.split.held_out)} held-out prompts, at step {best.step}: {greedy}")
+    for number, score in (best.validation_by_source or {}).items():
+        say(f"  {setup.split.corpus.sources[number - 1].name}: {Counters.of(score)}")
     if sampled:
-        say(f"Sampled at temperature {sampled['temperature']}: {Counters.from_dict(sampled)}")
+        say(f"Sampled at temperature {sampled.temperature}: {Counters.of(sampled)}")
     line = serve_command(str(head.resolve()), "speculators", recipe.verifier, best, recipe.validation.draft_tokens)
-    say(f"The head is in {head}. Serve it with vLLM {best['oldest_vllm']} or newer:\n\n{line}")
-    return Result(head, greedy, Counters.from_dict(sampled) if sampled else None, line)
+    say(f"The head is in {head}. Serve it with vLLM {best.oldest_vllm} or newer:\n\n{line}")
+    return Result(head, greedy, Counters.of(sampled) if sampled else None, line)

@@ -1,13 +1,13 @@
 """The held-out prompts, answered once and replayed for every head."""
 
 from dataclasses import asdict, replace
-from typing import Any
 
 import torch
 
 from draftsmith.data.sample import Sample
 from draftsmith.devices import out_of_memory
 from draftsmith.files import digest
+from draftsmith.formats.record import Scores
 from draftsmith.head.model import Head
 from draftsmith.scoring.counters import Counters
 from draftsmith.scoring.replay import Replay, prompt_batches, record_replay
@@ -90,20 +90,19 @@ def replay_tokens(validations: list[Validation]) -> dict[str, int]:
     return {key: tokens for validation in validations for key, tokens in validation.tokens.items()}
 
 
-def score_all(validations: list[Validation], head: Head, supply: Supply, step: int) -> dict[str, Any]:
-    """Print the head's scores, and return them as they are logged and published."""
-    scores, sources, say = {}, supply.setup.split.corpus.sources, supply.setup.display.say
-    for validation in validations:
-        by_source, temperature = validation.score(head, supply), validation.decoding.temperature
-        counters = sum(by_source.values(), Counters.zero(validation.decoding.draft_tokens))
-        if temperature:
-            scores["sampled_validation"] = counters.as_dict() | {"temperature": temperature}
-            say(f"  at temperature {temperature}: {counters}")
-            continue
-        scores["validation"] = counters.as_dict()
-        say(f"step {step}: {counters}")
-        if len(by_source) > 1:
-            # By number, because a file's name can be private.
-            scores["validation_by_source"] = {str(number + 1): own.as_dict() for number, own in by_source.items()}
-            say("\n".join(f"  {sources[number].name}: {own}" for number, own in by_source.items()))
-    return scores
+def score_all(validations: list[Validation], head: Head, supply: Supply, step: int) -> Scores:
+    """Print the head's scores, and return them."""
+    sources, say = supply.setup.split.corpus.sources, supply.setup.display.say
+    greedy, *others = validations
+    nothing = Counters.zero(greedy.decoding.draft_tokens)
+    by_source = greedy.score(head, supply)
+    overall, numbered, sampled = sum(by_source.values(), nothing), None, None
+    say(f"step {step}: {overall}")
+    if len(by_source) > 1:
+        numbered = {number + 1: own.as_score() for number, own in by_source.items()}
+        say("\n".join(f"  {sources[number].name}: {own}" for number, own in by_source.items()))
+    for validation in others:
+        counters, temperature = sum(validation.score(head, supply).values(), nothing), validation.decoding.temperature
+        sampled = counters.as_score(temperature)
+        say(f"  at temperature {temperature}: {counters}")
+    return Scores(step=step, validation=overall.as_score(), sampled_validation=sampled, validation_by_source=numbered)

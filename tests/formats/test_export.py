@@ -11,7 +11,8 @@ from transformers import LlamaConfig
 from draftsmith import UserError, load_head, load_recipe
 from draftsmith.data.packs import build_pack
 from draftsmith.data.sample import Sample
-from draftsmith.formats.vllm import serve_command
+from draftsmith.formats.record import Record
+from draftsmith.formats.serve import serve_command
 from draftsmith.recipe.schema import HeadSettings
 from draftsmith.spec import derive_spec
 from tests.support.heads import FLAG_SETS, SMALL, export, random_head, with_flags
@@ -97,7 +98,9 @@ def test_the_serve_line_fits_the_verifier_and_survives_a_shell(tmp_path):
     head = tmp_path / "it's a $head"
 
     def words(*overrides, form="speculators"):
-        return shlex.split(serve_command(str(head), form, load_recipe("smollm2_135m", overrides).verifier, {}, 3))[2:]
+        return shlex.split(
+            serve_command(str(head), form, load_recipe("smollm2_135m", overrides).verifier, Record(), 3)
+        )[2:]
 
     speculative = json.dumps({"model": str(head), "method": "eagle3", "num_speculative_tokens": 3})
     assert words() == [str(head)]

@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from draftsmith.data.sample import Sample
 from draftsmith.formats.config import Pairing
 from draftsmith.formats.convert import write_head
+from draftsmith.formats.record import Record
 from draftsmith.formats.tensors import to_tensors
 from draftsmith.head.model import Head
 from draftsmith.spec import HeadSpec
@@ -41,7 +42,7 @@ def random_head(spec, seed=0):
 
 
 def export(head, folder, verifier="owner/verifier", dtype="float32", form="speculators"):
-    write_head(folder, head.spec, to_tensors(head, getattr(torch, dtype)), form, Pairing(str(verifier), []), {})
+    write_head(folder, head.spec, to_tensors(head, getattr(torch, dtype)), form, Pairing(str(verifier), []), Record())
     return folder
 
 

@@ -1,0 +1,51 @@
+import json
+import shutil
+
+import pytest
+
+from draftsmith import UserError, check, export
+from draftsmith.formats.record import Record, read_record, write_record
+from tests.support import heads
+from tests.support.foreign import classic_head
+from tests.support.processes import ROOT
+
+STORED = ROOT / "tests" / "fixtures" / "format-1" / "run" / "head"
+
+
+@pytest.fixture
+def head(verifier_folder, tmp_path):
+    return heads.export(classic_head(), tmp_path / "head", verifier_folder("qwen3"))
+
+
+def test_a_stored_record_is_written_again_with_all_its_values(tmp_path):
+    write_record(tmp_path, read_record(STORED))
+    before, after = (json.loads((folder / "draftsmith.json").read_text()) for folder in (STORED, tmp_path))
+    before["training"]["data"][0].pop("hub_id")  # an absent field stands for null
+    assert {key: value for key, value in before.items() if value is not None}.items() <= after.items()
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("[]", "is damaged: its content"),
+        ('{"step": 1', "is damaged: Expecting"),
+        ('{"format_version": "one"}', "is damaged"),
+        ('{"validation": {"drafts": 3}}', "is damaged: validation.accepted_per_position"),
+        ('{"chat_template_kwargs": "thinking"}', "is damaged: chat_template_kwargs"),
+        ('{"format_version": 2, "validation": []}', "newer draftsmith"),
+    ],
+)
+def test_a_record_that_cannot_be_read_is_named(text, cause, head):
+    (head / "draftsmith.json").write_text(text)
+    with pytest.raises(UserError, match=cause):
+        check(head)
+
+
+def test_an_export_for_the_same_verifier_still_says_that_it_has_code(head, verifier_folder, tmp_path, monkeypatch):
+    write_record(head, Record(verifier_has_code=True))
+    own = verifier_folder("qwen3")
+    other = shutil.copytree(own, tmp_path / "other")
+    monkeypatch.chdir(own.parent)
+    for number, (verifier, has_code) in enumerate([(None, True), (f"./{own.name}/", True), (str(other), False)]):
+        line = export(head, tmp_path / str(number), verifier=verifier).serve_command
+        assert ("--trust-remote-code" in line) == has_code
