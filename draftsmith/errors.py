@@ -1,4 +1,4 @@
-"""The errors that the command line shows without a traceback."""
+"""The errors that the command line shows without a traceback, and help with the wording of messages."""
 
 import re
 from collections.abc import Iterable
@@ -23,6 +23,10 @@ def first_line(error: BaseException) -> str:
     text = re.sub(r" ?\(Request ID: [^)]*\)", "", str(error))
     line, reason = next(iter(text.strip().splitlines()), type(error).__name__), getattr(error, "server_message", None)
     return f"{line} {' '.join(reason.split())}" if reason and reason not in line else line
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
 def nearest(name: str, candidates: Iterable[str]) -> str:

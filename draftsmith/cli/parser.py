@@ -2,13 +2,27 @@
 
 import argparse
 import shlex
-import sys
 from collections.abc import Callable, Sequence
 from functools import partial
 from importlib.metadata import version
+from typing import Any, get_args
+
+from pydantic import NonNegativeInt
 
 from draftsmith import bundled
 from draftsmith.cli import commands
+from draftsmith.errors import UserError
+from draftsmith.recipe.arguments import (
+    Count,
+    Counts,
+    DraftLengths,
+    DraftTokens,
+    Dtype,
+    Seconds,
+    Temperature,
+    Theta,
+    read_as,
+)
 
 VERIFIER_HELP = "a Hub id or a folder (default: the one that the head names)"
 
@@ -77,11 +91,11 @@ def _regenerate_flags(command: argparse.ArgumentParser) -> None:
     add("--vllm", metavar="PATH", help="the vllm executable to start (default: vllm, if it is installed)")
     add("--vllm-args", type=shlex.split, metavar="TEXT", help="more for `vllm serve`: --vllm-args='-tp 2'")
     add("--transformers", action="store_true", help="generate in this process, even if vLLM is installed")
-    add("--concurrency", type=_count, metavar="N", help="rows in flight (default: 64 a server; 16 in transformers)")
-    add("--max-tokens", type=_count, metavar="N", help="the longest answer (default: data.max_length)")
-    add("--temperature", type=_number(float, 0), metavar="T", help="default: the verifier's generation config's")
-    add("--retries", type=_number(int, 0), metavar="N", help="for a request that fails or stalls (default: 5)")
-    add("--timeout", type=_number(float, 0.1, 1e6), metavar="SECONDS", help="for one request (default: 1800)")
+    add("--concurrency", type=_as(Count), metavar="N", help="rows in flight (default: 64 a server; 16 in transformers)")
+    add("--max-tokens", type=_as(Count), metavar="N", help="the longest answer (default: data.max_length)")
+    add("--temperature", type=_as(Temperature), metavar="T", help="default: the verifier's generation config's")
+    add("--retries", type=_as(NonNegativeInt), metavar="N", help="for a request that fails or stalls (default: 5)")
+    add("--timeout", type=_as(Seconds), metavar="SECONDS", help="for one request (default: 1800)")
 
 
 def _export_flags(command: argparse.ArgumentParser) -> None:
@@ -90,19 +104,19 @@ def _export_flags(command: argparse.ArgumentParser) -> None:
     add("--format", choices=["speculators", "plain"], help="plain is read by vLLM and SGLang (default: speculators)")
     add("--verifier", metavar="NAME", help=VERIFIER_HELP)
     add("--embeddings", action="store_true", help="include the embedding table, for an engine that cannot share it")
-    add("--dtype", choices=["float32", "bfloat16", "float16"], help="default: the source's")
-    add("--rope-theta", type=_number(float, 1), metavar="X", help="the theta that the head was trained with")
-    add("--norm-output", type=_boolean, metavar="true|false", help="whether it was trained on normed fed-back states")
+    add("--dtype", choices=get_args(Dtype), help="default: the source's")
+    add("--rope-theta", type=_as(Theta), metavar="X", help="the theta that the head was trained with")
+    add("--norm-output", type=_as(bool), metavar="true|false", help="whether it was trained on normed fed-back states")
     add("--trust-remote-code", action="store_true", help="run code that comes with the verifier")
 
 
 def _check_flags(command: argparse.ArgumentParser) -> None:
     add = command.add_argument
     add("--verifier", metavar="NAME", help=VERIFIER_HELP)
-    add("--tensor-parallel-size", type=_count, metavar="N", help="as you will give it to vLLM (default: 1)")
+    add("--tensor-parallel-size", type=_as(Count), metavar="N", help="as you will give it to vLLM (default: 1)")
     add("--prompts", metavar="FILE", help="also load the verifier, and predict vLLM's greedy counters on these")
-    add("--draft-tokens", type=_draft_tokens, metavar="K", help="default: 3")
-    add("--max-tokens", type=_count, metavar="N", help="the longest answer (default: 256)")
+    add("--draft-tokens", type=_as(DraftTokens), metavar="K", help="default: 3")
+    add("--max-tokens", type=_as(Count), metavar="N", help="the longest answer (default: 256)")
     add("--trust-remote-code", action="store_true", help="run code that comes with the verifier")
     add("--json", action="store_true", help="print one JSON object")
 
@@ -120,37 +134,22 @@ def _evaluate_flags(command: argparse.ArgumentParser) -> None:
     add("--out", required=True, metavar="DIR", help="for report.json, report.md, its plots and vLLM's logs")
     add("--prompts", metavar="FILE", help="default: a small bundled set")
     add("--verifier", metavar="NAME", help=VERIFIER_HELP)
-    add("--draft-tokens", type=_list_of(_draft_tokens), metavar="K,K", help="a server for each (default: 2,3,5)")
-    add("--concurrency", type=_list_of(_count), metavar="N,N", help="requests in flight (default: 1,8)")
-    add("--repeats", type=_count, metavar="N", help="timed passes over the prompts (default: 3)")
-    add("--max-tokens", type=_count, metavar="N", help="the longest answer (default: 256)")
-    add("--temperature", type=_number(float, 0), metavar="T", help="default: 0, greedy")
+    add("--draft-tokens", type=_as(DraftLengths), metavar="K,K", help="a server for each (default: 2,3,5)")
+    add("--concurrency", type=_as(Counts), metavar="N,N", help="requests in flight (default: 1,8)")
+    add("--repeats", type=_as(Count), metavar="N", help="timed passes over the prompts (default: 3)")
+    add("--max-tokens", type=_as(Count), metavar="N", help="the longest answer (default: 256)")
+    add("--temperature", type=_as(Temperature), metavar="T", help="default: 0, greedy")
     add("--vllm", metavar="PATH", help="the vllm executable (default: vllm)")
     add("--vllm-args", type=shlex.split, metavar="TEXT", help="more for `vllm serve`: --vllm-args='--enforce-eager'")
     add("--url", help="a running server with the head, in place of starting one")
     add("--baseline-url", metavar="URL", help="a running server without it")
 
 
-def _number(kind: Callable[[str], float], low: float, high: float = sys.float_info.max) -> Callable[[str], float]:
-    def number(text: str) -> float:
-        if not low <= (value := kind(text)) <= high:
-            raise argparse.ArgumentTypeError(f"{text} is {f'above {high}' if value > high else f'below {low}'}")
-        return value
+def _as(kind: Any) -> Callable[[str], Any]:
+    def read(text: str) -> Any:
+        try:
+            return read_as(kind, text.split(",") if kind in (Counts, DraftLengths) else text)
+        except UserError as error:
+            raise argparse.ArgumentTypeError(str(error)) from None
 
-    return number
-
-
-_count, _draft_tokens = _number(int, 1), _number(int, 1, 16)
-
-
-def _list_of(read: Callable[[str], float]) -> Callable[[str], list[float]]:
-    def numbers(text: str) -> list[float]:
-        return [read(part) for part in text.split(",")]
-
-    return numbers
-
-
-def _boolean(text: str) -> bool:
-    if text.lower() not in ("true", "false"):
-        raise argparse.ArgumentTypeError("write true or false")
-    return text.lower() == "true"
+    return read

@@ -88,7 +88,7 @@ def report_on(source: Source, table: datasets.Dataset) -> SourceReport:
 
     warned = table.data["warning"].to_numpy()
     warnings = [
-        f"{count:,} rows, such as {source.place(int(rows[warned == warning][0]))}, {warning}"
+        f"rows such as {source.place(int(rows[warned == warning][0]))} ({count:,} in all) {warning}"
         for warning, count in Counter(filter(None, warned)).items()
     ]
     percentiles = np.percentile(lengths[lengths > 0] if lengths.any() else [0], PERCENTILES, method="higher")

@@ -1,6 +1,9 @@
-"""What every step that reads a row shares: the way to refuse one, and fields that may be JSON strings."""
+"""What every step that reads rows shares: their numbers, the way to refuse one, and fields that may be JSON strings."""
 
 import json
+from bisect import bisect_right
+from collections.abc import Iterable, Sized
+from itertools import accumulate
 from typing import Any
 
 CANNOT_EXPRESS = "the chat template cannot express it"
@@ -14,6 +17,18 @@ class BadRow(Exception):
     def __init__(self, reason: str, detail: str = "") -> None:
         super().__init__(f"{reason}: {detail}" if detail else reason)
         self.reason = reason
+
+
+class Numbering:
+    """Counts on through several parts, such as the files of a source."""
+
+    def __init__(self, parts: Iterable[Sized]) -> None:
+        *self.starts, self.total = 0, *accumulate(map(len, parts))
+
+    def locate(self, row: int) -> tuple[int, int]:
+        """The part, and the row within it."""
+        part = bisect_right(self.starts, row) - 1
+        return part, row - self.starts[part]
 
 
 def decoded(value: Any, key: str) -> Any:

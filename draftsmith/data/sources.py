@@ -1,10 +1,8 @@
 """A recipe's source -> its files or its table, as one numbered run of rows."""
 
 import glob
-from bisect import bisect_right
 from fnmatch import fnmatch
 from functools import cached_property
-from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +10,7 @@ import datasets
 
 from draftsmith import bundled
 from draftsmith.data.readers import Reader, Table, open_file
+from draftsmith.data.rows import Numbering
 from draftsmith.data.shapes import standard_row
 from draftsmith.downloads import UNLOADABLE
 from draftsmith.errors import UserError, first_line
@@ -39,23 +38,25 @@ class Source:
             raise UserError(f"{self.name} has no splits or configs. Name the files that you want, with a glob.")
 
     def __len__(self) -> int:
-        return min(self._starts[-1], self.settings.rows or self._starts[-1])
+        return min(self._numbering.total, self.settings.rows or self._numbering.total)
 
     def __getitem__(self, row: int) -> dict[str, Any]:
         """The row in the standard shape."""
-        part, within = self._locate(row)
+        part, within = self._numbering.locate(row)
         return standard_row(self._readers[part][within], self.settings.columns)
 
     def place(self, row: int) -> str:
         """Where a user finds the row."""
-        part, within = self._locate(row)
+        part, within = self._numbering.locate(row)
         return self._readers[part].place(within)
 
     def image_root(self, row: int) -> Path:
         """Where the row's relative image paths start."""
         if self.given_image_root or self.hub_id:
             return self.given_image_root or Path.cwd()
-        return (self.path if self._is_saved or self._has_card else self.files[self._locate(row)[0]].parent).absolute()
+        return (
+            self.path if self._is_saved or self._has_card else self.files[self._numbering.locate(row)[0]].parent
+        ).absolute()
 
     def would_hold(self, file: Path) -> bool:
         """Whether the file, once it is written, would be read as a part of this source."""
@@ -91,13 +92,9 @@ class Source:
             return files
         raise UserError(problem)
 
-    def _locate(self, row: int) -> tuple[int, int]:
-        part = bisect_right(self._starts, row) - 1
-        return part, row - self._starts[part]
-
     @cached_property
-    def _starts(self) -> list[int]:
-        return [0, *accumulate(map(len, self._readers))]
+    def _numbering(self) -> Numbering:
+        return Numbering(self._readers)
 
     @cached_property
     def _readers(self) -> list[Reader]:

@@ -10,7 +10,7 @@ import torch
 from draftsmith.data.corpus import Corpus
 from draftsmith.data.template import Template
 from draftsmith.data.vocabulary import coverage
-from draftsmith.errors import UserError
+from draftsmith.errors import UserError, counted
 from draftsmith.recipe.schema import Recipe
 
 MAX_HELD_OUT_SHARE = 0.1
@@ -36,7 +36,8 @@ class Split:
 
     def lines(self, draft_ids: torch.Tensor) -> Iterator[str]:
         held_out, sources = self.coverage(draft_ids)
-        yield f"{len(self.held_out):,} validation prompts keep {self.withheld:,} samples out of training"
+        prompts = counted(len(self.held_out), "prompt")
+        yield f"Holding out {prompts} for validation keeps {counted(self.withheld, 'sample')} out of training"
         yield f"The draft vocabulary of {len(draft_ids):,} covers {held_out:.1%} of held-out answer tokens"
         for source, share in zip(self.corpus.sources, sources, strict=True):
             yield f"  and {share:.1%} of all those in {source.name}"

@@ -21,6 +21,7 @@ from draftsmith.formats.tensors import EMBEDDINGS, from_tensors, published, read
 from draftsmith.formats.verifier_files import embedding_table
 from draftsmith.formats.vllm import oldest_vllm
 from draftsmith.head.model import Head
+from draftsmith.recipe.arguments import Dtype, Theta, checked
 from draftsmith.recipe.schema import VerifierSettings
 from draftsmith.spec import HeadSpec, inherited_window, read_config
 
@@ -48,7 +49,8 @@ def import_head(
     return spec, tensors
 
 
-def load_head(source: str | Path, verifier: str | None = None) -> Head:
+@checked
+def load_head(source: str | Path, verifier: str | Path | None = None) -> Head:
     """Read an Eagle3 head from a folder, a run or the Hub, in float32 on the CPU.
 
     `verifier` is needed for a head that does not state its aux layers.
@@ -73,15 +75,16 @@ def write_head(
     write_folder(folder, config, published(tensors, form), record)
 
 
+@checked
 def export(
     source: str | Path,
     out: str | Path,
     *,
     format: Format = "speculators",
-    verifier: str | None = None,
+    verifier: str | Path | None = None,
     embeddings: bool = False,
-    dtype: str | None = None,
-    rope_theta: float | None = None,
+    dtype: Dtype | None = None,
+    rope_theta: Theta | None = None,
     norm_output: bool | None = None,
     trust_remote_code: bool = False,
 ) -> Exported:

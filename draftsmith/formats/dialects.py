@@ -11,7 +11,7 @@ from draftsmith.errors import UserError
 from draftsmith.formats.config import AUX_IDS, LAYER_FIELDS, NORM_FLAGS
 from draftsmith.formats.findings import Finding, fatal, mendable, warning
 from draftsmith.formats.folder import Stored
-from draftsmith.recipe.schema import MAX_DRAFT_TOKENS
+from draftsmith.recipe.arguments import MAX_DRAFT_TOKENS
 from draftsmith.spec import ROPE_KEYS, HeadSpec, default_aux_layers, head_rope, inherited_window
 
 # The names under which vLLM registers its Llama and Qwen3 drafters.

@@ -50,17 +50,17 @@ class Stored:
         """Tells a head from any other, and from its own exports, which an engine may serve differently."""
         return head_digest(self.config, self.tensors)
 
-    def is_for(self, name: str | None) -> bool:
+    def is_for(self, name: str | Path | None) -> bool:
         """Whether that is the verifier which the head names, however a folder's path is spelled. None stands for it."""
-        return not name or self.pairing.verifier in (name, VerifierSettings(name=name).reference)
+        return not name or self.pairing.verifier in (name, VerifierSettings(name=str(name)).reference)
 
-    def verifier(self, name: str | None = None, *, trust_remote_code: bool = False) -> VerifierSettings:
+    def verifier(self, name: str | Path | None = None, *, trust_remote_code: bool = False) -> VerifierSettings:
         """The named verifier, or else the head's own, with the options that the head was trained with."""
         own = self.pairing.verifier
         if not (name or own):
             raise UserError(f"{self.location} does not name its verifier. Pass --verifier.")
         return VerifierSettings(
-            name=name or own,
+            name=str(name or own),
             revision=self.record.verifier_revision if self.is_for(name) else None,
             mm_processor_kwargs=self.record.mm_processor_kwargs,
             trust_remote_code=trust_remote_code,

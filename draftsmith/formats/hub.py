@@ -19,6 +19,7 @@ from draftsmith.formats.convert import import_head, write_head
 from draftsmith.formats.folder import Stored, read_folder
 from draftsmith.formats.record import Record
 from draftsmith.formats.serve import serve_command
+from draftsmith.recipe.arguments import checked
 
 STATUS_MENDS = {
     401: "The Hub does not accept your token. Run `hf auth login`, or set HF_TOKEN.",
@@ -26,6 +27,7 @@ STATUS_MENDS = {
 }
 
 
+@checked
 def push(
     head: str | Path,
     repo_id: str,

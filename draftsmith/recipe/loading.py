@@ -14,6 +14,7 @@ from pydantic_core import ErrorDetails
 from draftsmith import bundled
 from draftsmith.errors import UserError, first_line, nearest
 from draftsmith.files import user_path
+from draftsmith.recipe.arguments import checked
 from draftsmith.recipe.schema import Recipe, Section, SourceSettings
 
 MAX_RECIPE_BYTES = 1 << 20
@@ -25,6 +26,7 @@ TEXT_KEYS = {
 }
 
 
+@checked
 def load_recipe(recipe: str | Path, overrides: Sequence[str] = ()) -> Recipe:
     """Read a bundled recipe by name, or a YAML file by path, and apply `key=value` overrides."""
     path = _find(str(recipe))

@@ -18,12 +18,12 @@ from pydantic import (
 )
 
 from draftsmith.files import user_path
+from draftsmith.recipe.arguments import DraftTokens
 
 Text = Annotated[str, Field(min_length=1)]
 Share = Annotated[float, Field(ge=0, le=1)]
 Switch = bool | Literal["auto"]
 Seed = Annotated[int, Field(ge=0, lt=2**32)]
-MAX_DRAFT_TOKENS = 16
 
 
 class Section(BaseModel):
@@ -119,7 +119,7 @@ class TrainSettings(Section):
     epochs: PositiveInt = 2
     max_steps: PositiveInt | None = None
     max_hours: PositiveFloat | None = None
-    ttt_steps: Annotated[int, Field(ge=1, le=MAX_DRAFT_TOKENS)] = 3
+    ttt_steps: DraftTokens = 3
     step_decay: Annotated[float, Field(gt=0, le=1)] = 0.8
     teacher_temperature: PositiveFloat = 1.0
     freeze_output_head: bool = True
@@ -141,7 +141,7 @@ class ValidationSettings(Section):
     every: PositiveInt = 500
     prompts: PositiveInt = 128
     max_tokens: Annotated[int, Field(ge=2)] = 256
-    draft_tokens: Annotated[int, Field(ge=1, le=MAX_DRAFT_TOKENS)] = 3
+    draft_tokens: DraftTokens = 3
     temperature: NonNegativeFloat | None = None
 
 

@@ -5,12 +5,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from draftsmith.data.conversation import Conversation
-from draftsmith.data.images import load_image
+from draftsmith.data.prompt_batches import request_batches
 from draftsmith.data.prompts import Script, play, read_scripts
 from draftsmith.data.rows import BadRow
 from draftsmith.data.template import Template
-from draftsmith.data.tokens import prompt_sample
-from draftsmith.devices import default_device
+from draftsmith.devices import default_device, out_of_memory
 from draftsmith.errors import UserError
 from draftsmith.formats.check import check_stored
 from draftsmith.formats.convert import import_head
@@ -18,8 +17,9 @@ from draftsmith.formats.findings import Finding
 from draftsmith.formats.folder import read_folder
 from draftsmith.formats.tensors import from_tensors
 from draftsmith.head.model import Head
+from draftsmith.recipe.arguments import Count, DraftTokens, checked
 from draftsmith.scoring.counters import Counters
-from draftsmith.scoring.replay import prompt_batches, record_replay
+from draftsmith.scoring.replay import record_replay
 from draftsmith.spec import read_config
 from draftsmith.verifier.capture import Verifier
 from draftsmith.verifier.decoding import Decoding, greedy_decoding, read_generation_config
@@ -36,14 +36,15 @@ class Verdict:
         return all(finding.level != "error" for finding in self.findings)
 
 
+@checked
 def check(
     head: str | Path,
-    verifier: str | None = None,
+    verifier: str | Path | None = None,
     *,
-    tensor_parallel_size: int = 1,
+    tensor_parallel_size: Count = 1,
     prompts: str | Path | None = None,
-    draft_tokens: int = 3,
-    max_tokens: int = 256,
+    draft_tokens: DraftTokens = 3,
+    max_tokens: Count = 256,
     trust_remote_code: bool = False,
 ) -> Verdict:
     """Say whether vLLM will serve the pair well. With `prompts`, also predict its greedy counters."""
@@ -67,25 +68,21 @@ def check(
     return Verdict(verdict.findings, counters)
 
 
+@out_of_memory("answering the prompts", "Lower --max-tokens, or use shorter prompts or a larger device.")
 def _predict(
     head: Head, verifier: Verifier, template: Template, scripts: Sequence[Script], decoding: Decoding
 ) -> Counters:
     scores: list[Counters] = []
 
+    def refuse(number: int, problem: BadRow) -> None:
+        raise UserError(f"{scripts[number].place}: {problem}") from None
+
     def reply(asked: dict[int, Conversation]) -> dict[int, str]:
-        prompts, texts = {}, {}
-        for number, request in asked.items():
-            try:
-                prompts[number] = prompt_sample(request, scripts[number].image_sizes, template)
-            except BadRow as problem:
-                raise UserError(f"{scripts[number].place}: {problem}") from None
-        for batch in prompt_batches(prompts, decoding.max_tokens):
-            images = [load_image(ref, scripts[n].image_root) for n in batch for ref in asked[n].images]
-            replay, states = record_replay(
-                verifier, [prompts[n] for n in batch], template.pixel_inputs(images), decoding
-            )
+        requests, texts = {number: (scripts[number], request) for number, request in asked.items()}, {}
+        for batch in request_batches(requests, template, decoding.max_tokens, refuse):
+            replay, states = record_replay(verifier, batch.prompts, batch.pixel_inputs, decoding)
             scores.extend(replay.score(head, verifier.ends, states))
-            for number, answer in zip(batch, replay.answers, strict=True):
+            for number, answer in zip(batch.keys, replay.answers, strict=True):
                 texts[number] = template.tokenizer.decode(answer.tokens[: answer.length], skip_special_tokens=True)
         return texts
 

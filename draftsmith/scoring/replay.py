@@ -1,6 +1,6 @@
 """The verifier answers prompts once. After that, scoring a head on them takes no verifier pass."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -16,9 +16,6 @@ from draftsmith.verifier.answers import Answer, answer
 from draftsmith.verifier.capture import Verifier
 from draftsmith.verifier.decoding import Decoding
 from draftsmith.verifier.teacher import Ends, States
-
-# A batch of prompts holds at most this many tokens, padding and answers included, unless one prompt is longer.
-BATCH_TOKENS = 16384
 
 
 @dataclass(frozen=True)
@@ -54,15 +51,3 @@ def record_replay(
     answers = answer(verifier, [prompt.input_ids for prompt in prompts], pixel_inputs, decoding)
     replay = Replay.of(prompts, answers, decoding.draft_tokens)
     return replay, verifier.capture(replace(replay.pack, pixel_inputs=pixel_inputs))
-
-
-def prompt_batches(prompts: dict[int, Sample], max_tokens: int) -> Iterator[list[int]]:
-    """The keys of `prompts`, in groups of like length."""
-    batch: list[int] = []
-    for key in sorted(prompts, key=lambda key: len(prompts[key].input_ids)):
-        if batch and (len(batch) + 1) * (len(prompts[key].input_ids) + max_tokens) > BATCH_TOKENS:
-            yield batch
-            batch = []
-        batch.append(key)
-    if batch:
-        yield batch

@@ -7,11 +7,12 @@ from typing import Any
 
 from draftsmith import bundled
 from draftsmith.data.prompts import read_scripts
-from draftsmith.errors import UserError
+from draftsmith.errors import UserError, counted
 from draftsmith.files import user_path
 from draftsmith.formats.check import check_stored
 from draftsmith.formats.folder import TEMPLATE, Stored, read_folder
 from draftsmith.formats.serve import CONTEXT_THAT_FITS, image_options_note, serve_arguments
+from draftsmith.recipe.arguments import Count, Counts, DraftLengths, Temperature, checked
 from draftsmith.serving import summary
 from draftsmith.serving.client import Client
 from draftsmith.serving.measure import count_acceptance, head_counters, settle_requests, time_passes
@@ -20,18 +21,19 @@ from draftsmith.serving.server import Server, started
 from draftsmith.spec import read_config
 
 
+@checked
 def evaluate(
     head: str | Path,
     out: str | Path,
     *,
     prompts: str | Path = "bundled:prompts",
-    verifier: str | None = None,
-    draft_tokens: Sequence[int] = (2, 3, 5),
-    concurrency: Sequence[int] = (1, 8),
-    repeats: int = 3,
-    max_tokens: int = 256,
-    temperature: float = 0.0,
-    vllm: str = "vllm",
+    verifier: str | Path | None = None,
+    draft_tokens: DraftLengths = (2, 3, 5),
+    concurrency: Counts = (1, 8),
+    repeats: Count = 3,
+    max_tokens: Count = 256,
+    temperature: Temperature = 0.0,
+    vllm: str | Path = "vllm",
     vllm_args: Sequence[str] = (),
     url: str | None = None,
     baseline_url: str | None = None,
@@ -68,7 +70,7 @@ def evaluate(
         if stored.record.chat_template:
             (template := out / TEMPLATE).write_text(stored.record.chat_template, encoding="utf-8")
         arguments = serve_arguments(stored.verifier(verifier), stored.location if drafts else None, drafts, template)
-        return started(vllm, [*arguments, CONTEXT_THAT_FITS, *vllm_args], log)
+        return started(str(vllm), [*arguments, CONTEXT_THAT_FITS, *vllm_args], log)
 
     with serve(0) as server:
         if server.counters() is not None:
@@ -76,10 +78,10 @@ def evaluate(
         client, version = Client(server, options), server.version()
         requests, refused = settle_requests(client, scripts, levels[-1])
         if refused:
-            say(f"Left out {len(refused)} prompts that the server refused, such as {refused[0]}")
+            say(f"Left out {counted(len(refused), 'prompt')} that the server refused, such as {refused[0]}")
         baseline = {}
         for level in levels:
-            say(f"Timing {len(requests)} requests without the head at concurrency {level}")
+            say(f"Timing {counted(len(requests), 'request')} without the head at concurrency {level}")
             baseline[level] = time_passes(client, requests, level, repeats)
 
     alone = {str(level): summary.speed(passes, requests, None, greedy) for level, passes in baseline.items()}
@@ -104,7 +106,7 @@ def evaluate(
             acceptance = summary.acceptance(count_acceptance(client, requests, levels[-1]), requests, drafts)
             say(f"Acceptance length {acceptance['acceptance_length']:.3f} with draft length {drafts}")
             for level in levels:
-                say(f"Timing {len(requests)} requests with draft length {drafts} at concurrency {level}")
+                say(f"Timing {counted(len(requests), 'request')} with draft length {drafts} at concurrency {level}")
                 passes = time_passes(client, requests, level, repeats)
                 speeds[str(level)] = summary.speed(passes, requests, baseline[level], greedy)
         report["heads"].append({"draft_tokens": drafts, "acceptance": acceptance, "speed": speeds})

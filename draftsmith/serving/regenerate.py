@@ -2,40 +2,38 @@
 
 import json
 import time
-from bisect import bisect_right
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
+from datetime import timedelta
 from functools import partial
-from itertools import accumulate
 from multiprocessing.pool import ThreadPool
 from pathlib import Path
-from typing import Any
 
 import torch
+from pydantic import NonNegativeInt
 from transformers import PreTrainedConfig
 
 from draftsmith.data.rows import BadRow
-from draftsmith.data.sources import Source
 from draftsmith.data.template import Template, recipe_template
 from draftsmith.devices import default_device
-from draftsmith.errors import UserError
+from draftsmith.errors import UserError, counted
 from draftsmith.files import user_path
 from draftsmith.formats.serve import CONTEXT_THAT_FITS, image_options_note, serve_arguments
+from draftsmith.recipe.arguments import Count, Seconds, Temperature, checked
 from draftsmith.recipe.schema import Recipe
 from draftsmith.serving.fleet import Fleet
 from draftsmith.serving.journal import Journal, open_journal
 from draftsmith.serving.local import LocalModel
-from draftsmith.serving.rewrite import Rewrite
+from draftsmith.serving.originals import Originals, Outcome
 from draftsmith.serving.server import Server, find_program, started
 from draftsmith.spec import read_config
-from draftsmith.training.progress import SECONDS_BETWEEN_LINES
 from draftsmith.verifier.capture import Verifier
 from draftsmith.verifier.decoding import Decoding, greedy_decoding, read_generation_config
 from draftsmith.verifier.loading import load_model
 
 LOCAL_BATCH = 16
-Outcome = tuple[int, dict[str, Any] | BadRow]  # a row's number, and its new form or why it has none
+SECONDS_BETWEEN_LINES = 5
 
 
 @dataclass(frozen=True)
@@ -45,19 +43,20 @@ class Regenerated:
     failed_rows: int
 
 
+@checked
 def regenerate(
     recipe: Recipe,
     out: str | Path,
     *,
     urls: Sequence[str] = (),
-    vllm: str | None = None,
+    vllm: str | Path | None = None,
     vllm_args: Sequence[str] = (),
     transformers: bool = False,
-    concurrency: int | None = None,
-    max_tokens: int | None = None,
-    temperature: float | None = None,
-    retries: int = 5,
-    timeout: float = 1800,
+    concurrency: Count | None = None,
+    max_tokens: Count | None = None,
+    temperature: Temperature | None = None,
+    retries: NonNegativeInt = 5,
+    timeout: Seconds = 1800,
     say: Callable[[str], None] = print,
 ) -> Regenerated:
     """Write the rows of `data.train` to `out` with the verifier's own answers. Called again, it goes on.
@@ -69,12 +68,12 @@ def regenerate(
         raise UserError("Choose one of --url, --vllm and --transformers.")
     if out.suffix.lower() in (".gz", ".parquet"):
         raise UserError(f"`regenerate` writes plain JSONL. Give --out a name such as {out.stem.split('.')[0]}.jsonl.")
-    template, rows = recipe_template(recipe, config), _Rows(recipe, out)
+    template, rows = recipe_template(recipe, config), Originals(recipe.data, out)
     decoding = _decoding(recipe, config, template, max_tokens, temperature)
     options = {"max_tokens": decoding.max_tokens, "temperature": decoding.temperature} | decoding.options
     job = {
         "data": [(source.version, source.settings.columns) for source in rows.sources],
-        "numbering (data.train's rows)": rows.starts[:-1],
+        "numbering (data.train's rows)": rows.numbering.starts,
         "verifier": [recipe.verifier.reference, recipe.verifier.revision],
         "image settings": recipe.verifier.mm_processor_kwargs,
         "template settings": [template.custom, template.arguments],
@@ -91,7 +90,7 @@ def regenerate(
                 say(f"Starting vLLM; its log is {log}")
                 file = recipe.data.chat_template and user_path(recipe.data.chat_template)
                 arguments = [*serve_arguments(recipe.verifier, template=file), CONTEXT_THAT_FITS, *vllm_args]
-                servers = [stack.enter_context(started(vllm or "vllm", arguments, log))]
+                servers = [stack.enter_context(started(str(vllm or "vllm"), arguments, log))]
             elif recipe.verifier.mm_processor_kwargs:
                 say(image_options_note(recipe.verifier.mm_processor_kwargs))
             # Markers of reasoning and tool calls can be special tokens, and are part of the answer.
@@ -109,45 +108,14 @@ def regenerate(
             _record(map(partial(rows.rewrite, LocalModel(verifier, template, decoding)), batches), rows, journal, say)
         journal.sort()
 
-    say(f"{len(journal.offsets):,} rows are in {out}")
+    say(f"{out} holds {counted(len(journal.offsets), 'row')}")
     if failures := journal.failures:
-        text = f"{len(failures):,} rows failed, such as {failures[0]}\n"
+        text = f"{counted(len(failures), 'row')} failed, such as {failures[0]}\n"
         text += f"They are listed in {journal.failed_path}, and the same command tries them again."
         if len(failures) > recipe.data.max_bad_share * len(rows) or not journal.offsets:
             raise UserError(text)
         say(text)
     return Regenerated(out, len(journal.offsets), len(failures))
-
-
-class _Rows:
-    """The rows of all sources, numbered from 1."""
-
-    def __init__(self, recipe: Recipe, out: Path) -> None:
-        self.template_arguments = recipe.data.chat_template_kwargs
-        self.sources = [Source(settings, recipe.data.image_root) for settings in recipe.data.train]
-        for source in self.sources:
-            if source.would_hold(out):
-                raise UserError(f"{out} would be part of {source.name}, which is being read. Give --out another place.")
-            if not len(source):
-                raise UserError(f"{source.name} has no rows.")
-        self.starts = [0, *accumulate(map(len, self.sources))]
-
-    def __len__(self) -> int:
-        return self.starts[-1]
-
-    def locate(self, number: int) -> tuple[Source, int]:
-        part = bisect_right(self.starts, number - 1) - 1
-        return self.sources[part], number - 1 - self.starts[part]
-
-    def rewrite(self, writer: Fleet | LocalModel, numbers: list[int]) -> list[Outcome]:
-        rewrites, unreadable = {}, []
-        for number in numbers:
-            try:
-                rewrites[number] = Rewrite(*self.locate(number), self.template_arguments)
-            except BadRow as problem:
-                unreadable.append((number, problem))
-        problems = writer.complete(list(rewrites.values()))
-        return [*unreadable, *((n, problems.get(done) or done.finished_row()) for n, done in rewrites.items())]
 
 
 def _decoding(
@@ -160,15 +128,16 @@ def _decoding(
     return replace(greedy_decoding(published, template.tokenizer, max_tokens, 0), temperature=temperature)
 
 
-def _record(batches: Iterator[list[Outcome]], rows: _Rows, journal: Journal, say: Callable[[str], None]) -> None:
-    last_line = time.monotonic()
+def _record(batches: Iterator[list[Outcome]], rows: Originals, journal: Journal, say: Callable[[str], None]) -> None:
+    began = last_line = time.monotonic()
+    earlier = len(journal.offsets)
     for batch in batches:
         for number, outcome in batch:
             if isinstance(outcome, BadRow):
-                source, row = rows.locate(number)
-                journal.fail(number, source.place(row), str(outcome))
+                journal.fail(number, rows.place(number), str(outcome))
             else:
                 journal.add(number, outcome)
-        if time.monotonic() - last_line >= SECONDS_BETWEEN_LINES:
-            last_line = time.monotonic()
-            say(f"{len(journal.offsets):,} of {len(rows):,} rows are done, and {len(journal.failures):,} failed")
+        if (now := time.monotonic()) - last_line >= SECONDS_BETWEEN_LINES:
+            last_line, done, failed = now, len(journal.offsets), len(journal.failures)
+            left = timedelta(seconds=round((now - began) * (len(rows) - done - failed) / (done + failed - earlier)))
+            say(f"{done:,} of {len(rows):,} rows are done, and {failed:,} failed; {left} left")

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
+from draftsmith.errors import counted
 from draftsmith.files import write_json
 from draftsmith.formats import markdown
 
@@ -34,14 +35,15 @@ def write_report(report: Report, folder: Path) -> None:
 
 def method(report: Report) -> str:
     decoding = f"sampled at temperature {report['temperature']}" if report["temperature"] else "greedy"
-    notes = f" {report['refused_prompts']} more were refused by the server." if report["refused_prompts"] else ""
+    notes = f" The server refused {report['refused_prompts']} more." if report["refused_prompts"] else ""
     if report["servers_by_url"]:
         notes += " The servers were given by URL, so what they served was not verified."
     elif report["other_verifier"]:
         notes += " The verifier was named by hand, and is not the one that the head names."
     return (
-        f"vLLM {report['vllm_version']}; {report['requests']} requests from {report['prompts']}, {decoding}, of at "
-        f"most {report['max_tokens']} output tokens; {report['repeats']} timed repeats after a warm-up.{notes}"
+        f"vLLM {report['vllm_version']}; {counted(report['requests'], 'request')} from {report['prompts']}, "
+        f"{decoding}, of at most {report['max_tokens']} output tokens; "
+        f"{counted(report['repeats'], 'timed repeat')} after a warm-up.{notes}"
     )
 
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from draftsmith.errors import counted
 from draftsmith.scoring.counters import Counters
 from draftsmith.serving.client import Reply
 from draftsmith.serving.measure import Pass, Request
@@ -69,7 +70,7 @@ def advise(concurrency: str, alone: Figures, with_head: dict[int, Figures]) -> F
     if ours["min"] <= theirs["max"] and theirs["min"] <= ours["max"]:
         text += " The difference is within the spread of the repeats."
     if failed := alone["failed_requests"] + with_head[best]["failed_requests"]:
-        text += f" Do not rely on this: {failed} requests failed."
+        text += f" Do not rely on this: {counted(failed, 'request')} failed."
     return {"draft_tokens": best if ratio > 1 else 0, "text": f"At concurrency {concurrency}, {text}"}
 
 

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 
 from draftsmith.devices import compute_dtype, out_of_memory
+from draftsmith.errors import counted
 from draftsmith.formats.tensors import from_tensors
 from draftsmith.head.loss import Objective
 from draftsmith.head.model import Head
@@ -61,7 +62,7 @@ def announce(setup: Setup, launch: dict[str, Any]) -> None:
         say("Some ranks will idle. Make train.tokens_per_update a multiple of ranks x pack size.")
     if updates < FEW_UPDATES and not (recipe.train.max_steps or setup.start.tensors):
         say(
-            f"Only {updates} updates, and a new head needs hundreds. Give it more data or train.epochs, "
+            f"Only {counted(updates, 'update')}, and a new head needs hundreds. Give it more data or train.epochs, "
             "or a smaller train.tokens_per_update."
         )
 

@@ -11,7 +11,7 @@ from types import FrameType
 from draftsmith.errors import UserError
 
 ENDINGS = (signal.SIGINT, signal.SIGTERM)
-MEMORY_MEND = (
+PACK_TOO_LARGE = (
     "Lower train.pack_tokens, which is data.max_length unless it is set, or train.ttt_steps; for images, "
     "verifier.mm_processor_kwargs.max_pixels. On several GPUs, verifier.shard=true frees memory too."
 )

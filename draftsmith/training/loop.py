@@ -17,7 +17,7 @@ from draftsmith.training.assembly import announce, assemble, describe_launch
 from draftsmith.training.batches import Batch, load_batches
 from draftsmith.training.checkpoint import Progress
 from draftsmith.training.clocks import Pace, Stopwatch
-from draftsmith.training.faults import MEMORY_MEND, StopRequest
+from draftsmith.training.faults import PACK_TOO_LARGE, StopRequest
 from draftsmith.training.output import RunFolder
 from draftsmith.training.setup import Setup
 from draftsmith.training.supply import Supply
@@ -62,7 +62,7 @@ class Job:
             for update in self.updates:
                 watch.restart()
                 rate = pace.learning_rate
-                with out_of_memory(f"training, at step {progress.step + 1}", MEMORY_MEND):
+                with out_of_memory(f"training, at step {progress.step + 1}", PACK_TOO_LARGE):
                     metrics = self.engine.update(self._next_packs(batches, stop), update.chains, rate)
                 watch.lap("head")
                 # Clocks and signals differ from rank to rank, and all ranks must save and stop together.

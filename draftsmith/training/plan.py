@@ -6,13 +6,15 @@ from transformers import PreTrainedConfig
 
 from draftsmith.data.cache import last_tokenized
 from draftsmith.data.sources import Source
+from draftsmith.errors import counted
 from draftsmith.formats.vllm import serving_warnings
 from draftsmith.head.model import meta_head
 from draftsmith.recipe.schema import Recipe
 from draftsmith.spec import HeadSpec, kv_shape, read_config
 from draftsmith.training.start import plan_start
 from draftsmith.verifier.layers import decoder_layers
-from draftsmith.verifier.loading import quantization, skeleton, stays_quantized, verifier_dtype
+from draftsmith.verifier.loading import skeleton
+from draftsmith.verifier.precision import quantization, stays_quantized, verifier_dtype
 
 # The CUDA context, a chunk of logits, the verifier's layer in flight, and the allocator's slack.
 WORKSPACE_BYTES = 5e9
@@ -33,7 +35,7 @@ def describe_plan(recipe: Recipe) -> Iterator[str]:
         f"{spec.num_heads} query heads, {spec.draft_vocab_size:,} of {spec.vocab_size:,} tokens"
     )
     yield f"KV shape     head {spec.num_kv_heads} x {spec.head_dim}, verifier {kv_heads} x {head_dim}"
-    yield f"Update       {recipe.packs_per_update} packs of up to {recipe.pack_tokens:,} tokens"
+    yield f"Update       {counted(recipe.packs_per_update, 'pack')} of up to {recipe.pack_tokens:,} tokens"
     parts = ", ".join(f"{name} {size / 1e9:.1f}" for name, size in memory.items())
     yield f"Memory       an estimated {sum(memory.values()) / 1e9:.1f} GB on each GPU: {parts}"
     if memory["verifier"] > WORTH_SHARDING_BYTES and not quantization(config):

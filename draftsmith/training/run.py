@@ -9,17 +9,18 @@ from pathlib import Path
 from typing import Any
 
 from draftsmith.devices import out_of_memory
-from draftsmith.errors import UserError
+from draftsmith.errors import UserError, counted
 from draftsmith.files import exclusive
 from draftsmith.formats import hub
 from draftsmith.formats.record import Record
 from draftsmith.formats.serve import serve_command
+from draftsmith.recipe.arguments import checked
 from draftsmith.recipe.schema import Recipe
 from draftsmith.scoring.counters import Counters
 from draftsmith.training.batches import load_batches
 from draftsmith.training.clocks import Stopwatch
 from draftsmith.training.engine import choose_optimizer
-from draftsmith.training.faults import MEMORY_MEND, lost_ranks
+from draftsmith.training.faults import PACK_TOO_LARGE, lost_ranks
 from draftsmith.training.identity import difference, pacing_of
 from draftsmith.training.loop import Job
 from draftsmith.training.output import RunFolder
@@ -28,7 +29,7 @@ from draftsmith.training.ranks import Ranks
 from draftsmith.training.setup import Setup, set_up
 from draftsmith.training.supply import Supply, scratch_folder
 from draftsmith.training.timetable import slots_for
-from draftsmith.training.tracking import tracker_names
+from draftsmith.training.tracking import require_trackers
 from draftsmith.training.validation import plan_validations, replay_tokens
 
 
@@ -40,6 +41,7 @@ class Result:
     serve_command: str
 
 
+@checked
 @lost_ranks()
 def train(recipe: Recipe) -> Result:
     """Train a head as the recipe says, or go on with the run in `output_dir`. The best head is left in its `head`."""
@@ -47,7 +49,7 @@ def train(recipe: Recipe) -> Result:
     _require_same(ranks, pacing_of(recipe))
     choose_optimizer(ranks, recipe.train)
     require_compiler(ranks.device, recipe.train)
-    ranks.on_main(partial(tracker_names, recipe.tracking))
+    ranks.on_main(partial(require_trackers, recipe.tracking))
     if repo_id := recipe.push.repo_id:
         hub.base_model_id(recipe.verifier.reference, recipe.push.base_model, "push.base_model")
         ranks.on_main(partial(hub.open_repository, repo_id, public=recipe.push.public))
@@ -93,13 +95,13 @@ def store_states(recipe: Recipe) -> None:
     with (
         closing(load_batches(setup, supply, order, Stopwatch(ranks.device))) as batches,
         setup.display.progress(len(order), int(timetable.tokens[missing].sum())) as meter,
-        out_of_memory("capturing states", MEMORY_MEND),
+        out_of_memory("capturing states", PACK_TOO_LARGE),
     ):
         for count, batch in enumerate(batches, start=1):
             meter.advance(count, len(batch.pack.input_ids) * ranks.size)
     ranks.wait()
     ranks.accelerator.end_training()
-    setup.display.say(f"The states of all {len(timetable.packs):,} packs are in {supply.store.folder}")
+    setup.display.say(f"The states of {counted(len(timetable.packs), 'pack')} are in {supply.store.folder}")
 
 
 def _require_same(ranks: Ranks, own: dict[str, Any]) -> None:
@@ -112,7 +114,7 @@ def _conclude(setup: Setup, head: Path, best: Record | None) -> Result:
     assert best and best.validation  # the last step is always validated
     recipe, say = setup.recipe, setup.display.say
     greedy, sampled = Counters.of(best.validation), best.sampled_validation
-    say(f"\nOn {len(setup.split.held_out)} held-out prompts, at step {best.step}: {greedy}")
+    say(f"\nOn {counted(len(setup.split.held_out), 'held-out prompt')}, at step {best.step}: {greedy}")
     for number, score in (best.validation_by_source or {}).items():
         say(f"  {setup.split.corpus.sources[number - 1].name}: {Counters.of(score)}")
     if sampled:

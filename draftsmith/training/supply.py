@@ -7,20 +7,14 @@ from pathlib import Path
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from draftsmith.data.packs import Pack, build_pack
-from draftsmith.devices import device_bytes, has_bfloat16, out_of_memory
-from draftsmith.errors import UserError
+from draftsmith.devices import device_bytes, has_bfloat16
+from draftsmith.errors import UserError, counted
 from draftsmith.files import digest, user_path, write_json
 from draftsmith.training.plan import estimate_memory
 from draftsmith.training.setup import Setup
 from draftsmith.verifier.capture import Verifier
-from draftsmith.verifier.loading import (
-    MEMORY_MEND,
-    describe_precision,
-    load_model,
-    quantization,
-    stays_quantized,
-    verifier_dtype,
-)
+from draftsmith.verifier.loading import load_model
+from draftsmith.verifier.precision import describe_precision, quantization, stays_quantized, verifier_dtype
 from draftsmith.verifier.store import FORMAT_VERSION, StateStore, stored_bytes
 from draftsmith.verifier.teacher import Ends, States
 
@@ -103,7 +97,8 @@ class Supply:
                     "Use fewer rows or another train.states_dir, or unset it to run the verifier during training."
                 )
             if size:
-                setup.display.say(f"The states of {len(packs):,} more packs will take {size:,.2f} GB in {folder}")
+                more = counted(len(packs), "more pack")
+                setup.display.say(f"The states of {more} will take {size:,.2f} GB in {folder}")
             return True
         budget = min(setup.recipe.train.state_budget_gb, free)
         if setup.ranks.any(size > budget):
@@ -121,8 +116,7 @@ class Supply:
         setup.display.say("Loading the verifier" + (f", sharded over {ranks.on_node} ranks" if mesh else ""))
         model = load_model(setup.recipe.verifier, setup.config, ranks.device, mesh)
         ranks.wait()
-        with out_of_memory("loading the verifier", MEMORY_MEND):
-            verifier = Verifier(model, setup.start.spec.aux_layers, (lambda n: int(ranks.most(n)[0])) if mesh else None)
+        verifier = Verifier(model, setup.start.spec.aux_layers, (lambda n: int(ranks.most(n)[0])) if mesh else None)
         setup.display.say(describe_precision(model, setup.config))
         if corpus.template.vision and corpus.has_images:
             verifier.check_vision(corpus.template.vision.example())

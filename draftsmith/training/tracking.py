@@ -39,14 +39,16 @@ class Trackers:
                 self.say(f"Warning: {tracker.name} has failed, and gets no more metrics: {first_line(error)}")
 
 
+def require_trackers(settings: TrackingSettings) -> None:
+    for name in settings.to or []:
+        if name not in map(str, get_available_trackers()):
+            mend = f"pip install {name}" if name in LOGGER_TYPE_TO_CLASS else f"use {', '.join(LOGGER_TYPE_TO_CLASS)}"
+            raise UserError(f"tracking.to names '{name}', which is not there: {mend}; or [] for none.")
+
+
 def tracker_names(settings: TrackingSettings) -> list[str]:
     if settings.to is None:
         return ["wandb"] if os.environ.get("WANDB_MODE") or _has_wandb_login() else []
-    installed = list(map(str, get_available_trackers()))
-    for name in settings.to:
-        if name not in installed:
-            mend = f"pip install {name}" if name in LOGGER_TYPE_TO_CLASS else f"use {', '.join(LOGGER_TYPE_TO_CLASS)}"
-            raise UserError(f"tracking.to names '{name}', which is not there: {mend}; or [] for none.")
     return settings.to
 
 

@@ -4,13 +4,14 @@ from dataclasses import asdict, replace
 
 import torch
 
+from draftsmith.data.prompt_batches import by_length
 from draftsmith.data.sample import Sample
 from draftsmith.devices import out_of_memory
 from draftsmith.files import digest
 from draftsmith.formats.record import Scores
 from draftsmith.head.model import Head
 from draftsmith.scoring.counters import Counters
-from draftsmith.scoring.replay import Replay, prompt_batches, record_replay
+from draftsmith.scoring.replay import Replay, record_replay
 from draftsmith.training.setup import Setup
 from draftsmith.training.supply import Supply
 from draftsmith.training.timetable import slots_for
@@ -24,7 +25,7 @@ class Validation:
         self.setup, self.decoding, corpus = setup, decoding, setup.split.corpus
         self.prompts = {index: corpus.first_prompt(index) for index in setup.split.held_out.tolist()}
         # The batches are the same at any world size, and so are their answers.
-        batches = list(prompt_batches(self.prompts, decoding.max_tokens))
+        batches = list(by_length(self.prompts, decoding.max_tokens))
         manner = (asdict(decoding), setup.recipe.data_seed if decoding.temperature else None)
         keyed = [(f"answers-{digest(corpus.contents[batch].tolist(), manner)}", batch) for batch in batches]
         self.own = keyed[setup.ranks.rank :: setup.ranks.size]

@@ -15,19 +15,10 @@ from draftsmith.devices import has_bfloat16, out_of_memory
 from draftsmith.downloads import loading
 from draftsmith.errors import UserError, first_line
 from draftsmith.recipe.schema import VerifierSettings
-from draftsmith.spec import checkpoint_dtype
 from draftsmith.verifier.layers import sharded_class
+from draftsmith.verifier.precision import quantization, require_fp8_kernel, stays_quantized, verifier_dtype
 
-MEMORY_MEND = "Use a larger device. To train, launch on more GPUs of one node, with verifier.shard=true."
-
-
-def verifier_dtype(settings: VerifierSettings, config: PreTrainedConfig, bfloat16: bool) -> torch.dtype:
-    if settings.dtype != "auto":
-        return getattr(torch, settings.dtype)
-    if not bfloat16:
-        return torch.float32
-    # vLLM, too, serves a float32 checkpoint in half precision.
-    return torch.float16 if checkpoint_dtype(config) == torch.float16 else torch.bfloat16
+VERIFIER_TOO_LARGE = "Use a larger device. To train, launch on more GPUs of one node, with verifier.shard=true."
 
 
 def model_class(config: PreTrainedConfig) -> Any:
@@ -38,25 +29,6 @@ def skeleton(settings: VerifierSettings, config: PreTrainedConfig) -> PreTrained
     """The model's shapes, without memory."""
     with torch.device("meta"):
         return model_class(config).from_config(deepcopy(config), trust_remote_code=settings.trust_remote_code)
-
-
-def quantization(config: PreTrainedConfig) -> str | None:
-    return (getattr(config, "quantization_config", None) or {}).get("quant_method")
-
-
-def stays_quantized(settings: VerifierSettings, config: PreTrainedConfig) -> bool:
-    """Whether block FP8 weights stay as they are, on a device that can multiply them."""
-    return quantization(config) == "fp8" and not settings.dequantize
-
-
-def describe_precision(model: PreTrainedModel, config: PreTrainedConfig) -> str:
-    precision, method = str(model.dtype).removeprefix("torch."), quantization(config)
-    if not method:
-        return f"The verifier runs in {precision}"
-    matrices = [weight for name, weight in model.state_dict().items() if weight.ndim > 1 and "zero_point" not in name]
-    if all(weight.is_floating_point() and weight.element_size() > 1 for weight in matrices):
-        return f"The verifier's {method} weights were dequantized to {precision}"
-    return f"The verifier's {method} weights stay quantized"
 
 
 def load_model(
@@ -70,12 +42,12 @@ def load_model(
         # compressed-tensors would otherwise unpack its weights in a hook on the whole model, which capture never calls.
         config.quantization_config["dequantize"] = not stays_quantized(settings, config)
     if stays_quantized(settings, config) and device.type == "cuda":
-        _require_fp8_kernel(device)
+        require_fp8_kernel(device)
     # compressed-tensors' progress bars obey no switch, and are noise in a log. transformers' logger still speaks.
     has_bars = quantization(config) == "compressed-tensors" and not sys.stderr.isatty()
     with (
         loading(f"the weights of '{settings.name}'"),
-        out_of_memory("loading the verifier", MEMORY_MEND),
+        out_of_memory("loading the verifier", VERIFIER_TOO_LARGE),
         redirect_stderr(StringIO() if has_bars else sys.stderr),
     ):
         kind = sharded_class(skeleton(settings, config), mesh) if mesh else model_class(config)
@@ -106,13 +78,3 @@ def load_model(
             + "\nExperts that transformers 5 has saved again can have this fault only when sharded." * bool(mesh)
         )
     return model.eval().requires_grad_(False)
-
-
-def _require_fp8_kernel(device: torch.device) -> None:
-    """transformers would dequantize on an older GPU after all, and look for its kernel only at the first pass."""
-    if torch.cuda.get_device_capability(device) < (8, 9):
-        raise UserError("This GPU cannot multiply FP8 weights. Pass verifier.dequantize=true, or use the float model.")
-    with loading("the FP8 kernel (pip install 'transformers[kernels]', or pass verifier.dequantize=true)"):
-        from transformers.integrations.finegrained_fp8 import load_finegrained_fp8_kernel
-
-        load_finegrained_fp8_kernel()

@@ -75,6 +75,41 @@ def test_an_output_dir_that_is_a_file_is_a_mistake_and_not_a_crash(words, tmp_pa
     assert (tmp_path / "run").read_text() == "mine"
 
 
+@pytest.mark.parametrize(
+    ("flag", "message"),
+    [
+        ("--draft-tokens=3,17", "--draft-tokens: Input should be less than or equal to 16, but got '17'"),
+        ("--concurrency=1,,2", "--concurrency: Input should be a valid integer"),
+        ("--repeats=0", "--repeats: Input should be greater than 0"),
+        ("--temperature=nan", "--temperature: Input should be a finite number"),
+    ],
+)
+def test_a_flag_past_its_limits_is_refused(flag, message, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        main(["evaluate", "head", "--out=report", flag])
+    assert message in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("name", "arguments", "message"),
+    [
+        ("evaluate", {"head": "a", "out": "b", "repeats": 0}, "repeats: Input should be greater than 0"),
+        ("evaluate", {"head": "a", "out": "b", "draft_tokens": []}, "draft_tokens: .* at least 1 item"),
+        ("evaluate", {"head": "a", "out": "b", "vllm_args": "-tp 2"}, "vllm_args: Input should be a list"),
+        ("export", {"source": "a", "out": "b", "format": "gguf"}, "format: Input should be 'speculators' or 'plain'"),
+        ("check", {"head": "a", "draft_tokens": 17}, "draft_tokens: .* less than or equal to 16"),
+        ("load_recipe", {"recipe": "qwen3_8b", "overrides": "seed=1"}, "overrides: Input should be a list"),
+        ("load_head", {"source": None}, "source: Input should be a valid string"),
+        ("train", {"recipe": "qwen3_8b"}, "recipe: .* instance of Recipe"),
+        ("regenerate", {"recipe": "qwen3_8b", "out": "b"}, "recipe: .* instance of Recipe"),
+        ("push", {"head": "a", "repo_id": "me/head", "public": "me"}, "public: Input should be a valid boolean"),
+    ],
+)
+def test_a_public_function_has_the_limits_of_its_command(name, arguments, message):
+    with pytest.raises(draftsmith.UserError, match=message):
+        getattr(draftsmith, name)(**arguments)
+
+
 def test_every_public_name_loads():
     assert all(callable(getattr(draftsmith, name)) for name in draftsmith.__all__)
     assert not hasattr(draftsmith, "absent")

@@ -169,7 +169,7 @@ def test_the_report_gives_lengths_losses_and_warnings(split_of, tmp_path):
         f"{path}: kept 100 of 100 rows, 7,344 tokens, 5,144 (70%) of them in answers",
         "  tokens in a sample: median 74, 90% within 114, 99% within 120, longest 120",
         "  data.max_length cut off 6 answer tokens (0.1%)",
-        f"  Warning: 1 rows, such as {path} line 1, have reasoning, which this chat template does not write. "
+        f"  Warning: rows such as {path} line 1 (1 in all) have reasoning, which this chat template does not write. "
         "Only their answers are trained on.",
     ]
 

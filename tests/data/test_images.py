@@ -148,7 +148,7 @@ def test_a_marker_in_a_row_without_images_stays_text_and_is_reported(columns, sp
     path = write_rows(tmp_path / "rows.jsonl", [OTHER, chat("<image>What?", "a", **columns)])
     (report,) = split_of(path, family="qwen3_vl").corpus.reports
     assert report.kept == 2
-    assert f"1 rows, such as {path} line 2, have an <image> placeholder without an image" in "".join(report.lines())
+    assert f"{path} line 2 (1 in all) have an <image> placeholder without an image" in "".join(report.lines())
 
 
 def test_workers_that_run_the_image_processor_do_not_hang(verifier_folder, tmp_path):

@@ -3,6 +3,7 @@ import subprocess
 import sys
 
 import pytest
+import torch
 
 from draftsmith import UserError, check
 from draftsmith.cli import main
@@ -38,6 +39,16 @@ def test_a_later_turn_follows_the_verifiers_own_answer(trained, verifier_folder,
         n: check(trained.head, prompts=write_rows(tmp_path / n, [row]), max_tokens=12) for n, row in rows.items()
     }
     assert counted["turns"] == counted["written out"] != counted["one"]
+
+
+@pytest.mark.parametrize(
+    ("step", "message"),
+    [("verifier.capture.Verifier.capture", "loading the verifier"), ("scoring.replay.answer", "answering the prompts")],
+)
+def test_running_out_of_memory_is_explained(step, message, trained, tmp_path, monkeypatch):
+    monkeypatch.setattr(f"draftsmith.{step}", lambda *arguments: torch.empty(1 << 50))
+    with pytest.raises(UserError, match=f"Out of memory while {message}"):
+        check(trained.head, prompts=write_rows(tmp_path / "prompts.jsonl", [chat("red stone")]))
 
 
 def test_a_row_is_asked_wherever_it_has_an_answer_or_waits_for_one(tmp_path):

@@ -99,7 +99,7 @@ def test_a_server_that_fails_is_reported_with_the_cause_in_its_log(fault, messag
 def test_failed_requests_are_counted(setup):
     report = evaluate(**setup, vllm_args=["--fault", "flaky"])
     assert report["heads"][0]["speed"]["1"]["failed_requests"] == 1
-    assert "1 requests failed" in report["advice"]["1"]["text"]
+    assert "1 request failed" in report["advice"]["1"]["text"]
 
 
 def test_a_missing_vllm(setup):

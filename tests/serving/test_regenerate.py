@@ -5,8 +5,11 @@ import sys
 import threading
 import time
 from collections import Counter
+from itertools import count
+from types import SimpleNamespace
 
 import pytest
+import torch
 from transformers import GenerationConfig
 
 from draftsmith import UserError, regenerate
@@ -205,7 +208,7 @@ def test_no_file_is_overwritten_or_mixed(run, verifier_folder, tmp_path):
 
 
 def test_too_many_failed_rows_are_an_error_and_the_others_are_kept(run, tmp_path):
-    with ChatServer() as server, pytest.raises(UserError, match=r"1 rows failed, such as \S+ line 2: unknown shape"):
+    with ChatServer() as server, pytest.raises(UserError, match=r"1 row failed, such as \S+ line 2: unknown shape"):
         run([PROMPTS[0], {"text": "a"}], server)
     assert read_rows(tmp_path / "out.jsonl") == ANSWERED[:1]
 
@@ -219,6 +222,22 @@ def test_without_a_server_transformers_answers_turn_by_turn(run, verifier_folder
     assert written[3]["messages"][3]["content"].isalnum()
 
 
+def test_transformers_running_out_of_memory_is_explained(run, monkeypatch):
+    monkeypatch.setattr("draftsmith.serving.local.answer", lambda *arguments: torch.empty(1 << 50))
+    with pytest.raises(UserError, match=r"Out of memory while answering\.\nLower --concurrency"):
+        run(PROMPTS, transformers=True)
+
+
+def test_progress_tells_the_time_left(run, monkeypatch):
+    monkeypatch.setattr("draftsmith.serving.regenerate.time", SimpleNamespace(monotonic=count(0, 60).__next__))
+    lines = []
+    with ChatServer() as server:
+        run(PROMPTS[:3], server, say=lines.append)
+    assert [line for line in lines if "are done" in line] == [
+        f"{done} of 3 rows are done, and 0 failed; 0:0{3 - done}:00 left" for done in (1, 2, 3)
+    ]
+
+
 def test_mt_bench_becomes_data_to_train_on(reference_dir, verifier_folder, tmp_path, capsys):
     prompts, out = reference_dir / "datasets" / "mt_bench.jsonl", tmp_path / "out.jsonl"
     with ChatServer(lambda body: {"content": f"Answer {len(body['messages'])}"}) as server:
@@ -230,6 +249,6 @@ def test_mt_bench_becomes_data_to_train_on(reference_dir, verifier_folder, tmp_p
                 *small_settings(verifier_folder("qwen3"), prompts, out),
             ]
         )
-    assert f"80 rows are in {out}" in capsys.readouterr().out
+    assert f"{out} holds 80 rows" in capsys.readouterr().out
     assert [row["category"] for row in read_rows(out)] == [row["category"] for row in read_rows(prompts)]
     assert supervised(verifier_folder("qwen3"), out) == ["Answer 1<|im_end|>", "Answer 3<|im_end|>"]

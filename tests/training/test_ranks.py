@@ -12,7 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from draftsmith import UserError, load_recipe, train
-from draftsmith.scoring import replay
+from draftsmith.data import prompt_batches
 from draftsmith.training import engine, supply
 from draftsmith.training.preflight import zero_stage
 from draftsmith.training.ranks import Ranks
@@ -290,7 +290,7 @@ def test_a_mistake_that_all_ranks_meet_is_said_once_and_ends_the_launchers_repor
 
 
 def a_batch_for_each_prompt():
-    replay.BATCH_TOKENS = 1
+    prompt_batches.BATCH_TOKENS = 1
 
 
 def test_two_ranks_share_three_validation_rows_and_one_gets_an_empty_pack(words, tmp_path):

@@ -1,0 +1,46 @@
+"""The limits of what is not a recipe's setting. They hold alike for a command's flag and its function's keyword."""
+
+import inspect
+from collections.abc import Callable, Sequence
+from functools import wraps
+from typing import Annotated, Any, Literal, ParamSpec, TypeVar
+
+from pydantic import Field, PositiveInt, TypeAdapter, ValidationError
+
+from draftsmith.errors import UserError
+
+MAX_DRAFT_TOKENS = 16
+Count = PositiveInt
+Counts = Annotated[Sequence[Count], Field(min_length=1)]
+DraftTokens = Annotated[int, Field(ge=1, le=MAX_DRAFT_TOKENS)]
+DraftLengths = Annotated[Sequence[DraftTokens], Field(min_length=1)]
+Temperature = Annotated[float, Field(ge=0, allow_inf_nan=False)]
+Seconds = Annotated[float, Field(ge=0.1, le=1e6)]
+Theta = Annotated[float, Field(ge=1, allow_inf_nan=False)]
+Dtype = Literal["float32", "bfloat16", "float16"]
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+def read_as(kind: Any, value: Any, name: str = "") -> Any:
+    try:
+        return TypeAdapter(kind).validate_python(value)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        rule = "Input should be a list" if problem["type"] == "sequence_str" else problem["msg"]
+        raise UserError(f"{name and name + ': '}{rule}, but got {problem['input']!r}.") from None
+
+
+def checked(function: Callable[P, T]) -> Callable[P, T]:
+    """Hold a public function's arguments to its annotations."""
+    signature = inspect.signature(function)
+
+    @wraps(function)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        bound = signature.bind(*args, **kwargs)
+        for name, value in bound.arguments.items():
+            bound.arguments[name] = read_as(signature.parameters[name].annotation, value, name)
+        return function(*bound.args, **bound.kwargs)
+
+    return call
