@@ -9,7 +9,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from huggingface_hub import HfApi
+from huggingface_hub import HfApi, hf_hub_download
 
 from draftsmith.downloads import UNLOADABLE
 from draftsmith.errors import UserError, first_line
@@ -21,6 +21,8 @@ from draftsmith.formats.record import Record
 from draftsmith.formats.serve import serve_command
 from draftsmith.recipe.arguments import checked
 
+# An earlier head's, which a reader would prefer to the new file.
+OLD_WEIGHTS = ["model.safetensors.index.json", "model-*.safetensors", "pytorch_model*"]
 STATUS_MENDS = {
     401: "The Hub does not accept your token. Run `hf auth login`, or set HF_TOKEN.",
     403: "Your token may not write there. Use a write token, and your own name or your organisation's.",
@@ -48,6 +50,7 @@ def push(
             )
     record = _public(stored.record)
     verifier = replace(stored, record=record).verifier(pairing.verifier)
+    record = record.replace(verifier_revision=verifier.revision)
     line = serve_command(repo_id, stored.form, verifier, record, pairing.draft_tokens)
 
     # Only what is written here goes up, whatever else lies in the head's folder.
@@ -58,22 +61,31 @@ def push(
         (folder / "README.md").write_text(model_card(spec, pairing.verifier, line, record, evaluation), "utf-8")
         url = open_repository(repo_id, public=public)
         with _explained(f"The upload to {repo_id} failed, and the head is still in {stored.location}"):
-            HfApi().upload_folder(repo_id=repo_id, folder_path=folder, commit_message="Upload an Eagle3 head")
+            HfApi().upload_folder(
+                repo_id=repo_id, folder_path=folder, commit_message="Upload an Eagle3 head", delete_patterns=OLD_WEIGHTS
+            )
     return url
 
 
 def open_repository(repo_id: str, *, public: bool) -> str:
-    """Create the repository if need be, and see that it may be written to and is no more visible than was asked."""
+    """Create the repository if need be, and see that a head may go there: by rights, visibility and content."""
     if not is_hub_id(repo_id):
         raise UserError(f"'{repo_id}' is not a Hub id. Write it as owner/name.")
     api = HfApi()
     with _explained(f"Cannot write to {repo_id}"):
         url = api.create_repo(repo_id, private=not public, exist_ok=True)
         api.auth_check(repo_id, write=True)
-        if api.model_info(repo_id).private == public:
+        if (info := api.model_info(repo_id)).private == public:
             state, mend = ("private", "Make it public on the Hub") if public else ("public", "Ask for a public upload")
             raise UserError(f"{repo_id} exists and is {state}. {mend}, or choose another name.")
+        if any(file.rfilename == "config.json" for file in info.siblings or []) and not _holds_a_head(repo_id):
+            raise UserError(f"{repo_id} holds a model that is no Eagle3 head, and would lose it. Choose another name.")
     return str(url)
+
+
+def _holds_a_head(repo_id: str) -> bool:
+    config = read_json(Path(hf_hub_download(repo_id, "config.json")))
+    return "draft_vocab_size" in config or "Eagle3" in str(config.get("architectures"))
 
 
 def base_model_id(verifier: str, given: str | None, option: str) -> str:

@@ -9,6 +9,7 @@ from huggingface_hub import ModelCard
 from draftsmith import UserError, check, export, load_head, push, train
 from draftsmith.cli import main
 from draftsmith.data.template import Template
+from draftsmith.formats.record import Record, write_record
 from draftsmith.formats.verifier_files import weights_digest
 from draftsmith.spec import read_config
 from draftsmith.training import run
@@ -76,6 +77,33 @@ def test_a_private_head_does_not_go_into_a_public_repository(hub, trained):
     with pytest.raises(UserError, match="exists and is public"):
         push(trained.head, "me/head", base_model="owner/base")
     assert (hub.commits, hub.private) == (1, {"me/head": False})
+
+
+def test_a_repository_with_another_model_is_left_alone(hub, trained, pushing_recipe, verifier_folder, monkeypatch):
+    hub.publish("owner/base", verifier_folder("qwen3"))
+    monkeypatch.setattr(run, "set_up", None)
+    with pytest.raises(UserError, match="no Eagle3 head, and would lose it"):
+        push(trained.head, "owner/base", base_model="owner/base", public=True)
+    with pytest.raises(UserError, match="no Eagle3 head, and would lose it"):
+        train(pushing_recipe("push.repo_id=owner/base", "push.base_model=owner/base", "push.public=true"))
+    assert hub.commits == 0
+
+
+@pytest.mark.parametrize("tool", ["eagle", "angelslim"])
+def test_a_push_over_an_earlier_head_leaves_none_of_its_weights(tool, hub, trained, verifier_folder, tmp_path):
+    earlier = save_as(tool, classic_head(), tmp_path, verifier_folder("qwen3"))
+    (earlier / "LICENSE").write_text("mine")
+    hub.publish("me/head", earlier)
+    push(trained.head, "me/head", base_model="owner/base", public=True)
+    assert set(hub.files["me/head"]) == {"LICENSE", "README.md", "config.json", "draftsmith.json", "model.safetensors"}
+
+
+@pytest.mark.parametrize(("base_model", "revision"), [(None, "v2"), ("owner/other", None)])
+def test_a_revision_is_published_only_for_the_model_that_has_it(base_model, revision, hub, tmp_path):
+    head = heads.export(classic_head(), tmp_path / "head", "owner/base")
+    write_record(head, Record(verifier_revision="v2"))
+    push(head, "me/head", base_model=base_model)
+    assert json.loads(hub.files["me/head"]["draftsmith.json"]).get("verifier_revision") == revision
 
 
 @pytest.mark.parametrize(("token", "message"), [("hf_wrong", "hf auth login"), ("hf_read", "Use a write token")])

@@ -78,9 +78,14 @@ class Handler(BaseHTTPRequestHandler):
                 {"objects": [o | {"actions": {"upload": {"href": f"{hub.url}/{o['oid']}"}}} for o in objects]}
             )
         if found := re.fullmatch(r"/api/models/(.+)/commit/main", path):
-            for value in (json.loads(line)["value"] for line in body.splitlines()[1:]):
-                content = hub.large_files[value["oid"]] if "oid" in value else b64decode(value["content"])
-                hub.files.setdefault(found[1], {})[value["path"]] = content
+            files = hub.files.setdefault(found[1], {})
+            for line in map(json.loads, body.splitlines()[1:]):
+                value = line["value"]
+                if line["key"] == "deletedFile":
+                    del files[value["path"]]
+                else:
+                    content = hub.large_files[value["oid"]] if "oid" in value else b64decode(value["content"])
+                    files[value["path"]] = content
             hub.commits += 1
             return self.reply({"commitUrl": f"{hub.url}/{found[1]}/commit/{COMMIT}", "commitOid": COMMIT})
         return self.reply({})
