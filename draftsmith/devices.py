@@ -9,6 +9,8 @@ import torch
 
 from draftsmith.errors import UserError
 
+VERIFIER_TOO_LARGE = "Use a larger device. To train, launch on more GPUs of one node, with verifier.shard=true."
+
 
 def default_device() -> torch.device:
     return torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")

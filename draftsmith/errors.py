@@ -19,6 +19,9 @@ class Stopped(KeyboardInterrupt):
 
 def first_line(error: BaseException) -> str:
     """A library's own words for what went wrong, short enough to quote."""
+    if type(error).__module__.startswith("pydantic_core"):  # its own first line only counts the problems
+        problem = error.errors()[0]  # type: ignore[attr-defined]
+        return f"{'.'.join(map(str, problem['loc'])) or 'its content'}: {problem['msg']}"
     # The Hub's errors can open with a line that holds only their request's id, and give the reason further down.
     text = re.sub(r" ?\(Request ID: [^)]*\)", "", str(error))
     line, reason = next(iter(text.strip().splitlines()), type(error).__name__), getattr(error, "server_message", None)

@@ -12,6 +12,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from filelock import FileLock
+
 from draftsmith.errors import UserError
 
 LARGE_FILE_BYTES = 1 << 26
@@ -37,15 +39,21 @@ def digest(*parts: Any) -> str:
 
 def file_digest(path: Path) -> str:
     """Of the content. A large file is read again only when the file system says that it has changed."""
+    if path.stat().st_size <= LARGE_FILE_BYTES:
+        return _content_digest(path)
     memo = cache_folder() / "digests" / digest(str(path.resolve()), stamp(path))
-    if memo.exists():
-        return memo.read_text()
+    if not memo.exists():
+        memo.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(memo.with_suffix(".lock")):  # one rank reads it, and the others wait
+            if not memo.exists():
+                with replacing(memo) as partial:
+                    partial.write_text(_content_digest(path))
+    return memo.read_text()
+
+
+def _content_digest(path: Path) -> str:
     with path.open("rb") as file:
-        content = hashlib.file_digest(file, "sha256").hexdigest()[:24]
-    if path.stat().st_size > LARGE_FILE_BYTES:
-        with replacing(memo) as partial:
-            partial.write_text(content)
-    return content
+        return hashlib.file_digest(file, "sha256").hexdigest()[:24]
 
 
 def stamp(path: Path) -> tuple[int, ...] | None:
@@ -63,6 +71,7 @@ def replacing(path: Path) -> Iterator[Path]:
     partial = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial")
     try:
         yield partial
+        flush_to_disk(partial)  # or a lost machine could leave an empty file under the final name
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)

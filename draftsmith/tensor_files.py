@@ -8,7 +8,7 @@ import torch
 from safetensors import SafetensorError
 from safetensors.torch import save_file
 
-from draftsmith.files import flush_to_disk, replacing
+from draftsmith.files import replacing
 
 
 def write_tensors(path: Path, tensors: dict[str, torch.Tensor]) -> None:
@@ -21,4 +21,3 @@ def write_tensors(path: Path, tensors: dict[str, torch.Tensor]) -> None:
             raise OSError(int(found[1]), os.strerror(int(found[1])), str(path)) from None
         # safetensors makes its files private, and a server often runs as another user.
         partial.chmod(path.parent.stat().st_mode & 0o666)
-        flush_to_disk(partial)

@@ -101,7 +101,7 @@ def check(arguments: Namespace) -> None:
         if verdict.counters:
             print(f"Predicted for vLLM, greedy: {verdict.counters}")
         elif "prompts" in arguments:
-            print("Its acceptance cannot be predicted until that is mended.")
+            print("Its acceptance cannot be predicted, for the reason above.")
     if not verdict.ok:
         sys.exit(1)
 

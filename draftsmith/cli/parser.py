@@ -25,6 +25,7 @@ from draftsmith.recipe.arguments import (
 )
 
 VERIFIER_HELP = "a Hub id or a folder (default: the one that the head names)"
+TRUST_HELP = "run code that comes with the verifier"
 
 
 def parse(argv: Sequence[str] | None) -> argparse.Namespace:
@@ -107,7 +108,7 @@ def _export_flags(command: argparse.ArgumentParser) -> None:
     add("--dtype", choices=get_args(Dtype), help="default: the source's")
     add("--rope-theta", type=_as(Theta), metavar="X", help="the theta that the head was trained with")
     add("--norm-output", type=_as(bool), metavar="true|false", help="whether it was trained on normed fed-back states")
-    add("--trust-remote-code", action="store_true", help="run code that comes with the verifier")
+    add("--trust-remote-code", action="store_true", help=TRUST_HELP)
 
 
 def _check_flags(command: argparse.ArgumentParser) -> None:
@@ -117,7 +118,7 @@ def _check_flags(command: argparse.ArgumentParser) -> None:
     add("--prompts", metavar="FILE", help="also load the verifier, and predict vLLM's greedy counters on these")
     add("--draft-tokens", type=_as(DraftTokens), metavar="K", help="default: 3")
     add("--max-tokens", type=_as(Count), metavar="N", help="the longest answer (default: 256)")
-    add("--trust-remote-code", action="store_true", help="run code that comes with the verifier")
+    add("--trust-remote-code", action="store_true", help=TRUST_HELP)
     add("--json", action="store_true", help="print one JSON object")
 
 
@@ -143,6 +144,7 @@ def _evaluate_flags(command: argparse.ArgumentParser) -> None:
     add("--vllm-args", type=shlex.split, metavar="TEXT", help="more for `vllm serve`: --vllm-args='--enforce-eager'")
     add("--url", help="a running server with the head, in place of starting one")
     add("--baseline-url", metavar="URL", help="a running server without it")
+    add("--trust-remote-code", action="store_true", help=TRUST_HELP)
 
 
 def _as(kind: Any) -> Callable[[str], Any]:

@@ -30,12 +30,12 @@ def tokenized(source: Source, recipe: Recipe, template: Template) -> datasets.Da
     with FileLock(parent / ".lock"):
         folder = parent / digest(source.version, template.fingerprint)
         # Image files are not part of the key, and can be mended or replaced.
-        if folder.exists() and (folder / IMAGE_STAMP).read_text() == _image_stamp(table := _load(folder)):
+        if folder.exists() and (folder / IMAGE_STAMP).read_text() == _image_stamp(source, table := _load(folder)):
             return table
         with TemporaryDirectory(dir=parent, prefix=".") as scratch:
             fresh = Path(scratch) / "fresh"
             _build(source, recipe.data, template, fresh)
-            (fresh / IMAGE_STAMP).write_text(_image_stamp(_load(fresh)))
+            (fresh / IMAGE_STAMP).write_text(_image_stamp(source, _load(fresh)))
             if folder.exists():
                 folder.rename(Path(scratch) / "outdated")
             fresh.rename(folder)
@@ -68,9 +68,11 @@ def _load(folder: Path) -> datasets.Dataset:
     return datasets.concatenate_datasets([datasets.Dataset.from_file(str(f)) for f in sorted(folder.glob("*.arrow"))])
 
 
-def _image_stamp(table: datasets.Dataset) -> str:
+def _image_stamp(source: Source, table: datasets.Dataset) -> str:
     names = {name for chunk in table.data["image_files"].chunks for name in chunk.flatten().to_pylist()}
-    return digest([stamp(Path(name)) for name in sorted(names)])
+    # A Hub source's relative paths start at the working directory, which is no part of the key either.
+    root = [str(source.image_root(0))] if names and source.hub_id else []
+    return digest(root + [stamp(Path(name)) for name in sorted(names)])
 
 
 def _build(source: Source, settings: DataSettings, template: Template, folder: Path) -> None:

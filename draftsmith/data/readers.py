@@ -9,6 +9,7 @@ import zlib
 from array import array
 from codecs import BOM_UTF8, BOM_UTF16_BE, BOM_UTF16_LE
 from datetime import date
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +23,7 @@ from draftsmith.files import cache_folder, file_digest, replacing
 
 MAX_ROW_BYTES = 64 << 20
 MAX_DOCUMENT_BYTES = 4 << 30
+PARQUET_BATCH = 256
 
 
 class JsonLines:
@@ -87,7 +89,7 @@ Reader = JsonLines | Table
 
 def open_file(file: Path, name: str, limit: int | None) -> Reader:
     if file.suffix.lower() == ".parquet":
-        return _parquet(file, name)
+        return _parquet(file, name, limit)
     if name.lower().endswith(".gz"):
         file = _gunzipped(file, name)
     with file.open("rb") as opened:
@@ -100,17 +102,18 @@ def open_file(file: Path, name: str, limit: int | None) -> Reader:
     return JsonLines(file, name, limit)
 
 
-def _parquet(file: Path, name: str) -> Table:
+def _parquet(file: Path, name: str, limit: int | None) -> Table:
     """`datasets` would know its own copy by the file's date, and read its name as a glob."""
-    if not (arrow := cache_folder() / "unpacked" / f"{file_digest(file)}.arrow").exists():
+    version, batches = file_digest(file), limit and math.ceil(limit / PARQUET_BATCH)
+    if not (arrow := cache_folder() / "unpacked" / f"{version}{f'-{batches}' if batches else ''}.arrow").exists():
         try:
             parquet = pq.ParquetFile(file)
             with replacing(arrow) as partial, pa.ipc.new_stream(str(partial), parquet.schema_arrow) as out:
-                for batch in parquet.iter_batches(256):
+                for batch in islice(parquet.iter_batches(PARQUET_BATCH), batches):
                     out.write(batch)
         except pa.ArrowException as error:
             raise UserError(f"Cannot read '{name}' as a parquet file: {first_line(error)}") from None
-    return Table(datasets.table.MemoryMappedTable.from_file(str(arrow)), name, arrow.stem)
+    return Table(datasets.table.MemoryMappedTable.from_file(str(arrow)), name, version)
 
 
 def _gunzipped(file: Path, name: str) -> Path:

@@ -19,6 +19,7 @@ class Vision:
         self.placeholder: str = processor.image_token
         self.placeholder_id: int = processor.tokenizer.convert_tokens_to_ids(self.placeholder)
         self._token_ids: dict[tuple[int, int], list[int]] = {}
+        self._distinct: dict[tuple[int, ...], list[int]] = {}  # most sizes share their tokens with many others
         try:
             self.arguments = _image_arguments(overrides, processor.image_processor)
             self.example()
@@ -32,7 +33,8 @@ class Vision:
                 inputs = self._process(self.placeholder, [Image.new("RGB", size)])
             except ValueError as error:
                 raise BadRow("the image processor refuses it", f"{size[0]} x {size[1]}: {first_line(error)}") from None
-            self._token_ids[size] = inputs["input_ids"][0].tolist()
+            ids = inputs["input_ids"][0].tolist()
+            self._token_ids[size] = self._distinct.setdefault(tuple(ids), ids)
         return self._token_ids[size]
 
     def pixel_inputs(self, images: list[Image.Image]) -> dict[str, torch.Tensor]:

@@ -15,10 +15,10 @@ from draftsmith.formats.config import Format, Pairing, to_config
 from draftsmith.formats.dialects import read_spec
 from draftsmith.formats.findings import Finding, require_importable
 from draftsmith.formats.folder import Stored, read_folder, write_folder
-from draftsmith.formats.record import Record
+from draftsmith.formats.record import Record, Scores
 from draftsmith.formats.serve import serve_command, served_with
 from draftsmith.formats.tensors import EMBEDDINGS, from_tensors, published, read_tensors, rounded
-from draftsmith.formats.verifier_files import embedding_table
+from draftsmith.formats.verifier_files import embedding_table, fingerprint
 from draftsmith.formats.vllm import oldest_vllm
 from draftsmith.head.model import Head
 from draftsmith.recipe.arguments import Dtype, Theta, checked
@@ -50,13 +50,14 @@ def import_head(
 
 
 @checked
-def load_head(source: str | Path, verifier: str | Path | None = None) -> Head:
+def load_head(source: str | Path, verifier: str | Path | None = None, *, trust_remote_code: bool = False) -> Head:
     """Read an Eagle3 head from a folder, a run or the Hub, in float32 on the CPU.
 
     `verifier` is needed for a head that does not state its aux layers.
     """
     stored = read_folder(source)
-    return from_tensors(*import_head(stored, read_config(stored.verifier(verifier)) if verifier else None))
+    config = read_config(stored.verifier(verifier, trust_remote_code=trust_remote_code)) if verifier else None
+    return from_tensors(*import_head(stored, config))
 
 
 def without_shared_embeddings(
@@ -73,6 +74,17 @@ def write_head(
 ) -> None:
     config = to_config(spec, form, str(tensors["fc.weight"].dtype).removeprefix("torch."), pairing)
     write_folder(folder, config, published(tensors, form), record)
+
+
+def _record_for(stored: Stored, spec: HeadSpec, verifier: VerifierSettings, config: PreTrainedConfig) -> Record:
+    """Without what held only for the pair as it was trained."""
+    record, trained = stored.record, read_spec(stored, config)[0]
+    is_same_pair = (spec.rope, spec.norm_output) == (trained.rope, trained.norm_output)
+    if not stored.is_for(verifier.name):
+        record = record.replace(verifier_has_code=False)
+        recorded = record.verifier_fingerprint
+        is_same_pair &= bool(recorded) and recorded == fingerprint(verifier, config)
+    return record if is_same_pair else record.replace(**dict(Scores()))
 
 
 @checked
@@ -105,8 +117,7 @@ def export(
         tensors[EMBEDDINGS] = embedding_table(settings, config).to(tensors["fc.weight"].dtype)
     if dtype:
         tensors = rounded(tensors, getattr(torch, dtype))
-    record = stored.record if stored.is_for(verifier) else stored.record.replace(verifier_has_code=False)
-    record = served_with(record, spec, format, settings, config)
+    record = served_with(_record_for(stored, spec, settings, config), spec, format, settings, config)
     pairing = Pairing(settings.reference, config.architectures or [], stored.pairing.draft_tokens)
 
     out.parent.mkdir(parents=True, exist_ok=True)

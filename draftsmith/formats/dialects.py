@@ -49,8 +49,6 @@ def read_spec(
         findings.append(mendable("architecture", f"vLLM will not start, because it has no class {architecture}."))
     if not is_plain and parsed.model_type not in ("llama", "qwen3"):
         findings.append(mendable("architecture", f"vLLM will not start: it has no {parsed.model_type} drafter."))
-    if not isinstance(config.get("draft_vocab_size") or 0, int):
-        raise UserError(f"The draft_vocab_size of {stored.location} is not a whole number.")
     flags = {flag: bool(config.get(flag, flag == "norm_before_residual" and not is_plain)) for flag in NORM_FLAGS}
     flags["norm_before_fc"] = nested.get("norm_before_fc", flags["norm_before_fc"])
     if norm_output is not None:
@@ -60,7 +58,7 @@ def read_spec(
             "vLLM will feed the normed state to the next draft step, but in SpecForge 0.2 this flag meant something "
             "else. Export it with --norm-output=false if it is from there, and otherwise with --norm-output=true."
         )
-        findings.append(warning("norm_output", text, blocks_import=True))
+        findings.append(Finding("warning", "norm_output", text, blocks_import=True, still_drafts=True))
 
     sizes = {ours: getattr(parsed, theirs, None) for ours, theirs in LAYER_FIELDS.items()}
     sizes["head_dim"] = sizes["head_dim"] or parsed.hidden_size // parsed.num_attention_heads
@@ -80,7 +78,7 @@ def _parse(layer: dict[str, Any], location: str) -> PreTrainedConfig:
     """With the defaults that transformers, and so vLLM, fills in."""
     try:
         return AutoConfig.for_model(**{"model_type": "llama"} | deepcopy(layer)).get_text_config()
-    except (ValueError, TypeError, KeyError, StrictDataclassError) as error:
+    except (ValueError, TypeError, KeyError, AttributeError, StrictDataclassError) as error:
         reason = " ".join(str(error).split())[:300]
         raise UserError(f"transformers, and so vLLM, refuses the config of {location}: {reason}") from None
 

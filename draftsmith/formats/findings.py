@@ -15,7 +15,7 @@ class Finding:
     topic: str
     text: str  # what will happen, and how to mend it
     blocks_import: bool = False  # draftsmith cannot know, or cannot run, what the head computes
-    still_drafts: bool = False  # despite this error, newer vLLM gives the acceptance that `check` predicts
+    still_drafts: bool = False  # despite either, newer vLLM gives the acceptance that `check` predicts
 
     def __str__(self) -> str:
         return f"{self.level}: {self.topic}: {self.text}"

@@ -17,6 +17,7 @@ from draftsmith.downloads import loading
 from draftsmith.errors import UserError, first_line
 from draftsmith.files import is_hub_id, read_json, replacing, user_path, write_json
 from draftsmith.formats.config import Format, Pairing
+from draftsmith.formats.field_types import FieldTypes
 from draftsmith.formats.record import Record, read_record, write_record
 from draftsmith.recipe.schema import VerifierSettings
 from draftsmith.tensor_files import write_tensors
@@ -48,7 +49,10 @@ class Stored:
     @property
     def digest(self) -> str:
         """Tells a head from any other, and from its own exports, which an engine may serve differently."""
-        return head_digest(self.config, self.tensors)
+        digest = hashlib.sha256(json.dumps(self.config, sort_keys=True).encode())
+        for name in sorted(self.tensors):
+            digest.update(self.tensors[name].flatten()[:65536].double().numpy().tobytes())
+        return digest.hexdigest()[:16]
 
     def is_for(self, name: str | Path | None) -> bool:
         """Whether that is the verifier which the head names, however a folder's path is spelled. None stands for it."""
@@ -65,13 +69,6 @@ class Stored:
             mm_processor_kwargs=self.record.mm_processor_kwargs,
             trust_remote_code=trust_remote_code,
         )
-
-
-def head_digest(config: dict[str, Any], tensors: dict[str, Tensor]) -> str:
-    digest = hashlib.sha256(json.dumps(config, sort_keys=True).encode())
-    for name in sorted(tensors):
-        digest.update(tensors[name].flatten()[:65536].double().numpy().tobytes())
-    return digest.hexdigest()[:16]
 
 
 def write_folder(folder: Path, config: dict[str, Any], tensors: dict[str, Tensor], record: Record) -> None:
@@ -96,8 +93,7 @@ def read_folder(source: str | Path) -> Stored:
         else:
             raise FileNotFoundError("there is no such folder")
         config, record = read_json(folder / "config.json"), read_record(folder)
-        if not isinstance(config, dict):
-            raise ValueError("its config.json must hold an object")
+        FieldTypes.model_validate(config)
         tensors = _read_tensors(folder)
     except pickle.UnpicklingError:
         raise UserError(f"The weights of {source} hold more than tensors. Loading them could run code.") from None
@@ -128,4 +124,4 @@ def _load_pickled(path: Path) -> dict[str, Tensor]:
     tensors = torch.load(path, map_location="cpu", weights_only=True)
     if not (isinstance(tensors, dict) and all(isinstance(tensor, Tensor) for tensor in tensors.values())):
         raise ValueError(f"{path.name} is not a plain state dict")
-    return {name: tensor.clone() for name, tensor in tensors.items()}  # safetensors refuses shared memory
+    return {name: tensor.detach().clone() for name, tensor in tensors.items()}  # safetensors refuses shared memory

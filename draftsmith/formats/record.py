@@ -2,9 +2,9 @@
 
 from pathlib import Path
 
-from pydantic import BaseModel, ConfigDict, JsonValue, ValidationError
+from pydantic import BaseModel, ConfigDict, JsonValue
 
-from draftsmith.errors import UserError
+from draftsmith.errors import UserError, first_line
 from draftsmith.files import read_json, write_json
 
 FORMAT_VERSION = 1
@@ -76,9 +76,6 @@ def read_record(folder: Path) -> Record:
         if isinstance(values, dict) and values.get("format_version", 0) > FORMAT_VERSION:
             raise UserError(f"{folder} was written by a newer draftsmith. Upgrade to read it.")
         return Record.model_validate(values)
-    except ValidationError as error:
-        first = error.errors()[0]
-        problem = f"{'.'.join(map(str, first['loc'])) or 'its content'}: {first['msg']}"
     except (ValueError, TypeError) as error:
-        problem = str(error)
-    raise UserError(f"{path} is damaged: {problem}.\nRestore it. Without it, the head is read as another trainer's.")
+        mend = "Restore it. Without it, the head is read as another trainer's."
+        raise UserError(f"{path} is damaged: {first_line(error)}\n{mend}") from None

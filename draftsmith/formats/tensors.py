@@ -1,6 +1,7 @@
 """A head's weights <-> the published tensors."""
 
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -23,8 +24,10 @@ def to_tensors(head: Head, dtype: torch.dtype) -> dict[str, Tensor]:
 
 def from_tensors(spec: HeadSpec, tensors: dict[str, Tensor]) -> Head:
     """A float32 head, from a complete set of tensors under our names."""
-    head = Head(spec, draft_ids_of(spec, tensors))
-    head.load_state_dict({name: tensors[name] for name in head.state_dict()})
+    head = meta_head(spec)  # drawing random weights first would take seconds at every validation
+    own: dict[str, Any] = {"dtype": torch.float32, "memory_format": torch.contiguous_format, "copy": True}
+    head.load_state_dict({name: tensors[name].to(**own) for name in head.state_dict()}, assign=True)
+    head.draft_ids, head.layer.self_attn.frequencies = draft_ids_of(spec, tensors), spec.rope_frequencies()[0]
     head.own_embeddings = tensors.get(EMBEDDINGS)
     return head
 

@@ -1,4 +1,4 @@
-"""The limits of what is not a recipe's setting. They hold alike for a command's flag and its function's keyword."""
+"""The limits on arguments. They hold alike for a command's flag and for its function's keyword."""
 
 import inspect
 from collections.abc import Callable, Sequence

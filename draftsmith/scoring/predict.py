@@ -53,7 +53,7 @@ def check(
     config = read_config(settings)
     scripts = read_scripts(str(prompts)) if prompts else []
     verdict = Verdict(check_stored(stored, settings, config, tensor_parallel_size))
-    if not (scripts and all(finding.level != "error" or finding.still_drafts for finding in verdict.findings)):
+    if not (scripts and all(map(_allows_prediction, verdict.findings))):
         return verdict
 
     # Whatever its trainer meant by the flag, this is what vLLM will do.
@@ -66,6 +66,10 @@ def check(
     decoding = greedy_decoding(read_generation_config(settings, config), template.tokenizer, max_tokens, draft_tokens)
     counters = _predict(from_tensors(spec, tensors).to(device), frozen, template, scripts, decoding)
     return Verdict(verdict.findings, counters)
+
+
+def _allows_prediction(finding: Finding) -> bool:
+    return finding.still_drafts or not (finding.level == "error" or finding.blocks_import)
 
 
 @out_of_memory("answering the prompts", "Lower --max-tokens, or use shorter prompts or a larger device.")

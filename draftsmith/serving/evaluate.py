@@ -37,6 +37,7 @@ def evaluate(
     vllm_args: Sequence[str] = (),
     url: str | None = None,
     baseline_url: str | None = None,
+    trust_remote_code: bool = False,
     say: Callable[[str], None] = print,
 ) -> Report:
     """Write report.json, report.md and its plots to `out`, and return the first.
@@ -57,7 +58,7 @@ def evaluate(
         if image_options := stored.record.mm_processor_kwargs:
             say(image_options_note(image_options))
     else:
-        settings = stored.verifier(verifier, trust_remote_code="--trust-remote-code" in vllm_args)
+        settings = stored.verifier(verifier, trust_remote_code=trust_remote_code)
         for finding in check_stored(stored, settings, read_config(settings)):
             say(str(finding))
 
@@ -69,7 +70,7 @@ def evaluate(
         template = None
         if stored.record.chat_template:
             (template := out / TEMPLATE).write_text(stored.record.chat_template, encoding="utf-8")
-        arguments = serve_arguments(stored.verifier(verifier), stored.location if drafts else None, drafts, template)
+        arguments = serve_arguments(settings, stored.location if drafts else None, drafts, template)
         return started(str(vllm), [*arguments, CONTEXT_THAT_FITS, *vllm_args], log)
 
     with serve(0) as server:

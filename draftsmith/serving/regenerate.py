@@ -28,12 +28,12 @@ from draftsmith.serving.local import LocalModel
 from draftsmith.serving.originals import Originals, Outcome
 from draftsmith.serving.server import Server, find_program, started
 from draftsmith.spec import read_config
+from draftsmith.training.display import SECONDS_BETWEEN_LINES
 from draftsmith.verifier.capture import Verifier
 from draftsmith.verifier.decoding import Decoding, greedy_decoding, read_generation_config
 from draftsmith.verifier.loading import load_model
 
 LOCAL_BATCH = 16
-SECONDS_BETWEEN_LINES = 5
 
 
 @dataclass(frozen=True)

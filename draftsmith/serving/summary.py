@@ -14,10 +14,10 @@ from draftsmith.serving.measure import Pass, Request
 Figures = dict[str, Any]
 
 
-def acceptance(counted: dict[tuple[str, str], Counters], requests: Sequence[Request], draft_tokens: int) -> Figures:
+def acceptance(by_group: dict[tuple[str, str], Counters], requests: Sequence[Request], draft_tokens: int) -> Figures:
     def figures(chosen: Sequence[Request]) -> Figures:
         groups = {(request.category, request.length_group) for request in chosen}
-        total = sum((counted[group] for group in groups), Counters.zero(draft_tokens))
+        total = sum((by_group[group] for group in groups), Counters.zero(draft_tokens))
         return total.as_dict() | {"requests": len(chosen), "rates": total.rates, "conditional": total.conditional_rates}
 
     categories = sorted({request.category for request in requests})

@@ -6,7 +6,6 @@ from functools import reduce
 from typing import Any
 
 from draftsmith.files import digest
-from draftsmith.formats.folder import head_digest
 from draftsmith.recipe.loading import setting_names
 from draftsmith.recipe.schema import Recipe
 from draftsmith.training.engine import choose_optimizer
@@ -23,11 +22,16 @@ CONTENT = "the content of "
 
 
 def identity_of(setup: Setup) -> dict[str, Any]:
-    """Causes come before their effects, because the first difference is the one that is named."""
+    """Causes come before their effects, because the first difference is the one that is named.
+
+    Checkpoints store these names and values, so neither may change: a renamed one would no longer be compared.
+    """
     recipe, corpus, warm = setup.recipe, setup.split.corpus, setup.start.tensors
     identity: dict[str, Any] = {CONTENT + "the verifier's weights": setup.weights_digest}
     identity |= {f"the head's {name}": value for name, value in asdict(setup.start.spec).items()}
-    identity[CONTENT + "the head in head.init_from"] = warm and head_digest({}, warm)
+    identity[CONTENT + "head.init_from"] = warm and digest(
+        [warm[name].flatten()[:256].tolist() for name in sorted(warm)]
+    )
     identity |= {
         name: reduce(getattr, name.split("."), recipe) for name in setting_names() if not name.startswith(FREE)
     }

@@ -45,8 +45,8 @@ class RunFolder:
             return Progress(), False  # nothing has been learned here, so any settings may start afresh
         if steps:
             identity, progress = self.checkpoints[steps[-1]].read_state()
-        elif "identity" in run:
-            identity, progress = run["identity"], Progress(best=read_record(self.head))
+        elif "identity" in run and (best := read_record(self.head)).validation:
+            identity, progress = run["identity"], Progress(best=best)
         else:
             raise UserError(f"{self.head} holds a head. Pass another output_dir=, or remove that folder.")
         if change := difference(identity, self.identity):

@@ -1,6 +1,5 @@
 """A recipe -> a trained head on disk. What can fail cheaply comes first, and the verifier's weights last."""
 
-import shutil
 import time
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
@@ -27,7 +26,7 @@ from draftsmith.training.output import RunFolder
 from draftsmith.training.preflight import require_compiler
 from draftsmith.training.ranks import Ranks
 from draftsmith.training.setup import Setup, set_up
-from draftsmith.training.supply import Supply, scratch_folder
+from draftsmith.training.supply import Supply, remove_scratch
 from draftsmith.training.timetable import slots_for
 from draftsmith.training.tracking import require_trackers
 from draftsmith.training.validation import plan_validations, replay_tokens
@@ -66,7 +65,7 @@ def train(recipe: Recipe) -> Result:
             Job(setup, folder, progress).fit(started)
             ranks.on_main(folder.finish)
         if ranks.accelerator.is_local_main_process:
-            shutil.rmtree(scratch_folder(setup), ignore_errors=True)
+            remove_scratch(setup)
     ranks.accelerator.end_training()
 
     result = _conclude(setup, folder.head, progress.best)

@@ -10,7 +10,7 @@ from draftsmith.formats.verifier_files import weights_digest
 from draftsmith.formats.vllm import serving_warnings
 from draftsmith.recipe.schema import Recipe
 from draftsmith.spec import read_config
-from draftsmith.training.progress import Display
+from draftsmith.training.display import Display
 from draftsmith.training.ranks import Ranks
 from draftsmith.training.start import Start, plan_start
 from draftsmith.training.timetable import Timetable

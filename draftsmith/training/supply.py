@@ -28,6 +28,13 @@ def scratch_folder(setup: Setup) -> Path:
     return user_path(setup.recipe.output_dir) / "captured-states"
 
 
+def remove_scratch(setup: Setup) -> None:
+    """Unless a resumed run has made it `train.states_dir`, to keep what it holds."""
+    scratch, kept = scratch_folder(setup), setup.recipe.train.states_dir
+    if not (kept and user_path(kept).resolve().is_relative_to(scratch.resolve())):
+        shutil.rmtree(scratch, ignore_errors=True)
+
+
 class Supply:
     def __init__(self, setup: Setup, packs: Sequence[int], replay_tokens: dict[str, int]) -> None:
         """`packs` are all that will be asked for, with repeats; `replay_tokens` sizes each validation batch."""

@@ -11,10 +11,9 @@ from transformers import PreTrainedModel
 
 from draftsmith.data.packs import Pack, build_pack, without_tokens
 from draftsmith.data.sample import Sample
-from draftsmith.devices import out_of_memory
+from draftsmith.devices import VERIFIER_TOO_LARGE, out_of_memory
 from draftsmith.errors import UserError
 from draftsmith.verifier.layers import decoder_layers
-from draftsmith.verifier.loading import VERIFIER_TOO_LARGE
 from draftsmith.verifier.packing import can_pack, packed
 from draftsmith.verifier.teacher import Ends, OutputHead, States
 

@@ -4,7 +4,9 @@ from dataclasses import dataclass, replace
 from typing import Any, Self
 
 from transformers import GenerationConfig, PreTrainedConfig
+from transformers.utils import cached_file
 
+from draftsmith.downloads import loading
 from draftsmith.recipe.schema import VerifierSettings
 
 # What vLLM takes from a generation config, beside the temperature.
@@ -32,10 +34,12 @@ class Decoding:
 
 
 def read_generation_config(verifier: VerifierSettings, config: PreTrainedConfig) -> GenerationConfig:
-    try:
-        return GenerationConfig.from_pretrained(verifier.name, revision=verifier.revision)
-    except OSError:
-        return GenerationConfig.from_model_config(config)
+    """transformers raises the same error for a file that is absent and for one that is damaged."""
+    optional = {"_raise_exceptions_for_missing_entries": False}
+    with loading(f"the generation config of '{verifier.name}'", "Mend that file, or remove it."):
+        if cached_file(verifier.name, "generation_config.json", revision=verifier.revision, **optional):
+            return GenerationConfig.from_pretrained(verifier.name, revision=verifier.revision)
+    return GenerationConfig.from_model_config(config)
 
 
 def greedy_decoding(published: GenerationConfig, tokenizer: Any, max_tokens: int, draft_tokens: int) -> Decoding:

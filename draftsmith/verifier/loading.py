@@ -11,14 +11,12 @@ from safetensors import SafetensorError
 from torch.distributed.device_mesh import DeviceMesh
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, PreTrainedConfig, PreTrainedModel
 
-from draftsmith.devices import has_bfloat16, out_of_memory
+from draftsmith.devices import VERIFIER_TOO_LARGE, has_bfloat16, out_of_memory
 from draftsmith.downloads import loading
 from draftsmith.errors import UserError, first_line
 from draftsmith.recipe.schema import VerifierSettings
 from draftsmith.verifier.layers import sharded_class
 from draftsmith.verifier.precision import quantization, require_fp8_kernel, stays_quantized, verifier_dtype
-
-VERIFIER_TOO_LARGE = "Use a larger device. To train, launch on more GPUs of one node, with verifier.shard=true."
 
 
 def model_class(config: PreTrainedConfig) -> Any:

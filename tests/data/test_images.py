@@ -222,3 +222,9 @@ def test_a_rotated_photo_is_turned_upright(tmp_path):
     exif[0x0112] = 6
     picture(96, 64).save(tmp_path / "a.png", exif=exif)
     assert np.array_equal(load_image("a.png", tmp_path), np.rot90(picture(96, 64), -1))
+
+
+def test_sizes_that_give_the_same_tokens_share_their_memory(split_of, tmp_path):
+    data = write_rows(tmp_path / "rows.jsonl", [OTHER, chat("a", "b")])
+    vision = split_of(data, family="qwen3_vl").corpus.template.vision
+    assert vision.token_ids((64, 64)) is vision.token_ids((65, 63)) != vision.token_ids((128, 64))

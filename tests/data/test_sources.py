@@ -78,6 +78,22 @@ def test_a_wrong_split_or_config_names_the_right_ones(wrong, message, hub, verif
         split_of(small_recipe(verifier_folder("qwen3"), tmp_path / "unused", source))
 
 
+def test_a_hub_sources_images_are_found_once_the_job_starts_in_their_folder(hub, split_of, tmp_path, monkeypatch):
+    rows = [chat("<image>a", "b", images=["one.png"]), chat("c", "d"), chat("e", "f")]
+    write_rows(tmp_path / "someone/chats/train.jsonl", rows)
+    (tmp_path / "pictures").mkdir()
+    picture().save(tmp_path / "pictures" / "one.png")
+    settings = ["data.train=someone/chats", "data.max_bad_share=0.5"]
+    for folder, kept in (("someone", 2), ("pictures", 3)):
+        monkeypatch.chdir(tmp_path / folder)
+        assert split_of(tmp_path / "unused", *settings, family="qwen3_vl").corpus.reports[0].kept == kept
+
+
+def test_a_row_limit_also_limits_what_is_unpacked_of_a_parquet_file(tmp_path):
+    pq.write_table(pa.table({"prompt": [str(number) for number in range(2000)]}), file := tmp_path / "rows.parquet")
+    assert [len(readers.open_file(file, "rows", limit)) for limit in (10, 300, None, 10)] == [256, 512, 2000, 256]
+
+
 def test_a_row_limit_takes_the_first_rows_and_a_weight_repeats_or_thins_them(split_of, tmp_path):
     first, second = (write_rows(tmp_path / f"{seed}.jsonl", random_rows(20, seed)) for seed in (1, 2))
     datasets.Dataset.from_list(random_rows(20, 3)).to_parquet(tmp_path / "3.parquet")

@@ -3,6 +3,8 @@ import shutil
 
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 
 from draftsmith import UserError, check, export, train
 from draftsmith.cli import main
@@ -177,3 +179,40 @@ def test_the_command_exits_with_1_on_an_error(head, verifier, capsys):
 def test_aux_layer_0_gets_a_warning(verifier, tmp_path):
     head = heads.export(classic_head(aux_layers=[0, 3, 5]), tmp_path, verifier)
     assert found(head, verifier) == [("warning", "aux layers")]
+
+
+def fields_of(value):
+    """Each as its owner and its key."""
+    for key, inner in value.items() if isinstance(value, dict) else enumerate(value) if isinstance(value, list) else ():
+        yield value, key
+        yield from fields_of(inner)
+
+
+@pytest.fixture(scope="module", params=["speculators", "plain"])
+def sound(request, verifier_folder, tmp_path_factory):
+    head = heads.export(classic_head(), tmp_path_factory.mktemp("sound"), verifier_folder("qwen3"), form=request.param)
+    return head, (head / "config.json").read_text()
+
+
+@given(choices=st.data(), junk=st.sampled_from([None, True, -1, 0, 2.5, "1,2", [], ["a"], {}, {"a": 1}]))
+def test_a_field_of_any_type_gets_a_verdict_or_a_message(choices, junk, sound, verifier):
+    head, config = sound[0], json.loads(sound[1])
+    owner, key = choices.draw(st.sampled_from(list(fields_of(config))))
+    owner[key] = junk
+    (head / "config.json").write_text(json.dumps(config))
+    try:
+        said = [finding.text for finding in check(head, verifier).findings]
+    except UserError as refusal:
+        said = [str(refusal)]
+    assert all(0 < len(text.splitlines()) <= 2 for text in said)
+
+
+def test_a_field_of_another_type_is_named(head, verifier):
+    with pytest.raises(UserError, match=f"{AUX}: Input should be a valid list"):
+        check(edit_config(head, lambda config: config.update({AUX: "1,2,3"})), verifier)
+
+
+def test_a_head_that_only_vllm_can_run_keeps_its_verdict_with_prompts(head, verifier, tmp_path):
+    edit_config(head, lambda config: config.update(hidden_act="gelu"))
+    verdict = check(head, verifier, prompts=write_rows(tmp_path / "prompts.jsonl", random_rows(1)))
+    assert (verdict.ok, verdict.counters, [finding.topic for finding in verdict.findings]) == (True, None, ["config"])

@@ -11,6 +11,7 @@ from safetensors.torch import load_file
 from draftsmith import UserError, bundled, check, export, load_head, load_recipe
 from draftsmith.cli import main
 from draftsmith.formats.config import Pairing, to_config
+from draftsmith.formats.folder import read_folder
 from draftsmith.spec import derive_spec
 from tests.support import heads
 from tests.support.foreign import TOOLS, classic_head, edit_config, edit_tensors, save_as, save_with_speculators
@@ -187,3 +188,11 @@ def test_the_serve_line_turns_off_a_min_p_that_vllm_would_refuse(verifier, tmp_p
     assert "min_p" not in export(source, tmp_path / "usual").serve_command
     line = export(source, tmp_path / "other", verifier=str(folder)).serve_command
     assert line.endswith("""--override-generation-config '{"min_p": 0}'""")
+
+
+def test_a_pickle_may_hold_parameters(verifier, tmp_path):
+    head = save_as("eagle", classic_head(), tmp_path, verifier)
+    digest, tensors = read_folder(head).digest, torch.load(head / "pytorch_model.bin")
+    parameters = {name: torch.nn.Parameter(t, t.is_floating_point()) for name, t in tensors.items()}
+    torch.save(parameters, head / "pytorch_model.bin")
+    assert read_folder(head).digest == digest

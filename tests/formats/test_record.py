@@ -6,7 +6,7 @@ import pytest
 from draftsmith import UserError, check, export
 from draftsmith.formats.record import Record, read_record, write_record
 from tests.support import heads
-from tests.support.foreign import classic_head
+from tests.support.foreign import classic_head, edit_tensors
 from tests.support.processes import ROOT
 
 STORED = ROOT / "tests" / "fixtures" / "format-1" / "run" / "head"
@@ -49,3 +49,11 @@ def test_an_export_for_the_same_verifier_still_says_that_it_has_code(head, verif
     for number, (verifier, has_code) in enumerate([(None, True), (f"./{own.name}/", True), (str(other), False)]):
         line = export(head, tmp_path / str(number), verifier=verifier).serve_command
         assert ("--trust-remote-code" in line) == has_code
+
+
+def test_an_export_keeps_the_counters_only_for_the_pair_that_had_them(tmp_path):
+    copy, tuned = (shutil.copytree(STORED.parents[1] / "verifier", tmp_path / name) for name in ("copy", "tuned"))
+    edit_tensors(tuned, lambda tensors: [tensor.add_(1) for tensor in tensors.values()])
+    changes = [{}, {"dtype": "bfloat16"}, {"verifier": tuned}, {"rope_theta": 7}, {"norm_output": False}]
+    exports = [export(STORED, tmp_path / str(n), **{"verifier": copy} | change) for n, change in enumerate(changes)]
+    assert [bool(read_record(done.folder).validation) for done in exports] == [True, True, False, False, False]

@@ -112,6 +112,15 @@ def test_a_missing_vllm(setup):
         evaluate(**setup, url="http://127.0.0.1:abc", baseline_url="localhost")
 
 
+def test_trust_in_the_verifiers_code_reaches_vllm(setup, monkeypatch):
+    def refuse(program, arguments, log):
+        raise UserError(" ".join(arguments))
+
+    monkeypatch.setattr("draftsmith.serving.evaluate.started", refuse)
+    with pytest.raises(UserError, match="--trust-remote-code"):
+        evaluate(**setup, trust_remote_code=True)
+
+
 def test_running_servers_are_used_and_left_running(setup, tmp_path):
     with_head = ["--speculative-config", '{"num_speculative_tokens": 4}']
     with started(setup["vllm"], with_head, tmp_path / "a") as head, started(setup["vllm"], [], tmp_path / "b") as alone:

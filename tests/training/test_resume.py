@@ -190,6 +190,9 @@ def test_a_damaged_or_newer_checkpoint_is_named(recipe_of, stopped, tmp_path):
     os.truncate(last / "optimizer.safetensors", 999)
     with pytest.raises(UserError, match=r"step-000002 is damaged.*\nRemove it to resume from the one before"):
         train(recipe_of())
+    (last / "checkpoint.json").write_text('{"format_version": 1, "identity": {}, "progress": {"step": "two"}}')
+    with pytest.raises(UserError, match="is damaged: step: Input should be a valid integer"):
+        train(recipe_of())
     (last / "checkpoint.json").write_text('{"format_version": 99}')
     with pytest.raises(UserError, match="written by a newer draftsmith"):
         train(recipe_of())
@@ -205,8 +208,17 @@ def test_a_checkpoint_a_head_and_stored_states_of_format_1_still_open(tmp_path, 
     assert counters.as_dict() == wanted["counters"]
     assert load_head("run/checkpoints/step-000002").spec == load_head("run/head").spec
 
+    stored = json.loads(Path("run/run.json").read_text())["identity"]
     train(load_recipe("run/recipe.yaml"))
+    assert stored.items() <= json.loads(Path("run/run.json").read_text())["identity"].items()
     printed = capsys.readouterr().out
     assert "Resuming from run/checkpoints/step-000002" in printed
     assert "the verifier's layers are not loaded" in printed
     assert [line["loss"] for line in read_metrics(Path("run"))] == pytest.approx(wanted["losses"], rel=1e-4)
+
+
+def test_a_head_with_neither_checkpoints_nor_a_record_is_not_taken_for_a_finished_run(recipe_of, tmp_path):
+    (train(recipe_of("train.max_steps=1")).head / "draftsmith.json").unlink()
+    shutil.rmtree(tmp_path / "run" / "checkpoints")
+    with pytest.raises(UserError, match="holds a head"):
+        train(recipe_of("train.max_steps=1"))

@@ -67,6 +67,12 @@ def test_training_from_kept_states_loads_no_layers_and_equals_online(family, ver
     assert list((tmp_path / "kept").glob("*/pack-*"))
 
 
+def test_kept_states_stay_even_where_a_run_puts_its_own(recipe_of, tmp_path):
+    folder = tmp_path / "run" / "captured-states"
+    train(recipe_of(f"output_dir={folder.parent}", f"train.states_dir={folder}", "train.max_steps=1"))
+    assert list(folder.glob("*/pack-*"))
+
+
 def test_an_interrupted_capture_goes_on(recipe_of, captures, monkeypatch):
     capture = Verifier.capture
 

@@ -12,6 +12,7 @@ from safetensors.torch import load_file
 from draftsmith import UserError, train
 from draftsmith.recipe.schema import VerifierSettings
 from draftsmith.spec import read_config
+from draftsmith.verifier.decoding import read_generation_config
 from draftsmith.verifier.loading import load_model
 from tests.support.foreign import edit_config
 from tests.support.quantized import save_quantized
@@ -112,3 +113,14 @@ def test_fp8_weights_that_could_not_run_are_refused_before_they_load(capability,
     verifier = VerifierSettings(name=str(save_quantized("fp8", tmp_path)[0]), dequantize=False)
     with pytest.raises(UserError, match=message):
         load_model(verifier, read_config(verifier), torch.device("cuda"))
+
+
+@pytest.mark.parametrize("text", ['{"temperature": 0.6,}', '{"max_new_tokens": -1}'])
+def test_a_damaged_generation_config_is_not_taken_for_an_absent_one(text, verifier_folder, tmp_path):
+    verifier = VerifierSettings(name=str(folder := shutil.copytree(verifier_folder("qwen3"), tmp_path / "verifier")))
+    config = read_config(verifier)
+    (folder / "generation_config.json").write_text(text)
+    with pytest.raises(UserError, match="Cannot load the generation config"):
+        read_generation_config(verifier, config)
+    (folder / "generation_config.json").unlink()
+    assert read_generation_config(verifier, config).eos_token_id == config.eos_token_id
