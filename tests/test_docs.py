@@ -18,7 +18,7 @@ from tests.support.rows import chat, random_rows, write_rows
 from tests.support.verifiers import ID
 
 # These install, serve for ever, or need a cluster. Other tests run what they stand for.
-NOT_RUN = re.compile(r"(make|source|pip|vllm|sbatch) |.* --num_machines ")
+NOT_RUN = re.compile(r"(make|source|pip|\S*vllm|sbatch) |.* --num_machines ")
 TO_RUN = [
     page
     for page in PAGES
