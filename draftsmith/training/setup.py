@@ -14,6 +14,7 @@ from draftsmith.training.display import Display
 from draftsmith.training.ranks import Ranks
 from draftsmith.training.start import Start, plan_start
 from draftsmith.training.timetable import Timetable
+from draftsmith.verifier.precision import require_dequantizer
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,8 @@ class Setup:
 def set_up(recipe: Recipe, ranks: Ranks) -> Setup:
     display = Display(visible=ranks.is_main)
     config = read_config(recipe.verifier)
+    if not recipe.train.states_dir:  # stored states may spare the verifier
+        require_dequantizer(config)
     start = plan_start(recipe, config)
     for warning in serving_warnings(start.spec, config):
         display.say(warning)

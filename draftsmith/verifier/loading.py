@@ -16,7 +16,13 @@ from draftsmith.downloads import loading
 from draftsmith.errors import UserError, first_line
 from draftsmith.recipe.schema import VerifierSettings
 from draftsmith.verifier.layers import sharded_class
-from draftsmith.verifier.precision import quantization, require_fp8_kernel, stays_quantized, verifier_dtype
+from draftsmith.verifier.precision import (
+    quantization,
+    require_dequantizer,
+    require_fp8_kernel,
+    stays_quantized,
+    verifier_dtype,
+)
 
 
 def model_class(config: PreTrainedConfig) -> Any:
@@ -35,6 +41,7 @@ def load_model(
     """With a mesh, the decoder layers are sharded over it."""
     # cuDNN's attention builds a plan for every new shape, and every conversation and image has its own.
     torch.backends.cuda.enable_cudnn_sdp(False)
+    require_dequantizer(config)
     config = deepcopy(config)
     if quantization(config) in ("fp8", "compressed-tensors"):
         # compressed-tensors would otherwise unpack its weights in a hook on the whole model, which capture never calls.

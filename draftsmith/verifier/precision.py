@@ -1,5 +1,7 @@
 """The number format in which a verifier runs: a float type, or the quantization that it came in."""
 
+from importlib.util import find_spec
+
 import torch
 from transformers import PreTrainedConfig, PreTrainedModel
 
@@ -35,6 +37,12 @@ def describe_precision(model: PreTrainedModel, config: PreTrainedConfig) -> str:
     if all(weight.is_floating_point() and weight.element_size() > 1 for weight in matrices):
         return f"The verifier's {method} weights were dequantized to {precision}"
     return f"The verifier's {method} weights stay quantized"
+
+
+def require_dequantizer(config: PreTrainedConfig) -> None:
+    """transformers would ask for it late, in a command whose `>=` a shell takes for a redirection."""
+    if quantization(config) == "compressed-tensors" and not find_spec("compressed_tensors"):
+        raise UserError("This verifier is quantized with compressed-tensors. Run `pip install compressed-tensors`.")
 
 
 def require_fp8_kernel(device: torch.device) -> None:

@@ -41,6 +41,15 @@ def test_a_quantized_verifier_trains_as_its_float_twin_does(method, name, overri
     assert f"The verifier's {name} weights were dequantized to float32" in capsys.readouterr().out
 
 
+def test_a_missing_dequantizer_is_named_before_the_data_is_read(tmp_path, monkeypatch):
+    folder, _ = save_quantized("w4a16", tmp_path)
+    monkeypatch.setitem(sys.modules, "compressed_tensors", None)
+    with pytest.raises(UserError, match="`pip install compressed-tensors`"):
+        train(small_recipe(folder, tmp_path / "absent.jsonl", f"output_dir={tmp_path}/run"))
+    with pytest.raises(UserError, match="`pip install compressed-tensors`"):
+        load(folder)
+
+
 def test_a_weights_file_that_was_never_fetched_is_explained(verifier_folder, tmp_path):
     folder = shutil.copytree(verifier_folder("qwen3"), tmp_path / "clone")
     (folder / "model.safetensors").write_text("version 1\noid sha256:0\nsize 9\n")
