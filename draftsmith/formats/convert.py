@@ -23,7 +23,7 @@ from draftsmith.formats.vllm import oldest_vllm
 from draftsmith.head.model import Head
 from draftsmith.recipe.arguments import Dtype, Theta, checked
 from draftsmith.recipe.schema import VerifierSettings
-from draftsmith.spec import HeadSpec, inherited_window, read_config
+from draftsmith.spec import HeadSpec, inherited_window
 
 
 @dataclass(frozen=True)
@@ -56,7 +56,7 @@ def load_head(source: str | Path, verifier: str | Path | None = None, *, trust_r
     `verifier` is needed for a head that does not state its aux layers.
     """
     stored = read_folder(source)
-    config = read_config(stored.verifier(verifier, trust_remote_code=trust_remote_code)) if verifier else None
+    config = stored.read_verifier(verifier, trust_remote_code=trust_remote_code)[1] if verifier else None
     return from_tensors(*import_head(stored, config))
 
 
@@ -105,8 +105,7 @@ def export(
     if out.exists() and (out.is_file() or any(out.iterdir()) or out.samefile(Path.cwd()) or out.is_mount()):
         raise UserError(f"{out} already exists. Give --out a new folder.")
     stored = read_folder(source)
-    settings = stored.verifier(verifier, trust_remote_code=trust_remote_code)
-    config = read_config(settings)
+    settings, config = stored.read_verifier(verifier, trust_remote_code=trust_remote_code)
     spec, tensors = import_head(stored, config, rope_theta, norm_output)
     if format == "plain" and spec.sliding_window == inherited_window(config):
         spec = replace(spec, sliding_window=None)  # the format has no place for it, and vLLM needs none

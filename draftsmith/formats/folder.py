@@ -12,6 +12,7 @@ from huggingface_hub import snapshot_download
 from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor
+from transformers import PreTrainedConfig
 
 from draftsmith.downloads import loading
 from draftsmith.errors import UserError, first_line
@@ -20,6 +21,7 @@ from draftsmith.formats.config import Format, Pairing
 from draftsmith.formats.field_types import FieldTypes
 from draftsmith.formats.record import Record, read_record, write_record
 from draftsmith.recipe.schema import VerifierSettings
+from draftsmith.spec import read_config
 from draftsmith.tensor_files import write_tensors
 
 TEMPLATE = "chat_template.jinja"
@@ -69,6 +71,18 @@ class Stored:
             mm_processor_kwargs=self.record.mm_processor_kwargs,
             trust_remote_code=trust_remote_code,
         )
+
+    def read_verifier(
+        self, name: str | Path | None, *, trust_remote_code: bool
+    ) -> tuple[VerifierSettings, PreTrainedConfig]:
+        settings = self.verifier(name, trust_remote_code=trust_remote_code)
+        try:
+            return settings, read_config(settings)
+        except UserError as error:
+            if name:
+                raise
+            # Often a folder of the machine that trained the head.
+            raise UserError(f"{error}\nThe head names that verifier. If it is elsewhere, pass --verifier.") from None
 
 
 def write_folder(folder: Path, config: dict[str, Any], tensors: dict[str, Tensor], record: Record) -> None:

@@ -20,7 +20,6 @@ from draftsmith.head.model import Head
 from draftsmith.recipe.arguments import Count, DraftTokens, checked
 from draftsmith.scoring.counters import Counters
 from draftsmith.scoring.replay import record_replay
-from draftsmith.spec import read_config
 from draftsmith.verifier.capture import Verifier
 from draftsmith.verifier.decoding import Decoding, greedy_decoding, read_generation_config
 from draftsmith.verifier.loading import load_model
@@ -49,8 +48,7 @@ def check(
 ) -> Verdict:
     """Say whether vLLM will serve the pair well. With `prompts`, also predict its greedy counters."""
     stored = read_folder(head)
-    settings = stored.verifier(verifier, trust_remote_code=trust_remote_code)
-    config = read_config(settings)
+    settings, config = stored.read_verifier(verifier, trust_remote_code=trust_remote_code)
     scripts = read_scripts(str(prompts)) if prompts else []
     verdict = Verdict(check_stored(stored, settings, config, tensor_parallel_size))
     if not (scripts and all(map(_allows_prediction, verdict.findings))):

@@ -18,7 +18,6 @@ from draftsmith.serving.client import Client
 from draftsmith.serving.measure import count_acceptance, head_counters, settle_requests, time_passes
 from draftsmith.serving.report import Report, write_report
 from draftsmith.serving.server import Server, started
-from draftsmith.spec import read_config
 
 
 @checked
@@ -58,8 +57,8 @@ def evaluate(
         if image_options := stored.record.mm_processor_kwargs:
             say(image_options_note(image_options))
     else:
-        settings = stored.verifier(verifier, trust_remote_code=trust_remote_code)
-        for finding in check_stored(stored, settings, read_config(settings)):
+        settings, config = stored.read_verifier(verifier, trust_remote_code=trust_remote_code)
+        for finding in check_stored(stored, settings, config):
             say(str(finding))
 
     def serve(drafts: int) -> AbstractContextManager[Server]:

@@ -124,6 +124,20 @@ def test_a_llama_head_on_a_qwen2_verifier(verifier_folder, tmp_path):
     assert ("error", "verifier") in found(head, verifier_folder("qwen2"))
 
 
+@pytest.mark.parametrize("command", [["check"], ["export", "--out", "out"], ["evaluate", "--out", "out"]])
+def test_a_head_whose_verifier_stayed_on_another_machine(command, verifier, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    there = shutil.copytree(verifier, tmp_path / "there")
+    head = heads.export(classic_head(), tmp_path, there)
+    shutil.rmtree(there)
+    for more in ([], ["--verifier", "./mistyped"]):
+        with pytest.raises(SystemExit):
+            main([*command, str(head), *more])
+        message = capsys.readouterr().err
+        assert "There is no model folder" in message
+        assert ("pass --verifier" in message) == (not more)
+
+
 def test_a_verifier_of_another_size(head, verifier, tmp_path):
     other = edit_config(
         shutil.copytree(verifier, tmp_path / "other"), lambda c: c.update(hidden_size=128, vocab_size=400)
