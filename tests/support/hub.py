@@ -47,7 +47,7 @@ class Handler(BaseHTTPRequestHandler):
         if self.command == "PUT":
             hub.large_files[path.split("/")[-1]] = body
             return self.reply({})
-        if self.command == "POST" or "auth-check" in path:
+        if self.command == "POST" or "auth-check" in path or "whoami" in path:
             token = self.headers.get("Authorization", "").removeprefix("Bearer ")
             if token != "hf_write":
                 return self.reply({"error": "no"}, 403 if token == "hf_read" else 401)
@@ -58,6 +58,8 @@ class Handler(BaseHTTPRequestHandler):
 
     def write(self, path, body):
         hub = self.server
+        if "whoami" in path:
+            return self.reply({"name": "OWNER", "auth": {"accessToken": {"displayName": "test", "role": "write"}}})
         if path == "/api/repos/create":
             asked = json.loads(body)
             repo_id = f"{asked['organization']}/{asked['name']}"

@@ -48,6 +48,7 @@ class Shell:
     def use_hub(self, hub):
         self.variables |= {"HF_ENDPOINT": hub.url, "HF_HOME": str(self.folder / "hf"), "HF_HUB_DISABLE_XET": "1"}
         self.variables["HF_HUB_CACHE"] = str(self.folder / "hf" / "hub")
+        self.variables |= {"HF_TOKEN": "", "HF_HUB_DISABLE_UPDATE_CHECK": "1"}  # the reader has yet to log in
 
     def save_recipes(self, text):
         """Those that open with their file's name."""
@@ -68,8 +69,7 @@ class Shell:
             self.variables |= dict([command[1].split("=")])
             return ""
         if command == ["hf", "auth", "login"]:
-            self.variables["HF_TOKEN"] = "hf_write"
-            return ""
+            command = [*command, "--token", "hf_write"]
         process = self.start(command)
         printed, complaints = process.communicate(timeout=900)
         sys.stdout.write(f"$ {shlex.join(command)}\n{printed}{complaints}")
