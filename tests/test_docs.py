@@ -45,6 +45,12 @@ def test_the_readme_leads_to_every_page_and_no_link_is_broken():
             assert anchor in ["", *anchors], f"{page.name} links to {target}#{anchor}"
 
 
+def test_installing_an_extra_leaves_the_clone_editable():
+    """Without -e, pip puts a copy in its place, and `draftsmith` no longer sees the clone's recipes or updates."""
+    flags = [flag for page in PAGES for flag in re.findall(r"pip install (.*?)'?\.\[", page.read_text())]
+    assert set(flags) == {"-e "}
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
 def test_a_page_names_only_real_flags_settings_and_files(page, tmp_path, monkeypatch):
     text = page.read_text()
