@@ -23,6 +23,7 @@ from draftsmith.recipe.arguments import checked
 
 # An earlier head's, which a reader would prefer to the new file.
 OLD_WEIGHTS = ["model.safetensors.index.json", "model-*.safetensors", "pytorch_model*"]
+MODEL_FILES = ("config.json", ".safetensors", ".bin", ".gguf", ".pt", ".pth", ".ckpt", ".onnx", ".h5", ".npz")
 STATUS_MENDS = {
     401: "The Hub does not accept your token. Run `hf auth login`, or set HF_TOKEN.",
     403: "Your token may not write there. Use a write token, and your own name or your organisation's.",
@@ -78,7 +79,9 @@ def open_repository(repo_id: str, *, public: bool) -> str:
         if (info := api.model_info(repo_id)).private == public:
             state, mend = ("private", "Make it public on the Hub") if public else ("public", "Ask for a public upload")
             raise UserError(f"{repo_id} exists and is {state}. {mend}, or choose another name.")
-        if any(file.rfilename == "config.json" for file in info.siblings or []) and not _holds_a_head(repo_id):
+        names = [file.rfilename for file in info.siblings or []]
+        has_model = any(name.endswith(MODEL_FILES) for name in names)
+        if has_model and not ("config.json" in names and _holds_a_head(repo_id)):
             raise UserError(f"{repo_id} holds a model that is no Eagle3 head, and would lose it. Choose another name.")
     return str(url)
 

@@ -89,6 +89,17 @@ def test_a_repository_with_another_model_is_left_alone(hub, trained, pushing_rec
     assert hub.commits == 0
 
 
+@pytest.mark.parametrize("name", ["adapter_model.safetensors", "q4/model.gguf", "pytorch_model.bin"])
+def test_a_model_without_a_config_is_left_alone_too(name, hub, trained):
+    hub.private["owner/mine"], hub.files["owner/mine"] = True, {name: b"weights", "README.md": b"mine"}
+    with pytest.raises(UserError, match="no Eagle3 head, and would lose it"):
+        push(trained.head, "owner/mine", base_model="owner/base")
+    assert hub.commits == 0
+    del hub.files["owner/mine"][name]
+    push(trained.head, "owner/mine", base_model="owner/base")
+    assert hub.commits == 1
+
+
 @pytest.mark.parametrize("tool", ["eagle", "angelslim"])
 def test_a_push_over_an_earlier_head_leaves_none_of_its_weights(tool, hub, trained, verifier_folder, tmp_path):
     earlier = save_as(tool, classic_head(), tmp_path, verifier_folder("qwen3"))
