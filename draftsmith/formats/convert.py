@@ -80,10 +80,11 @@ def _record_for(stored: Stored, spec: HeadSpec, verifier: VerifierSettings, conf
     """Without what held only for the pair as it was trained."""
     record, trained = stored.record, read_spec(stored, config)[0]
     is_same_pair = (spec.rope, spec.norm_output) == (trained.rope, trained.norm_output)
+    # The weights under a name can change, so the name decides only where they cannot be compared.
+    present = record.verifier_fingerprint and fingerprint(verifier, config)
+    is_same_pair &= present == record.verifier_fingerprint if present else stored.is_for(verifier.name)
     if not stored.is_for(verifier.name):
         record = record.replace(verifier_has_code=False)
-        recorded = record.verifier_fingerprint
-        is_same_pair &= bool(recorded) and recorded == fingerprint(verifier, config)
     return record if is_same_pair else record.replace(**dict(Scores()))
 
 

@@ -57,3 +57,11 @@ def test_an_export_keeps_the_counters_only_for_the_pair_that_had_them(tmp_path):
     changes = [{}, {"dtype": "bfloat16"}, {"verifier": tuned}, {"rope_theta": 7}, {"norm_output": False}]
     exports = [export(STORED, tmp_path / str(n), **{"verifier": copy} | change) for n, change in enumerate(changes)]
     assert [bool(read_record(done.folder).validation) for done in exports] == [True, True, False, False, False]
+
+
+def test_an_export_drops_the_counters_when_the_weights_under_the_same_name_have_changed(tmp_path):
+    verifier = shutil.copytree(STORED.parents[1] / "verifier", tmp_path / "verifier")
+    head = export(STORED, tmp_path / "head", verifier=verifier).folder
+    assert read_record(export(head, tmp_path / "before").folder).validation
+    edit_tensors(verifier, lambda tensors: [tensor.add_(1) for tensor in tensors.values()])
+    assert not read_record(export(head, tmp_path / "after").folder).validation
