@@ -82,7 +82,7 @@ class Stored:
             if name:
                 raise
             # Often a folder of the machine that trained the head.
-            raise UserError(f"{error}\nThe head names that verifier. If it is elsewhere, pass --verifier.") from None
+            raise UserError(f"{error}\nThat is the verifier which the head names; --verifier gives another.") from None
 
 
 def write_folder(folder: Path, config: dict[str, Any], tensors: dict[str, Tensor], record: Record) -> None:

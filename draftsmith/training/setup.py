@@ -6,6 +6,7 @@ from transformers import PreTrainedConfig
 
 from draftsmith.data.split import Split, prepare
 from draftsmith.data.template import recipe_template
+from draftsmith.files import user_path
 from draftsmith.formats.verifier_files import weights_digest
 from draftsmith.formats.vllm import serving_warnings
 from draftsmith.recipe.schema import Recipe
@@ -32,7 +33,8 @@ class Setup:
 def set_up(recipe: Recipe, ranks: Ranks) -> Setup:
     display = Display(visible=ranks.is_main)
     config = read_config(recipe.verifier)
-    if not recipe.train.states_dir:  # stored states may spare the verifier
+    has_states = recipe.train.states_dir and user_path(recipe.train.states_dir).exists()
+    if not has_states:  # which may spare the verifier
         require_dequantizer(config)
     start = plan_start(recipe, config)
     for warning in serving_warnings(start.spec, config):

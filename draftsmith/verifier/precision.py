@@ -1,14 +1,15 @@
 """The number format in which a verifier runs: a float type, or the quantization that it came in."""
 
-from importlib.util import find_spec
-
 import torch
 from transformers import PreTrainedConfig, PreTrainedModel
+from transformers.utils import is_compressed_tensors_available
 
 from draftsmith.downloads import loading
 from draftsmith.errors import UserError
 from draftsmith.recipe.schema import VerifierSettings
 from draftsmith.spec import checkpoint_dtype
+
+OLDEST_DEQUANTIZER = "0.17"
 
 
 def verifier_dtype(settings: VerifierSettings, config: PreTrainedConfig, bfloat16: bool) -> torch.dtype:
@@ -41,8 +42,8 @@ def describe_precision(model: PreTrainedModel, config: PreTrainedConfig) -> str:
 
 def require_dequantizer(config: PreTrainedConfig) -> None:
     """transformers would ask for it late, in a command whose `>=` a shell takes for a redirection."""
-    if quantization(config) == "compressed-tensors" and not find_spec("compressed_tensors"):
-        raise UserError("This verifier is quantized with compressed-tensors. Run `pip install compressed-tensors`.")
+    if quantization(config) == "compressed-tensors" and not is_compressed_tensors_available(OLDEST_DEQUANTIZER):
+        raise UserError(f"This verifier is quantized. Run `pip install 'compressed-tensors>={OLDEST_DEQUANTIZER}'`.")
 
 
 def require_fp8_kernel(device: torch.device) -> None:

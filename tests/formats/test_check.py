@@ -135,7 +135,7 @@ def test_a_head_whose_verifier_stayed_on_another_machine(command, verifier, tmp_
             main([*command, str(head), *more])
         message = capsys.readouterr().err
         assert "There is no model folder" in message
-        assert ("pass --verifier" in message) == (not more)
+        assert ("--verifier gives another" in message) == (not more)
 
 
 def test_a_verifier_of_another_size(head, verifier, tmp_path):

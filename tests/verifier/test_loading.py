@@ -41,12 +41,14 @@ def test_a_quantized_verifier_trains_as_its_float_twin_does(method, name, overri
     assert f"The verifier's {name} weights were dequantized to float32" in capsys.readouterr().out
 
 
-def test_a_missing_dequantizer_is_named_before_the_data_is_read(tmp_path, monkeypatch):
+def test_a_dequantizer_is_asked_for_before_the_data_is_read(tmp_path, monkeypatch):
     folder, _ = save_quantized("w4a16", tmp_path)
-    monkeypatch.setitem(sys.modules, "compressed_tensors", None)
-    with pytest.raises(UserError, match="`pip install compressed-tensors`"):
-        train(small_recipe(folder, tmp_path / "absent.jsonl", f"output_dir={tmp_path}/run"))
-    with pytest.raises(UserError, match="`pip install compressed-tensors`"):
+    monkeypatch.setattr("draftsmith.verifier.precision.OLDEST_DEQUANTIZER", "999")
+    mend = "`pip install 'compressed-tensors>=999'`"
+    for more in ([], [f"train.states_dir={tmp_path}/states"]):
+        with pytest.raises(UserError, match=mend):
+            train(small_recipe(folder, tmp_path / "absent.jsonl", f"output_dir={tmp_path}/run", *more))
+    with pytest.raises(UserError, match=mend):
         load(folder)
 
 
