@@ -1,3 +1,4 @@
+import inspect
 import re
 import shlex
 import shutil
@@ -31,9 +32,13 @@ def test_the_recipes_page_lists_every_recipe_and_setting_and_no_other():
     assert sorted(listed) == sorted([*setting_names(), *bundled.RECIPES])
 
 
-def test_the_python_page_has_every_public_name():
+def test_the_python_page_has_every_public_name_with_its_arguments():
     text = (ROOT / "docs" / "python.md").read_text()
     assert sorted(re.findall(r"^\| `(\w+)\(", text, re.M)) == sorted(filter(str.islower, draftsmith.__all__))
+    for name, listed in re.findall(r"^\| `(\w+)\((.*?)\)`", text, re.M):
+        real = inspect.signature(getattr(draftsmith, name)).parameters.values()
+        positional = [parameter.name for parameter in real if parameter.kind != parameter.KEYWORD_ONLY]
+        assert re.findall(r"(?:^|, )(\w+)", listed) == positional
 
 
 def test_the_readme_leads_to_every_page_and_no_link_is_broken():

@@ -71,7 +71,7 @@ def test_a_quantized_verifier_that_thinks(shell, tmp_path):
     use_vllm(shell, "bfloat16")
     verifier = save_quantized("w8a8", tmp_path)[0].rename(tmp_path / "my-qwen3-w8a8")
     (verifier / "chat_template.jinja").write_text(TEMPLATES["thinking"])
-    sampling = {"do_sample": True, "temperature": 0.6, "eos_token_id": 258}  # the interpreter cannot run top-k
+    sampling = {"do_sample": True, "temperature": 0.6, "top_k": 20, "top_p": 0.95, "eos_token_id": 258}
     (verifier / "generation_config.json").write_text(json.dumps(sampling))
     write_rows(tmp_path / "prompts.jsonl", [{"prompt": row["messages"][0]["content"]} for row in random_rows(20)])
 
@@ -79,7 +79,7 @@ def test_a_quantized_verifier_that_thinks(shell, tmp_path):
     regenerated, trained = shell.run(regenerate), shell.run(train)
     # The CPU's V1 runner verifies sampled drafts with uninitialised settings. V2 runs in an interpreter, slowly.
     shell.variables |= vllm.environment(v2=True)
-    shell.run([*evaluate, "--max-tokens=8", "--repeats=1", "--concurrency=2"])
+    shell.run([*evaluate, "--vllm-args=--generation-config vllm", "--max-tokens=8", "--repeats=1", "--concurrency=2"])
     assert "Starting vLLM" in regenerated
     assert all(row["chat_template_kwargs"] == {"enable_thinking": True} for row in read_rows(tmp_path / "own.jsonl"))
     assert "Sampled at temperature 0.6" in trained

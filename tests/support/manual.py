@@ -47,7 +47,8 @@ class Shell:
 
     def use_hub(self, hub):
         self.variables |= {"HF_ENDPOINT": hub.url, "HF_HOME": str(self.folder / "hf"), "HF_HUB_DISABLE_XET": "1"}
-        self.variables["HF_HUB_CACHE"] = str(self.folder / "hf" / "hub")
+        for name, path in (("HF_HUB_CACHE", "hub"), ("HF_TOKEN_PATH", "token")):
+            self.variables[name] = str(self.folder / "hf" / path)
         self.variables |= {"HF_TOKEN": "", "HF_HUB_DISABLE_UPDATE_CHECK": "1"}  # the reader has yet to log in
 
     def save_recipes(self, text):
