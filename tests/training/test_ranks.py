@@ -3,6 +3,7 @@
 import os
 import signal
 import subprocess
+import time
 from functools import partial
 from types import SimpleNamespace
 
@@ -105,7 +106,7 @@ def test_two_nodes_with_disks_of_their_own_finish_and_resume(words, alone, tmp_p
 
     first = start("train.save_every=1")
     while first[0].poll() is None and not steps_logged(tmp_path / "node0"):
-        pass
+        time.sleep(0.005)
     first[1].terminate()  # one node is pre-empted
     assert "SIGTERM: stopped at step" in first[0].communicate(timeout=300)[0]
     first[1].communicate(timeout=300)
