@@ -81,9 +81,12 @@ def _record_for(stored: Stored, spec: HeadSpec, verifier: VerifierSettings, conf
     record, trained = stored.record, read_spec(stored, config)[0]
     is_same_pair = (spec.rope, spec.norm_output) == (trained.rope, trained.norm_output)
     # The weights under a name can change, so the name decides only where they cannot be compared.
-    present = record.verifier_fingerprint and fingerprint(verifier, config)
-    is_same_pair &= present == record.verifier_fingerprint if present else stored.is_for(verifier.name)
-    if not stored.is_for(verifier.name):
+    has_same_name = stored.is_for(verifier.name)
+    if record.verifier_fingerprint and (found := fingerprint(verifier, config)):
+        is_same_pair &= found == record.verifier_fingerprint
+    else:
+        is_same_pair &= has_same_name
+    if not has_same_name:
         record = record.replace(verifier_has_code=False)
     return record if is_same_pair else record.replace(**dict(Scores()))
 
