@@ -1,16 +1,52 @@
 import os
+import re
 from functools import cache
 from pathlib import Path
 
 import pytest
+import torch
 from hypothesis import HealthCheck, settings
 
+from draftsmith.verifier import flash
 from tests.support.verifiers import save_verifier
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, max_examples=60, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+
+
+def asks_for_gpu_tests(config):
+    return bool(re.match(r"gpu\b", config.option.markexpr))
+
+
+def pytest_configure(config):
+    """All other tests have float32's tolerances, and a visible GPU would have them run on it in bfloat16.
+
+    CUDA reads this variable once, so it is set before any test module is imported.
+    """
+    if not asks_for_gpu_tests(config):
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
+
+def pytest_ignore_collect(collection_path, config):
+    """A GPU machine need not have the packages that only other tests import."""
+    if asks_for_gpu_tests(config) and collection_path.match("test_*.py"):
+        return "pytest.mark.gpu" not in collection_path.read_text() or None
+    return None
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.fail("This test needs a CUDA device, and sees one only under `pytest -m gpu`.", pytrace=False)
+
+
+@pytest.fixture(autouse=True)
+def flash_kernel_holds():
+    """Its fallback gives the right results, so no other assertion would notice that the kernel has failed."""
+    yield
+    fault, flash.KERNEL.fault, flash.KERNEL.on = flash.KERNEL.fault, None, True
+    assert fault is None
 
 
 @pytest.fixture(scope="session", autouse=True)

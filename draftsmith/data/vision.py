@@ -45,10 +45,11 @@ class Vision:
     def fingerprint(self) -> str:
         return digest(self.processor.to_json_string(), self.arguments)
 
-    def example(self) -> dict[str, torch.Tensor]:
-        """All that the processor gives the verifier for a short text around one image."""
-        image = Image.radial_gradient("L").resize((128, 96)).convert("RGB")
-        return self._process(f"Here is {self.placeholder} a small grey picture.", [image])
+    def example(self, count: int = 1) -> dict[str, torch.Tensor]:
+        """All that the processor gives the verifier for a short text around one image, or two that differ."""
+        images = [Image.radial_gradient("L").resize((128, 96)), Image.linear_gradient("L").resize((96, 160))][:count]
+        text = " ".join([f"Here is {self.placeholder} a small grey picture."] * count)
+        return self._process(text, [image.convert("RGB") for image in images])
 
     def _process(self, text: str, images: list[Image.Image]) -> dict[str, torch.Tensor]:
         options = {"add_special_tokens": False, "return_tensors": "pt", **self.arguments}

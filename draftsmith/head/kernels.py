@@ -5,18 +5,39 @@ query sees, or None for all. The backward pass takes the output and the log-sum-
 keys are a part, and returns their share of the gradients.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from draftsmith.data.packs import Bounds, Span
+from draftsmith.data.packs import Bounds, Pack, Span
 from draftsmith.verifier import flash
 
 aten = torch.ops.aten
 PLAIN_QUERY_ROWS = 256
 Mask = bool | Tensor  # False for none, True for a square causal block, or [queries, keys] for what is visible
+
+
+class BestKernel:
+    """The flash kernel where the device has it and it has not failed, and otherwise the plain one."""
+
+    def __init__(self, pack: Pack, reach: int | None) -> None:
+        self.fast, self.plain = WholePack(pack.bounds, reach), ByAnswer(pack.spans, reach)
+
+    def forward(self, query: Tensor, *tensors: Tensor) -> tuple[Tensor, Tensor]:
+        return self._run(self.fast.forward, self.plain.forward, query, *tensors)
+
+    def backward(self, grad: Tensor, *tensors: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        return self._run(self.fast.backward, self.plain.backward, grad, *tensors)
+
+    @staticmethod
+    def _run(fast: Callable, plain: Callable, *tensors: Tensor) -> Any:
+        if not flash.is_available(tensors[0]):
+            return plain(*tensors)
+        return flash.KERNEL.run(partial(fast, *tensors), partial(plain, *tensors))
 
 
 @dataclass(frozen=True)

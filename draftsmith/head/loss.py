@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from draftsmith.data.packs import Pack
-from draftsmith.head.compiled import compiled
+from draftsmith.fast_paths import FastPath, compiled, compiles_on
 from draftsmith.head.model import Head
 from draftsmith.verifier.teacher import OutputHead, States, chunk_rows
 
@@ -41,9 +41,11 @@ class Objective(nn.Module):
         weights = settings.step_decay ** torch.arange(settings.ttt_steps, device=head.draft_ids.device)
         self.step_weights = weights / weights.sum()
         self.compare: Callable[..., tuple[Tensor, Tensor, Tensor]] = _compare
-        if head.draft_ids.is_cuda if settings.compile == "auto" else settings.compile:
-            head.compile_rows()
-            self.targets, self.compare = compiled(self.targets), compiled(_compare)  # type: ignore[method-assign]
+        self.compiled_step = FastPath("compiling the head", on=compiles_on(head.draft_ids.device, settings.compile))
+        if self.compiled_step.on:
+            head.compile_rows(self.compiled_step)
+            self.targets = compiled(self.targets, self.compiled_step)  # type: ignore[method-assign]
+            self.compare = compiled(_compare, self.compiled_step)
 
     def forward(self, pack: Pack, states: States, embeddings: Tensor) -> Losses:
         steps = len(self.step_weights)

@@ -7,8 +7,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from draftsmith.data.packs import Pack
-from draftsmith.head.attention import chain_attention
-from draftsmith.head.compiled import compiled
+from draftsmith.fast_paths import FastPath, compiled
+from draftsmith.head.attention import ChainAttention
 from draftsmith.spec import HeadSpec
 from draftsmith.verifier.teacher import chunk_rows
 
@@ -115,6 +115,7 @@ class Head(nn.Module):
         self.fc_norm = nn.ModuleList(RMSNorm(hidden, eps) for _ in range(states if spec.fc_norm else 0))
         self.fc = nn.Linear(states * hidden, hidden, bias=False)
         self.layer = Layer(spec)
+        self.attend = ChainAttention(spec.sliding_window)
         self.norm = RMSNorm(hidden, eps)
         self.lm_head = nn.Linear(hidden, spec.draft_vocab_size, bias=False)
         self.draft_ids: Tensor  # [draft vocabulary], the verifier's id of each output
@@ -146,9 +147,7 @@ class Head(nn.Module):
                     tensor[rows] for tensor in (token_key_value, normed, residual, positions)
                 )
             query = layer.query(token_query, normed, positions)
-            output, normed, residual = self.feed(
-                residual, chain_attention(query, keys, values, pack, self.spec.sliding_window)
-            )
+            output, normed, residual = self.feed(residual, self.attend(query, keys, values, pack))
             outputs.append(output)
             # A chain's next token is the one that the next chain has just read, so its part is made only once.
             token_query, token_key_value = token_query.roll(-1, dims=0), token_key_value.roll(-1, dims=0)
@@ -177,13 +176,15 @@ class Head(nn.Module):
         output = self.norm(hidden)
         return output, *self.layer.read(output if self.spec.norm_output else hidden)
 
-    def compile_rows(self) -> None:
+    def compile_rows(self, path: FastPath) -> None:
+        """Compile the parts of a step that treat every row alike. The attention kernel runs between them."""
         for owner, names in (
             (self, ("fuse", "feed")),
             (self.layer, ("token_query", "token_key_value", "query", "key_value")),
+            (self.attend, ("merge_key", "key_gradients")),
         ):
             for name in names:
-                setattr(owner, name, compiled(getattr(owner, name)))
+                setattr(owner, name, compiled(getattr(owner, name), path))
 
     def draft(self, pack: Pack, aux: Tensor, embeddings: Tensor, steps: int) -> Tensor:
         """Each chain's greedy drafts [C, steps], as ids of the verifier."""

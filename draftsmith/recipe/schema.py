@@ -36,6 +36,7 @@ class VerifierSettings(Section):
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
     dequantize: bool = True
     shard: Switch = "auto"
+    compile: Switch = "auto"
     trust_remote_code: bool = False
     mm_processor_kwargs: dict[str, JsonValue] = {}
 

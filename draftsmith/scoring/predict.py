@@ -60,7 +60,7 @@ def check(
     device = default_device()
     frozen = Verifier(load_model(settings, config, device), spec.aux_layers)
     if template.vision and any(script.conversation.images for script in scripts):
-        frozen.check_vision(template.vision.example())
+        frozen.check_vision(template.vision.example)
     decoding = greedy_decoding(read_generation_config(settings, config), template.tokenizer, max_tokens, draft_tokens)
     counters = _predict(from_tensors(spec, tensors).to(device), frozen, template, scripts, decoding)
     return Verdict(verdict.findings, counters)

@@ -9,10 +9,12 @@ from draftsmith.errors import counted
 from draftsmith.formats.tensors import from_tensors
 from draftsmith.head.loss import Objective
 from draftsmith.head.model import Head
+from draftsmith.head.proofs import prove_compiled_step
 from draftsmith.head.start import ROWS_PER_DIMENSION, start_copying
 from draftsmith.training.batches import empty_batch, first_states
 from draftsmith.training.checkpoint import Checkpoint, Progress
 from draftsmith.training.engine import Engine, choose_optimizer
+from draftsmith.training.faults import report_fallbacks
 from draftsmith.training.output import RunFolder
 from draftsmith.training.setup import Setup
 from draftsmith.training.supply import Supply
@@ -31,7 +33,10 @@ def assemble(setup: Setup, supply: Supply, folder: RunFolder, progress: Progress
     head.lm_head.requires_grad_(not recipe.train.freeze_output_head)
 
     objective = Objective(head.to(ranks.device), supply.ends.output_head, recipe.train, compute_dtype(ranks.device))
-    ranks.wait()
+    if objective.compiled_step.on:
+        setup.display.say("Compiling the head's step, and comparing it with the uncompiled one")
+    prove_compiled_step(objective, supply.ends)
+    report_fallbacks([objective.compiled_step], ranks, setup.display.say)
     slots = slots_for(recipe.packs_per_update, ranks.size)
     engine = Engine(ranks, objective, recipe.train, slots, empty_batch(setup, supply))
     if checkpoint:
@@ -48,6 +53,7 @@ def describe_launch(setup: Setup, supply: Supply, engine: Engine) -> dict[str, A
         "zero_stage": ranks.zero_stage,
         "verifier_shards": ranks.on_node if supply.is_sharded else 1,
         "optimizer": choose_optimizer(ranks, setup.recipe.train),
+        "fast_paths": [path.name for path in (*supply.fast_paths, engine.objective.compiled_step) if path.on],
     }
 
 

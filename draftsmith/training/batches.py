@@ -21,7 +21,7 @@ from draftsmith.verifier.store import StateStore
 from draftsmith.verifier.teacher import States
 
 MAX_DEFAULT_WORKERS = 4
-PIXEL_BYTES_PER_TOKEN = 32 * 32 * 3 * 2 * 4  # Qwen3-VL: two frames of 32 x 32 pixels in float32
+PIXEL_VALUES_PER_TOKEN = 32 * 32 * 3 * 2  # Qwen3-VL: two frames of 32 x 32 RGB pixels
 
 
 class Batch(NamedTuple):
@@ -32,27 +32,30 @@ class Batch(NamedTuple):
 
 
 class _PackReader(Dataset):
-    def __init__(self, setup: Setup, store: StateStore) -> None:
+    def __init__(self, setup: Setup, store: StateStore, verifier_dtype: torch.dtype) -> None:
         self.corpus, self.timetable, self.store = setup.split.corpus, setup.timetable, store
+        self.verifier_dtype = verifier_dtype
 
     def __getitem__(self, number: int) -> tuple[str | None, list[int], Pack, States | None] | UserError:
         members, key = self.timetable.members(number), None if number == EMPTY else self.timetable.keys[number]
         samples = [self.corpus[member] for member in members]
         try:
             states = States(**self.store.get(key)) if key and key in self.store else None
-            pixels = None if states else self.corpus.pixel_inputs(members, samples)
+            pixels = {} if states else self.corpus.pixel_inputs(members, samples)
         except UserError as error:
             return error  # raised in a worker, it would reach the user wrapped in a traceback
+        # The verifier would round them anyway. Here that halves what crosses shared memory and the bus.
+        pixels = {name: t.to(self.verifier_dtype) if t.is_floating_point() else t for name, t in pixels.items()}
         return key, members, build_pack(samples, pixels), states
 
 
 def load_batches(setup: Setup, supply: Supply, order: list[int], watch: Stopwatch) -> Generator[Batch, None, None]:
     device = setup.ranks.device
-    workers = _worker_count(setup)
+    workers = _worker_count(setup, supply.dtype)
     # Text packs cost next to nothing to build, but a GPU would wait for them and for their stored states.
     workers = workers if setup.split.corpus.has_images else min(workers, int(device.type != "cpu"))
     loader = DataLoader(
-        _PackReader(setup, supply.store),
+        _PackReader(setup, supply.store, supply.dtype),
         sampler=order,
         batch_size=None,
         collate_fn=_unchanged,
@@ -89,12 +92,13 @@ def empty_batch(setup: Setup, supply: Supply) -> Batch:
     return Batch([], pack, states, supply.ends.embed(pack.input_ids))
 
 
-def _worker_count(setup: Setup) -> int:
+def _worker_count(setup: Setup, pixel_dtype: torch.dtype) -> int:
     """Workers hand over pixels and states in shared memory, of which a container has only 64 MB by default."""
     recipe, shared = setup.recipe, Path("/dev/shm")
     if recipe.data.workers is not None or not shared.is_dir():
         return worker_count(recipe.data)
-    packs = shutil.disk_usage(shared).free // (setup.ranks.on_node * recipe.pack_tokens * PIXEL_BYTES_PER_TOKEN)
+    pack_bytes = recipe.pack_tokens * PIXEL_VALUES_PER_TOKEN * pixel_dtype.itemsize
+    packs = shutil.disk_usage(shared).free // (setup.ranks.on_node * pack_bytes)
     return max(0, min(worker_count(recipe.data), MAX_DEFAULT_WORKERS, packs - 2))  # the main process holds up to two
 
 

@@ -44,9 +44,9 @@ class Engine:
     def __init__(self, ranks: Ranks, objective: Objective, settings: TrainSettings, slots: int, empty: Batch) -> None:
         """Every update gives each rank `slots` packs."""
         self.ranks, self.max_grad_norm, accelerator = ranks, settings.max_grad_norm, ranks.accelerator
-        self.slots = slots
+        self.objective, self.slots = objective, slots
         self.weights = {name: weight for name, weight in objective.head.named_parameters() if weight.requires_grad}
-        self.optimizers = build_optimizers(objective, choose_optimizer(ranks, settings), objective.dtype)
+        self.optimizers = build_optimizers(objective, choose_optimizer(ranks, settings), objective.dtype, ranks.size)
         accelerator.gradient_accumulation_steps = slots
         if ranks.zero_stage:
             # DeepSpeed clips and steps inside `backward`, by its own config.

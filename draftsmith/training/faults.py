@@ -1,14 +1,16 @@
-"""What can end a run from outside the model: a signal, a full device, and the death of another rank."""
+"""What can go wrong outside the model: a signal, a full device, the death of another rank, a failed fast path."""
 
 import re
 import signal
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from types import FrameType
 
 from draftsmith.errors import UserError
+from draftsmith.fast_paths import FastPath
+from draftsmith.training.ranks import Ranks
 
 ENDINGS = (signal.SIGINT, signal.SIGTERM)
 PACK_TOO_LARGE = (
@@ -49,3 +51,15 @@ def lost_ranks() -> Iterator[None]:
         if re.search("Connection (closed|reset) by peer|Broken pipe", str(error)):
             raise UserError("Another rank has ended, so this one does too. Its error says why.") from None
         raise
+
+
+def report_fallbacks(paths: Sequence[FastPath], ranks: Ranks, say: Callable[[str], None]) -> None:
+    """Say one line for each fast path that a rank has given up since the last call. Every rank must call this."""
+    failed = [path for path in paths if path.fault and not path.reported]
+    for path in failed:
+        path.reported = True
+    by_rank = ranks.gather({path.name: path.fault for path in failed})
+    for name in dict.fromkeys(name for faults in by_rank for name in faults):
+        numbers = [rank for rank, faults in enumerate(by_rank) if name in faults]
+        where = "" if len(numbers) == ranks.size else f" on rank {', '.join(map(str, numbers))}"
+        say(f"Warning: {name} has failed{where}, so the run takes the slower plain path: {by_rank[numbers[0]][name]}")

@@ -14,7 +14,7 @@ from draftsmith.training.setup import Setup
 # These do not change what is learned, or are counted below by what they lead to.
 FREE = (
     *("output_dir", "head.", "tracking.", "push.", "validation.every"),
-    *("verifier.name", "verifier.revision", "verifier.shard", "verifier.trust_remote_code"),
+    *("verifier.name", "verifier.revision", "verifier.shard", "verifier.compile", "verifier.trust_remote_code"),
     *("data.train", "data.validation", "data.image_root", "data.max_bad_share", "data.workers", "data.seed"),
     *("train.save_", "train.keep_checkpoints", "train.state", "train.max_hours", "train.optimizer", "train.compile"),
 )
@@ -48,7 +48,10 @@ def identity_of(setup: Setup) -> dict[str, Any]:
 
 def pacing_of(recipe: Recipe) -> dict[str, Any]:
     """Settings that may change at a resume, but that decide when the ranks of one job wait for each other."""
-    names = ("validation.every", "verifier.shard", "train.save_every", "train.save_minutes", "train.max_hours")
+    names = (
+        *("validation.every", "verifier.shard", "verifier.compile"),
+        *("train.save_every", "train.save_minutes", "train.max_hours"),
+    )
     given = {"whether train.states_dir is set": bool(recipe.train.states_dir), "push.repo_id": recipe.push.repo_id}
     return {name: reduce(getattr, name.split("."), recipe) for name in names} | given
 

@@ -17,7 +17,7 @@ from draftsmith.training.assembly import announce, assemble, describe_launch
 from draftsmith.training.batches import Batch, load_batches
 from draftsmith.training.checkpoint import Progress
 from draftsmith.training.clocks import Pace, Stopwatch
-from draftsmith.training.faults import PACK_TOO_LARGE, StopRequest
+from draftsmith.training.faults import PACK_TOO_LARGE, StopRequest, report_fallbacks
 from draftsmith.training.output import RunFolder
 from draftsmith.training.setup import Setup
 from draftsmith.training.supply import Supply
@@ -70,6 +70,7 @@ class Job:
                     stop.signal, pace.seconds, pace.seconds - pace.saved_at, peak_memory_gb(ranks.device)
                 )
                 pace.advance(now)
+                report_fallbacks([*self.supply.fast_paths, self.engine.objective.compiled_step], ranks, self.say)
 
                 step = progress.step
                 speed = meter.advance(step, update.tokens, metrics.loss, pace.seconds_left)

@@ -19,7 +19,7 @@ from draftsmith.scoring.counters import Counters
 from draftsmith.training.batches import load_batches
 from draftsmith.training.clocks import Stopwatch
 from draftsmith.training.engine import choose_optimizer
-from draftsmith.training.faults import PACK_TOO_LARGE, lost_ranks
+from draftsmith.training.faults import PACK_TOO_LARGE, lost_ranks, report_fallbacks
 from draftsmith.training.identity import difference, pacing_of
 from draftsmith.training.loop import Job
 from draftsmith.training.output import RunFolder
@@ -98,6 +98,7 @@ def store_states(recipe: Recipe) -> None:
     ):
         for count, batch in enumerate(batches, start=1):
             meter.advance(count, len(batch.pack.input_ids) * ranks.size)
+    report_fallbacks(supply.fast_paths, ranks, setup.display.say)
     ranks.wait()
     ranks.accelerator.end_training()
     setup.display.say(f"The states of {counted(len(timetable.packs), 'pack')} are in {supply.store.folder}")

@@ -7,11 +7,15 @@ from pathlib import Path
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from draftsmith.data.packs import Pack, build_pack
-from draftsmith.devices import device_bytes, has_bfloat16
+from draftsmith.devices import compute_dtype, device_bytes, has_bfloat16
 from draftsmith.errors import UserError, counted
+from draftsmith.fast_paths import FastPath, compiles_on
 from draftsmith.files import digest, user_path, write_json
+from draftsmith.head.proofs import prove_flash_kernel
+from draftsmith.training.faults import report_fallbacks
 from draftsmith.training.plan import estimate_memory
 from draftsmith.training.setup import Setup
+from draftsmith.verifier import flash
 from draftsmith.verifier.capture import Verifier
 from draftsmith.verifier.loading import load_model
 from draftsmith.verifier.precision import describe_precision, quantization, stays_quantized, verifier_dtype
@@ -57,6 +61,8 @@ class Supply:
         missing = [number for number in set(packs) if setup.timetable.keys[number] not in self.store]
         replays = sum(ranks.gather(sum(tokens for key, tokens in replay_tokens.items() if key not in self.store)))
         self.keeps_packs = (self.is_kept or len(packs) > len(set(packs))) and self._has_room(missing, replays)
+        # Before any state is stored that a wrong kernel has made.
+        prove_flash_kernel(setup.start.spec, ranks.device, compute_dtype(ranks.device))
         self.verifier: Verifier | None = None
         if ranks.any(bool(missing or replays) or ENDS not in self.store):
             self.verifier = self._load_verifier()
@@ -67,6 +73,13 @@ class Supply:
         else:
             setup.display.say(f"All states are in {self.store.folder}, so the verifier's layers are not loaded")
             self.ends = Ends.from_tensors({name: t.to(ranks.device) for name, t in self.store.get(ENDS).items()})
+        report_fallbacks(self.fast_paths, ranks, setup.display.say)
+
+    @property
+    def fast_paths(self) -> list[FastPath]:
+        device = self.setup.ranks.device
+        has_flash = flash.runs_on(device, compute_dtype(device))
+        return [flash.KERNEL] * has_flash + (self.verifier.fast_paths if self.verifier else [])
 
     @property
     def is_sharded(self) -> bool:
@@ -123,10 +136,13 @@ class Supply:
         setup.display.say("Loading the verifier" + (f", sharded over {ranks.on_node} ranks" if mesh else ""))
         model = load_model(setup.recipe.verifier, setup.config, ranks.device, mesh)
         ranks.wait()
-        verifier = Verifier(model, setup.start.spec.aux_layers, (lambda n: int(ranks.most(n)[0])) if mesh else None)
         setup.display.say(describe_precision(model, setup.config))
+        if compile := compiles_on(ranks.device, setup.recipe.verifier.compile):
+            setup.display.say("Compiling the verifier's layers, and comparing them with the uncompiled ones")
+        most = (lambda count: int(ranks.most(count)[0])) if mesh else None
+        verifier = Verifier(model, setup.start.spec.aux_layers, most, compile)
         if corpus.template.vision and corpus.has_images:
-            verifier.check_vision(corpus.template.vision.example())
+            verifier.check_vision(corpus.template.vision.example)
         return verifier
 
     def _is_too_large(self) -> bool:

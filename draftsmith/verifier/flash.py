@@ -1,7 +1,7 @@
 """CUDA's flash attention over packed conversations, for the verifier and the head.
 
-Tensors are [rows, heads, d], with fewer heads for keys and values, and a log-sum-exp is [rows, heads]. Attention is
-causal, with a conversation's last query at its last key.
+Tensors are [rows, heads, d], with fewer heads for keys and values, and a log-sum-exp is [rows, heads]. Causal attention
+puts a conversation's last query at its last key.
 """
 
 from functools import cache
@@ -10,6 +10,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from draftsmith.fast_paths import FastPath
+
+# One switch for the process: a kernel that has failed the verifier is not trusted with the head, nor the reverse.
+KERNEL = FastPath("flash attention", on=True)
+DTYPES = (torch.bfloat16, torch.float16)
+
 
 class Layout(NamedTuple):
     query_bounds: Tensor  # [conversations + 1], int32
@@ -17,11 +23,12 @@ class Layout(NamedTuple):
     longest: int
     window: int | None  # the keys that a query sees, its own included
     scale: float | None = None
+    causal: bool = True
 
     @property
     def arguments(self) -> tuple[Any, ...]:
-        dropout, causal = 0.0, True
-        return self.query_bounds, self.key_bounds, self.longest, self.longest, dropout, causal
+        dropout = 0.0
+        return self.query_bounds, self.key_bounds, self.longest, self.longest, dropout, self.causal
 
     @property
     def options(self) -> dict[str, Any]:
@@ -31,8 +38,11 @@ class Layout(NamedTuple):
 
 
 def is_available(query: Tensor) -> bool:
-    fits = query.dtype == torch.bfloat16 and query.shape[-1] % 8 == 0 and query.shape[-1] <= 256
-    return fits and query.is_cuda and _has_kernel(query.device)
+    return runs_on(query.device, query.dtype) and query.shape[-1] % 8 == 0 and query.shape[-1] <= 256
+
+
+def runs_on(device: torch.device, dtype: torch.dtype) -> bool:
+    return dtype in DTYPES and device.type == "cuda" and _has_kernel(device)
 
 
 @cache

@@ -1,4 +1,4 @@
-"""The verifier's decoder layers: finding them, and sharding them with FSDP2."""
+"""The verifier's layers: finding them, and sharding the decoder's with FSDP2."""
 
 from typing import Any
 from unittest.mock import patch
@@ -15,6 +15,13 @@ def decoder_layers(decoder: PreTrainedModel) -> nn.ModuleList:
         if isinstance(module, nn.ModuleList) and len(module) == decoder.config.num_hidden_layers:
             return module
     raise UserError(f"Cannot find the decoder layers of {type(decoder).__name__}.")
+
+
+def tower_layers(model: PreTrainedModel) -> list[nn.Module]:
+    """The vision tower's layers, or none if the model has no tower that transformers can name."""
+    tower = model.get_encoder(modality="image")
+    lists = [] if tower is model else [module for module in tower.modules() if isinstance(module, nn.ModuleList)]
+    return list(max(lists, key=len, default=[]))
 
 
 def sharded_class(skeleton: PreTrainedModel, mesh: DeviceMesh) -> Any:

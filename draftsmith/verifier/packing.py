@@ -1,22 +1,48 @@
-"""Makes a transformers decoder treat one long sequence as several conversations that cannot see each other.
+"""Makes transformers' layers treat one long sequence as several that cannot see each other.
 
-transformers' own packing builds a dense [tokens x tokens] mask, and misses the boundaries under M-RoPE.
+In the decoder those are a pack's conversations, and in the vision tower its pictures. transformers' own packing builds
+a dense [tokens x tokens] mask, and misses the boundaries under M-RoPE.
+
+Whatever differs between packs or between layers reaches attention through a `torch.library` operator. The compiler does
+not look inside one, so a single graph serves every pack and every layer of a kind.
 """
 
+import inspect
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import torch
-from torch import nn
+import torch.nn.functional as F
+from torch import Tensor, nn
 from transformers import AttentionInterface, PreTrainedModel
-from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 from draftsmith.verifier import flash
+from draftsmith.verifier.layers import decoder_layers
 
-ATTENTION = "draftsmith_packed"
+DECODER_ATTENTION = "draftsmith_packed"
+# A vision tower hands over all its pictures at once only to an implementation with "flash" in its name.
+TOWER_ATTENTION = "draftsmith_packed_flash"
 KNOWN_LAYER_TYPES = {"full_attention", "sliding_attention", "linear_attention"}
+CONFIGURED_WINDOW, NO_WINDOW = -1, 0
+
+
+@dataclass(frozen=True)
+class Sequences:
+    """How the rows of the layer that is running are divided, and how that layer mixes them."""
+
+    bounds: Tensor  # [sequences + 1], int32, on the device
+    longest: int
+    lengths: Callable[[], Sequence[int]]  # a function, because a tower's would have to be fetched from the device
+    causal: bool
+    window: int | None = None  # by the config, for the families that do not tell their attention function
+    linear_attention: Callable[[Tensor], Tensor] | None = None
+
+
+_SEQUENCES: ContextVar[Sequences] = ContextVar("sequences")
 
 
 def can_pack(decoder: PreTrainedModel) -> bool:
@@ -25,63 +51,146 @@ def can_pack(decoder: PreTrainedModel) -> bool:
     return replaceable and layer_types <= KNOWN_LAYER_TYPES
 
 
+def takes_bounds(tower_layer: nn.Module) -> bool:
+    """Whether a tower lays pictures end to end. The others, such as CLIP, take them as one batch of equal sizes."""
+    return "cu_seqlens" in inspect.signature(tower_layer.forward).parameters
+
+
 @contextmanager
-def packed(decoder: PreTrainedModel, lengths: Sequence[int], bounds: torch.Tensor) -> Iterator[None]:
+def packed_decoder(decoder: PreTrainedModel, lengths: Sequence[int], bounds: Tensor) -> Iterator[None]:
     """`bounds` are the running sums of `lengths` from 0, as int32 on the device."""
-    AttentionInterface.register(ATTENTION, partial(_attend_each, lengths, bounds, decoder.config))
-    recurrent = [module for name, module in decoder.named_modules() if name.endswith(".linear_attn")]
-    usual = decoder.config._attn_implementation
-    decoder.config._attn_implementation = ATTENTION
-    forwards = [module.forward for module in recurrent]
-    for module in recurrent:
-        module.forward = partial(_recur_each, lengths, module.forward)
+    with ExitStack() as stack:
+        stack.enter_context(_attention_named(DECODER_ATTENTION, decoder.config))
+        for index, layer in enumerate(decoder_layers(decoder)):
+            recurrent, window = getattr(layer, "linear_attn", None), _configured_window(decoder.config, index)
+            sequences = Sequences(bounds, max(lengths), lambda: lengths, True, window, recurrent and recurrent.forward)
+            stack.enter_context(forward_replaced(layer, partial(_run_layer, layer.forward, sequences)))
+            if recurrent:
+                stack.enter_context(forward_replaced(recurrent, _linear_attention_forward))
+        yield
+
+
+@contextmanager
+def packed_tower(tower: PreTrainedModel, layers: Sequence[nn.Module]) -> Iterator[None]:
+    """Left alone, each layer would fetch the pictures' sizes from the device, and attend to one picture at a time."""
+    with ExitStack() as stack:
+        stack.enter_context(_attention_named(TOWER_ATTENTION, tower.config))
+        for layer in layers:
+            stack.enter_context(forward_replaced(layer, partial(_run_tower_layer, layer.forward)))
+        yield
+
+
+@contextmanager
+def forward_replaced(module: nn.Module, forward: Callable) -> Iterator[None]:
+    """The module's hooks, ours and FSDP's, still run around the new `forward`."""
+    earlier = vars(module).get("forward")
+    module.forward = forward
     try:
         yield
     finally:
-        decoder.config._attn_implementation = usual
-        for module, forward in zip(recurrent, forwards, strict=True):
-            module.forward = forward
+        del module.forward
+        if earlier:
+            module.forward = earlier
 
 
-def _recur_each(lengths: Sequence[int], forward: Callable, hidden_states: torch.Tensor, **kwargs: Any) -> torch.Tensor:
-    """Linear attention carries a state and a convolution along the sequence, and its fallback ignores `cu_seqlens`."""
-    return torch.cat([forward(part, **kwargs) for part in hidden_states.split(list(lengths), dim=1)], dim=1)
+@contextmanager
+def _attention_named(name: str, config: Any) -> Iterator[None]:
+    AttentionInterface.register(name, _attention_forward)
+    usual, config._attn_implementation = config._attn_implementation, name
+    try:
+        yield
+    finally:
+        config._attn_implementation = usual
 
 
-def _attend_each(
-    lengths: Sequence[int],
-    bounds: torch.Tensor,
-    config: Any,
+def _configured_window(config: Any, layer: int) -> int | None:
+    layer_types = getattr(config, "layer_types", None)
+    if layer_types and layer_types[layer] != "sliding_attention":
+        return None
+    return getattr(config, "sliding_window", None)
+
+
+def _run_layer(forward: Callable, sequences: Sequences, *args: Any, **kwargs: Any) -> Any:
+    token = _SEQUENCES.set(sequences)
+    try:
+        return forward(*args, **kwargs)
+    finally:
+        _SEQUENCES.reset(token)
+
+
+def _run_tower_layer(forward: Callable, *args: Any, cu_seqlens: Tensor, max_seqlen: int, **kwargs: Any) -> Any:
+    pictures = Sequences(cu_seqlens, max_seqlen, lambda: cu_seqlens.diff().tolist(), causal=False)
+    # The layer only passes these two on to attention, so it gets stand-ins that are the same for every pack.
+    return _run_layer(forward, pictures, *args, cu_seqlens=None, max_seqlen=1, **kwargs)
+
+
+def _attention_forward(
     module: nn.Module,
-    query: torch.Tensor,  # [1, heads, T, d]
-    key: torch.Tensor,  # [1, kv_heads, T, d]
-    value: torch.Tensor,
+    query: Tensor,  # [1, heads, T, d]
+    key: Tensor,  # [1, kv_heads, T, d]
+    value: Tensor,
     attention_mask: None = None,
     scaling: float | None = None,
+    sliding_window: int | None = CONFIGURED_WINDOW,
     **kwargs: Any,
-) -> tuple[torch.Tensor, None]:
-    window = kwargs.get("sliding_window", _configured_window(config, module)) or max(lengths)
-    if flash.is_available(query) and value.shape == key.shape:
-        q, k, v = (tensor[0].transpose(0, 1) for tensor in (query, key, value))
-        return flash.forward(q, k, v, flash.Layout(bounds, bounds, max(lengths), window, scaling))[0][None], None
-    outputs = []
-    for q, k, v in zip(*(tensor.split(list(lengths), dim=2) for tensor in (query, key, value)), strict=True):
-        length = q.shape[2]
+) -> tuple[Tensor, None]:
+    """In the form of transformers' attention functions, which return [1, T, heads, d]."""
+    query, key, value = (tensor[0].transpose(0, 1) for tensor in (query, key, value))
+    return torch.ops.draftsmith.attend_each(query, key, value, scaling, sliding_window or NO_WINDOW)[None], None
+
+
+@torch.library.custom_op("draftsmith::attend_each", mutates_args=())
+def _attend_each(query: Tensor, key: Tensor, value: Tensor, scale: float | None, window: int) -> Tensor:
+    """Attention within each sequence, on tensors [T, heads, d]."""
+    sequences = _SEQUENCES.get()
+    window = (sequences.window if window == CONFIGURED_WINDOW else window) or sequences.longest
+    plain = partial(_attend_one_by_one, query, key, value, sequences, scale, window)
+    if not (flash.is_available(query) and value.shape == key.shape):
+        return plain()
+    layout = flash.Layout(sequences.bounds, sequences.bounds, sequences.longest, window, scale, sequences.causal)
+    return flash.KERNEL.run(lambda: flash.forward(query, key, value, layout)[0].contiguous(), plain)
+
+
+@_attend_each.register_fake
+def _attend_each_shape(query: Tensor, key: Tensor, value: Tensor, scale: float | None, window: int) -> Tensor:
+    return query.new_empty(*query.shape[:2], value.shape[2])
+
+
+def _attend_one_by_one(
+    query: Tensor, key: Tensor, value: Tensor, sequences: Sequences, scale: float | None, window: int
+) -> Tensor:
+    # On a GPU without the flash kernel, the memory-efficient one needs a KV head for each query head.
+    key, value = (tensor.repeat_interleave(query.shape[1] // key.shape[1], dim=1) for tensor in (key, value))
+    lengths, outputs = list(sequences.lengths()), []
+    heads_first = (tensor.transpose(0, 1)[None].split(lengths, dim=2) for tensor in (query, key, value))
+    for length, q, k, v in zip(lengths, *heads_first, strict=True):
         # One window of queries at a time, so that the mask does not grow with the conversation.
         for start in range(0, length, window):
             end, first_key, mask = min(start + window, length), 0, None
             if start:
                 first_key = start - window + 1
                 rows, columns = (torch.arange(first, end, device=q.device) for first in (start, first_key))
-                mask = ((rows[:, None] >= columns) & (rows[:, None] - columns < window))[None, None]
+                mask = (rows[:, None] >= columns) & (rows[:, None] - columns < window)
             block = q[:, :, start:end], k[:, :, first_key:end], v[:, :, first_key:end]
-            outputs.append(sdpa_attention_forward(module, *block, mask, scaling=scaling, is_causal=True)[0])
-    return torch.cat(outputs, dim=1), None  # [1, T, heads, d]
+            out = F.scaled_dot_product_attention(*block, mask, is_causal=sequences.causal and not start, scale=scale)
+            outputs.append(out[0].transpose(0, 1))
+    return torch.cat(outputs).contiguous()
 
 
-def _configured_window(config: Any, module: nn.Module) -> int | None:
-    """For the families that put their window into the mask, and do not tell the attention function."""
-    layer_types = getattr(config, "layer_types", None)
-    if layer_types and layer_types[module.layer_idx] != "sliding_attention":
-        return None
-    return getattr(config, "sliding_window", None)
+def _linear_attention_forward(hidden_states: Tensor, **cache_and_mask: Any) -> Tensor:
+    """A pack has neither a cache nor padding, so the other arguments are all None."""
+    return torch.ops.draftsmith.recur_each(hidden_states)
+
+
+@torch.library.custom_op("draftsmith::recur_each", mutates_args=())
+def _recur_each(hidden_states: Tensor) -> Tensor:
+    """Linear attention carries a state and a convolution along the sequence, and its fallback ignores `cu_seqlens`."""
+    sequences = _SEQUENCES.get()
+    assert sequences.linear_attention
+    parts = hidden_states.split(list(sequences.lengths()), dim=1)
+    return torch.cat([sequences.linear_attention(part) for part in parts], dim=1).contiguous()
+
+
+@_recur_each.register_fake
+def _recur_each_shape(hidden_states: Tensor) -> Tensor:
+    return hidden_states.new_empty(hidden_states.shape)

@@ -1,5 +1,6 @@
 """What the verifier gives the head to learn from."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import NamedTuple, Self
 
@@ -48,11 +49,19 @@ class OutputHead:
     def restricted_to(self, token_ids: torch.Tensor) -> Self:
         return replace(self, weight=self.weight[token_ids], bias=None if self.bias is None else self.bias[token_ids])
 
-    def summarise(self, final: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        """Each row's argmax and log-sum-exp, without holding every row's logits."""
-        chunks = (self(chunk) for chunk in final.split(chunk_rows(self.weight)))
-        argmax, logsumexp = zip(*((logits.argmax(-1), logits.logsumexp(-1)) for logits in chunks), strict=True)
+    def summarise(self, final: torch.Tensor, of_chunk: Callable | None = None) -> tuple[torch.Tensor, torch.Tensor]:
+        """Each row's argmax and log-sum-exp, a chunk of logits at a time. `of_chunk` replaces `summarise_chunk`."""
+        summaries = map(of_chunk or self.summarise_chunk, final.split(chunk_rows(self.weight)))
+        argmax, logsumexp = zip(*summaries, strict=True)
         return torch.cat(argmax), torch.cat(logsumexp)
+
+    def summarise_chunk(self, final: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        """Compiled, all that follows the matrix product is one pass, and no float32 logits reach the memory."""
+        logits = self(final)
+        # In this form the compiler finds the maximum and the sum together. For `logsumexp` it reads the logits twice.
+        largest = logits.amax(-1, keepdim=True)
+        total = (logits - largest).exp_().sum(-1, keepdim=True)
+        return logits.argmax(-1), (largest + total.log())[:, 0]
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,5 @@
 """What CUDA runs. Without a GPU: a plain stand-in for its kernel, fake CUDA tensors, and the compiler's front end."""
 
-from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 
@@ -8,7 +7,6 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from torch._dynamo.testing import CompileCounterWithBackend
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 from draftsmith.data.packs import build_pack
@@ -22,7 +20,7 @@ from draftsmith.verifier import flash
 from draftsmith.verifier.capture import Verifier
 from draftsmith.verifier.loading import load_model
 from draftsmith.verifier.teacher import OutputHead, States
-from tests.reference.flash import flash_on_the_cpu
+from tests.support.fast_paths import compile_with, cudas_attention, graphs_compiled
 from tests.support.heads import FLAG_SETS, SMALL, samples, with_flags
 from tests.support.steps import Step, two_conversations
 
@@ -32,13 +30,6 @@ QWEN3_8B = replace(
     **{"vocab_size": 151936, "draft_vocab_size": 32000, "max_positions": 40960},
 )
 SIXTEEN_K = [Sample([1] * 12000, [(500, 4000), (4100, 12000)]), Sample([1] * 4000, [(3000, 4000)])]
-
-
-@contextmanager
-def cudas_attention():
-    with flash_on_the_cpu(), pytest.MonkeyPatch.context() as patch:
-        patch.setattr(flash, "is_available", lambda query: True)
-        yield
 
 
 @given(st.lists(samples(), max_size=4), st.integers(1, 4), st.none() | st.integers(4, 20))
@@ -87,7 +78,7 @@ def full_size_step(device, **settings):
         teacher = OutputHead(torch.randn(151936, 4096, dtype=torch.bfloat16) / 64)
         aux, final = (torch.randn(*shape, dtype=torch.bfloat16) for shape in ((16000, 12288), (12397, 4096)))
     objective = Objective(head, teacher, TrainSettings(**settings), torch.bfloat16)
-    return head, partial(objective, pack, States(aux, final, *teacher.summarise(final)), aux[:, :4096])
+    return objective, partial(objective, pack, States(aux, final, *teacher.summarise(final)), aux[:, :4096])
 
 
 def test_a_full_size_step_on_fake_cuda_tensors(ampere):
@@ -99,16 +90,14 @@ def test_a_full_size_step_on_fake_cuda_tensors(ampere):
 
 @pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
 def test_the_compiled_step_is_right_and_does_not_recompile_as_lengths_vary(backend, monkeypatch):
-    torch.compiler.reset()
-    counter = CompileCounterWithBackend(backend)
-    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=counter))
-    step = Step(two_conversations(), ["fc_norm", "norm_output"], compile=True)
+    compile_with(backend, monkeypatch)
+    step = Step(two_conversations(), ["fc_norm", "norm_output"], steps=4, compile=True)
     step.assert_equal_to_dense(1e-4)
-    graphs = counter.frame_count
+    graphs = graphs_compiled()
     # Among these: as many rows as the head is wide, a single chain, and an empty pack.
     for conversations in (two_conversations(300), [Sample([1] * 16, [(3, 16)])], [Sample([1] * 3, [(1, 3)])], []):
         step.take(conversations).assert_equal_to_dense(1e-4)
-    assert counter.frame_count == graphs == 8
+    assert graphs_compiled() == graphs == 10
 
 
 @pytest.mark.gpu
@@ -131,7 +120,7 @@ def test_the_verifier_in_bfloat16_on_cuda_captures_what_the_cpu_does(family, ver
 @pytest.mark.gpu
 def test_a_full_size_step_on_cuda_fits_its_estimate_and_never_waits_for_the_device():
     torch.compiler.reset()
-    head, step = full_size_step(torch.device("cuda"))
+    objective, step = full_size_step(torch.device("cuda"))
     step().total.backward()
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
@@ -141,4 +130,5 @@ def test_a_full_size_step_on_cuda_fits_its_estimate_and_never_waits_for_the_devi
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert torch.cuda.max_memory_allocated() - before < activation_bytes(QWEN3_8B, 16000, 3) + 5e9
-    assert all(weight.grad.isfinite().all() for weight in head.parameters() if weight.requires_grad)
+    assert all(weight.grad.isfinite().all() for weight in objective.parameters() if weight.requires_grad)
+    assert objective.compiled_step.on, objective.compiled_step.fault

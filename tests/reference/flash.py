@@ -9,13 +9,14 @@ import torch
 
 
 def _scores(q, k, query_bounds, key_bounds, longest_query, longest_key, dropout, causal, scale, left):
-    assert causal and not dropout and query_bounds.dtype == key_bounds.dtype == torch.int32
+    assert not dropout and query_bounds.dtype == key_bounds.dtype == torch.int32
     assert (query_bounds[-1], key_bounds[-1]) == (len(q), len(k))
     assert query_bounds.diff().max() <= longest_query and key_bounds.diff().max() <= longest_key
     visible = torch.zeros(len(q), len(k), dtype=torch.bool)
     for n in range(1, len(query_bounds)):
         for query in range(query_bounds[n - 1], query_bounds[n]):
-            last = query + key_bounds[n] - query_bounds[n]  # aligned at the bottom right
+            # A causal mask is aligned at the bottom right.
+            last = query + key_bounds[n] - query_bounds[n] if causal else key_bounds[n] - 1
             visible[query, key_bounds[n - 1] if left is None else max(key_bounds[n - 1], last - left) : last + 1] = True
     scores = torch.einsum("qhd,khd->hqk", q, _shared(k, q)) * (scale or q.shape[-1] ** -0.5)
     return scores.masked_fill(~visible, -torch.inf)

@@ -53,6 +53,7 @@ class Step:
         # A factor, because the chunked loss has made its gradient before it learns the incoming one.
         (lean * 0.3).backward()
         (dense * 0.3).backward()
+        assert self.objective.compiled_step.fault is None  # or the plain path would have answered
         assert lean.item() == pytest.approx(dense.item(), rel=tolerance, abs=1e-6)
         for name, weight in self.head.named_parameters():
             wanted = weights[name].grad

@@ -5,9 +5,11 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 
 from draftsmith import UserError, load_head, load_recipe, train
 from draftsmith.data.corpus import Corpus
+from draftsmith.training.supply import Supply
 from draftsmith.verifier.capture import Verifier
 from tests.support.processes import ROOT
 from tests.support.rows import random_rows, read_metrics, small_recipe, write_rows
@@ -44,6 +46,18 @@ def test_pixels_are_decoded_in_workers_and_only_until_the_states_are_stored(reci
     assert processes.count(str(os.getpid())) == 1  # the held-out prompts
     assert 1 < len(processes) < len(read_metrics(result.head.parent))
     assert json.loads((result.head / "draftsmith.json").read_text())["mm_processor_kwargs"] == {"max_pixels": 9999}
+
+
+def test_pixels_leave_the_workers_in_the_verifiers_dtype(recipe_of, monkeypatch):
+    states, arrived = Supply.states, set()
+
+    def noted(self, key, pack, stored):
+        arrived.update((name, tensor.dtype) for name, tensor in pack.pixel_inputs.items())
+        return states(self, key, pack, stored)
+
+    monkeypatch.setattr(Supply, "states", noted)
+    train(recipe_of("data.workers=1", "verifier.dtype=bfloat16", "train.max_steps=2"))
+    assert arrived == {("pixel_values", torch.bfloat16), ("image_grid_thw", torch.int64)}
 
 
 def test_an_image_that_vanishes_during_the_run_is_named(recipe_of, tmp_path, monkeypatch):

@@ -1,7 +1,9 @@
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 
-from draftsmith.training.optimizer import Muon, schedule
+from draftsmith.training.optimizer import Muon, schedule, share_out
 
 
 @pytest.mark.parametrize("shape", [(24, 40), (40, 24)])
@@ -16,6 +18,17 @@ def test_muon_moves_a_matrix_as_torchs_own_does(shape):
             optimizer.param_groups[0]["lr"] = 0.01
             optimizer.step()
     assert (ours - theirs).norm() < 0.03 * theirs.norm()  # theirs rounds to bfloat16
+
+
+@given(st.lists(st.tuples(st.integers(1, 50), st.integers(1, 50)), min_size=1, max_size=12), st.integers(1, 9))
+def test_the_ranks_get_near_equal_shares_of_muons_work(shapes, world_size):
+    # X X^T, its square, and that times X, for a matrix that lies on its long side.
+    costs = [short * short * long + short**3 + short * short * long for short, long in map(sorted, shapes)]
+    loads = [0] * world_size
+    for cost, owner in zip(costs, share_out(shapes, world_size), strict=True):
+        loads[owner] += cost
+    assert max(loads) - min(loads) <= max(costs)
+    assert world_size < len(shapes) or max(loads) == max(costs)
 
 
 def test_the_schedule_rises_and_falls_and_wastes_no_update():

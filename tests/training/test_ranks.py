@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 
 from draftsmith import UserError, load_recipe, train
 from draftsmith.data import prompt_batches
-from draftsmith.training import engine, supply
+from draftsmith.training import engine, optimizer, supply
 from draftsmith.training.preflight import zero_stage
 from draftsmith.training.ranks import Ranks
 from draftsmith.training.timetable import EMPTY, Timetable, slots_for
@@ -91,6 +91,38 @@ def test_a_run_resumes_at_another_world_size_and_under_another_wrapper(words, al
     fork(words, folder, 2).succeed()
     assert launched_as(folder) == (2, DDP, None, 1)
     assert_same_run(folder, alone)
+
+
+def count_orthogonalisations():
+    orthogonalise = optimizer._orthogonalise
+
+    def counted(matrix):
+        if matrix.shape[0] <= matrix.shape[1]:  # a tall one comes here again, transposed
+            print(f"rank {os.environ['RANK']} orthogonalises", flush=True)
+        return orthogonalise(matrix)
+
+    optimizer._orthogonalise = counted
+
+
+def leave_all_matrices_to_every_rank():
+    build = engine.build_optimizers
+    engine.build_optimizers = lambda module, kind, dtype, world_size: build(module, kind, dtype, 1)
+
+
+def test_ranks_share_out_muons_matrices_and_reach_the_same_checkpoint(words, tmp_path):
+    words = [*words, "train.optimizer=muon", "train.max_steps=4"]
+    printed = fork(words, tmp_path / "shared", 2, count_orthogonalisations).succeed()
+    assert launched_as(tmp_path / "shared") == (2, DDP, None, 1)
+    # Eight matrices, in four updates and in the empty one at the start. The 128 x 128 one is nearly half of the work.
+    assert [printed.count(f"rank {rank} orthogonalises") for rank in (0, 1)] == [2 * 5, 6 * 5]
+    fork(words, tmp_path / "repeated", 2, leave_all_matrices_to_every_rank).succeed()
+    assert state_error(tmp_path / "shared", tmp_path / "repeated") == 0
+
+    # Three ranks share the matrices otherwise, so this needs every momentum to be in the checkpoint.
+    assert fork(words, tmp_path / "resumed", 2, partial(stop_after, 2)).wait() == [128 + signal.SIGTERM] * 2
+    fork(words, tmp_path / "resumed", 3).succeed()
+    assert launched_as(tmp_path / "resumed") == (3, DDP, None, 1)
+    assert state_error(tmp_path / "resumed", tmp_path / "shared") < ROUNDING
 
 
 def test_two_nodes_with_disks_of_their_own_finish_and_resume(words, alone, tmp_path):

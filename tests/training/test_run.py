@@ -173,7 +173,9 @@ def test_acceptance_is_also_reported_at_the_verifiers_own_temperature(verifier_f
 def test_a_run_on_cuda_learns_and_resumes(verifier_folder, tmp_path):
     trained = train_on_own_answers(verifier_folder("qwen3_vl"), tmp_path, "train.save_every=10")
     folder = trained.head.parent
-    assert json.loads((folder / "run.json").read_text())["launch"]["device"] == "cuda"
+    launch = json.loads((folder / "run.json").read_text())["launch"]
+    assert launch["device"] == "cuda"
+    assert len(launch["fast_paths"]) == 5, launch["fast_paths"]  # none has fallen back
     assert trained.counters["accepted_per_position"][0] > 0
     whole = [line["loss"] for line in read_metrics(folder)]
     shutil.rmtree(max((folder / "checkpoints").glob("step-*")))

@@ -1,0 +1,119 @@
+"""Capture with compiled layers and packed pictures. tests/training/test_fallbacks.py breaks them."""
+
+import pytest
+import torch
+
+from draftsmith.data.packs import build_pack
+from draftsmith.data.sample import Sample
+from draftsmith.data.vision import Vision
+from draftsmith.fast_paths import relative_error
+from draftsmith.verifier import flash
+from draftsmith.verifier.capture import Verifier
+from draftsmith.verifier.layers import tower_layers
+from tests.support.fast_paths import compile_with, cudas_attention, graphs_compiled
+from tests.support.rows import picture
+from tests.support.verifiers import FAMILIES, VISION_FAMILIES, build_model, processor
+
+# One graph for each kind of decoder layer, one for the teacher's summary, and one for a vision tower's layers.
+KINDS_OF_LAYER = {"qwen2_sliding": 2, "gemma2": 2, "qwen3_5": 2, "gemma4": 4}
+QUICK = ["qwen2_sliding", "qwen2_5_vl", "qwen3_vl_moe", "qwen3_5", "llava"]
+
+
+def frozen(family, dtype=torch.float32, device="cpu", compile=False):
+    verifier = Verifier(build_model(family).requires_grad_(False).to(device, dtype), (0, 2, 5, 8), compile=compile)
+    if family in VISION_FAMILIES:
+        verifier.check_vision(Vision(processor(family), {}).example)
+    return verifier
+
+
+def text_pack(*lengths):
+    return build_pack([Sample([40 + row % 50 for row in range(length)], [(1, length)]) for length in lengths])
+
+
+def picture_pack(family, *sizes):
+    """A conversation for each picture."""
+    vision = Vision(processor(family), {})
+    conversations = [[50, *vision.token_ids(size), 51, 52, 53, 54] for size in sizes]
+    pixels = vision.pixel_inputs([picture(*size, seed=seed) for seed, size in enumerate(sizes)])
+    return build_pack([Sample(ids, [(len(ids) - 3, len(ids))]) for ids in conversations], pixels)
+
+
+def packs_for(family):
+    """Among them: as many rows as the verifier is wide, a single chain, and an empty pack."""
+    packs = [text_pack(64), text_pack(30, 7, 90), text_pack(3), build_pack([])]
+    if family in VISION_FAMILIES:
+        packs += [picture_pack(family, (64, 64)), picture_pack(family, (160, 160), (64, 96), (128, 64))]
+    return packs
+
+
+@pytest.mark.parametrize(
+    ("family", "backend"),
+    [(family, "aot_eager") for family in QUICK]
+    + [pytest.param(family, "inductor", marks=pytest.mark.slow) for family in FAMILIES if family != "lfm2"],
+)
+def test_compiled_layers_capture_the_same_and_no_pack_compiles_another_graph(family, backend, monkeypatch):
+    compile_with(backend, monkeypatch)
+    fast, plain, sees = frozen(family, compile=True), frozen(family), family in VISION_FAMILIES
+    plain.packed_tower.on = False
+    assert graphs_compiled() == KINDS_OF_LAYER.get(family, 1) + 1 + sees
+    with torch.compiler.set_stance("fail_on_recompile"):
+        for pack in packs_for(family):
+            torch.testing.assert_close(fast.capture(pack), plain.capture(pack), atol=1e-4, rtol=1e-4)
+    assert [path.fault for path in fast.fast_paths] == [None] * 3
+    assert [path.on for path in fast.fast_paths] == [True, sees and family != "llava", sees]
+
+
+def test_every_layer_runs_compiled_in_capture_and_none_outside_it(monkeypatch):
+    runs = []
+    compile_with(lambda graph, inputs: lambda *tensors: runs.append(graph) or graph(*tensors), monkeypatch)
+    verifier, pack = frozen("qwen3_vl", compile=True), picture_pack("qwen3_vl", (64, 64))
+    runs.clear()
+    verifier.capture(pack)
+    assert [runs.count(graph) for graph in dict.fromkeys(runs)] == [3, 8, 1]  # the tower, the decoder, the summary
+    runs.clear()
+    verifier.model(input_ids=pack.input_ids[None, -4:])
+    assert not runs
+
+
+@pytest.mark.parametrize("family", ["qwen3_vl", "qwen2_5_vl"])
+def test_a_tower_layer_attends_to_all_pictures_in_one_call_and_fetches_no_value(family, monkeypatch):
+    """Qwen2.5-VL's layers attend within windows or within pictures, by other bounds."""
+    pack, verifier, events = picture_pack(family, (160, 160), (64, 96), (128, 64)), frozen(family), []
+    with verifier.packed_tower.paused():
+        wanted = verifier.capture(pack)
+
+    def note(owner, name):
+        call = getattr(owner, name)
+        monkeypatch.setattr(owner, name, lambda *arguments: events.append(name) or call(*arguments))
+
+    for owner, name in ((torch.Tensor, "tolist"), (torch.Tensor, "item"), (flash, "forward")):
+        note(owner, name)
+    layers = tower_layers(verifier.model)
+    layers[0].register_forward_pre_hook(lambda *call: events.clear())
+    layers[-1].register_forward_hook(lambda *call: events.append("end"))
+    with cudas_attention():
+        torch.testing.assert_close(verifier.capture(pack), wanted, atol=1e-4, rtol=1e-4)
+    assert events[: events.index("end")] == ["forward"] * len(layers)
+
+
+def test_a_layer_whose_graph_would_depend_on_the_length_is_not_compiled(monkeypatch):
+    compile_with("eager", monkeypatch)
+    model = build_model("llama").requires_grad_(False)
+    for layer in model.model.layers:
+        layer.mlp.register_forward_hook(lambda module, args, out: torch.stack(out.unbind(1), dim=1))
+    verifier = Verifier(model, [2], compile=True)
+    assert not verifier.compiled_decoder.on
+    assert "ConstraintViolation" in verifier.compiled_decoder.fault
+
+
+@pytest.mark.parametrize(
+    "device", [pytest.param("cpu", marks=pytest.mark.slow), pytest.param("cuda", marks=pytest.mark.gpu)]
+)
+@pytest.mark.parametrize("family", ["qwen2_5_vl", "qwen3_moe"])
+def test_in_bfloat16_the_fast_paths_pass_their_checks_and_stay_near_float32(family, device):
+    torch.compiler.reset()
+    fast, exact = frozen(family, torch.bfloat16, device, compile=True), frozen(family)
+    with torch.compiler.set_stance("fail_on_recompile"):
+        for pack in packs_for(family):
+            assert relative_error(fast.capture(pack).aux.cpu(), exact.capture(pack).aux) < 0.05
+    assert [path.fault for path in fast.fast_paths] == [None] * 3
