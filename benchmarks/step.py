@@ -1,66 +1,57 @@
 """python benchmarks/step.py [--json]: forward and backward of our head and of speculators', at equal shapes.
 
 It needs only torch and transformers. Without speculators it measures our side alone. All weights are random.
+With --on-paper it measures nothing, and estimates each part of a GPU's step.
 """
 
 import argparse
+import gc
 import json
 import os
 import statistics
 import sys
 import time
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator
+from dataclasses import replace
 from importlib.util import find_spec
 from itertools import accumulate
 from pathlib import Path
-from types import SimpleNamespace
 from typing import Any
 
 import torch
-import transformers as hf
 from torch.utils.flop_counter import FlopCounterMode, sdpa_backward_flop_count, sdpa_flop_count
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
-from draftsmith.data.packs import Pack, build_pack
-from draftsmith.data.sample import Sample
+from workloads import (
+    IMAGE_TOKEN,
+    Workload,
+    head_spec,
+    head_step,
+    new_objective,
+    random_model,
+    verifier_config,
+    vision_example,
+)
+
+from draftsmith.data.packs import Pack
 from draftsmith.head.loss import Objective
-from draftsmith.head.start import new_head
-from draftsmith.spec import HeadSpec, derive_spec
+from draftsmith.head.proofs import prove_compiled_step, prove_flash_kernel
+from draftsmith.spec import HeadSpec
+from draftsmith.verifier import flash
 from draftsmith.verifier.capture import Verifier
 from draftsmith.verifier.teacher import States
 
-DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-DTYPE = torch.bfloat16 if DEVICE.type == "cuda" else torch.float32
+ON_GPU = torch.cuda.is_available()
+DEVICE, DTYPE = (torch.device("cuda"), torch.bfloat16) if ON_GPU else (torch.device("cpu"), torch.float32)
 PEAK_TFLOPS = {"H100 PCIe": 756, "H100 NVL": 835, "H100": 989, "H200": 989, "A100": 312, "B200": 2250}  # dense bfloat16
-HEAD = {"norm_before_residual": False, "norm_before_fc": False, "fc_norm": True, "norm_output": True, "qk_norm": False}
-IMAGE_TOKEN = 151655
-
-
-@dataclass(frozen=True)
-class Workload:
-    name: str
-    conversations: int
-    length: int
-    supervised: float
-    steps: int
-    image_side: int = 0  # in tokens; with it the verifier is Qwen3-VL, and every conversation has an image
-
-    def pack(self) -> Pack:
-        tokens = torch.randint(1000, (self.conversations, self.length), generator=torch.Generator().manual_seed(0))
-        tokens[:, 8 : 8 + self.image_side**2] = IMAGE_TOKEN
-        answer = (round(self.length * (1 - self.supervised)), self.length)
-        grid = torch.tensor([[1, 2 * self.image_side, 2 * self.image_side]] * self.conversations)
-        pixels = {"pixel_values": torch.randn(int(grid.prod(1).sum()), 1536), "image_grid_thw": grid}
-        return build_pack([Sample(ids, [answer]) for ids in tokens.tolist()], pixels if self.image_side else None)
-
 
 CPU_WORKLOADS = [
     Workload("chat, 3 steps", 4, 512, 0.75, 3),
     Workload("chat, 7 steps", 4, 512, 0.75, 7),
     Workload("image-like, 3 steps", 2, 1024, 0.2, 3),
 ]
+SMALL_WORKLOAD = Workload("small", 2, 24, 0.5, 2)
 GPU_WORKLOADS = [
     Workload("Qwen3-8B chat, 3 steps", 8, 1024, 0.75, 3),
     Workload("Qwen3-8B chat, 7 steps", 8, 1024, 0.75, 7),
@@ -68,40 +59,21 @@ GPU_WORKLOADS = [
 ]
 
 
-def verifier_config(full_size: bool, sees: bool) -> hf.PreTrainedConfig:
-    if not full_size:
-        widths = {"hidden_size": 512, "intermediate_size": 1536, "num_attention_heads": 4, "num_key_value_heads": 1}
-        return hf.LlamaConfig(**widths, num_hidden_layers=24, vocab_size=32000, max_position_embeddings=16384)
-    text = {"hidden_size": 4096, "intermediate_size": 12288, "num_attention_heads": 32, "num_key_value_heads": 8}
-    text |= {"head_dim": 128, "num_hidden_layers": 36, "vocab_size": 151936, "max_position_embeddings": 40960}
-    if not sees:
-        return hf.Qwen3Config(**text, rope_parameters={"rope_type": "default", "rope_theta": 1e6})
-    rope = {"rope_type": "default", "rope_theta": 5e6, "mrope_section": [24, 20, 20], "mrope_interleaved": True}
-    return hf.Qwen3VLConfig(text_config=text | {"rope_parameters": rope}, vision_config={"out_hidden_size": 4096})
+def random_verifier(full_size: bool, sees: bool) -> tuple[Verifier, HeadSpec]:
+    """On a GPU it is compiled and checked as in training."""
+    config = verifier_config(full_size, sees)
+    spec = head_spec(config)
+    verifier = Verifier(random_model(config, DEVICE, DTYPE), spec.aux_layers, compile=ON_GPU)
+    if sees:
+        verifier.check_vision(vision_example)
+    return verifier, spec
 
 
-def random_verifier(config: hf.PreTrainedConfig) -> tuple[Verifier, HeadSpec]:
-    draft_vocab_size = 32000 if config.get_text_config().vocab_size > 32000 else 4096
-    settings: Any = SimpleNamespace(**HEAD, aux_layers=None, draft_vocab_size=draft_vocab_size, classic=False)
-    spec = derive_spec(config, settings)
-    kind = hf.AutoModelForImageTextToText if hasattr(config, "vision_config") else hf.AutoModelForCausalLM
-    with DEVICE:
-        model = kind.from_config(config, dtype=DTYPE).eval().requires_grad_(False)
-    return Verifier(model, spec.aux_layers), spec
-
-
-def our_step(verifier: Verifier, spec: HeadSpec, pack: Pack, states: States, steps: int) -> Callable[[], None]:
-    draft_ids = torch.arange(spec.draft_vocab_size)
-    head = new_head(spec, draft_ids, verifier.ends).to(DEVICE)
-    head.lm_head.requires_grad_(False)  # as on the other side
-    settings: Any = SimpleNamespace(ttt_steps=steps, step_decay=0.8, teacher_temperature=1.0, compile="auto")
-    objective = Objective(head, verifier.ends.output_head, settings, DTYPE)
-
-    def step() -> None:
-        objective(pack, states, verifier.ends.embed(pack.input_ids)).total.backward()
-        head.zero_grad()
-
-    return step
+def our_objective(verifier: Verifier, spec: HeadSpec, steps: int) -> Objective:
+    objective = new_objective(spec, verifier.ends, steps, compile=ON_GPU)
+    prove_flash_kernel(spec, DEVICE, DTYPE)
+    prove_compiled_step(objective, verifier.ends)
+    return objective
 
 
 def their_step(verifier: Verifier, spec: HeadSpec, pack: Pack, states: States, steps: int) -> Callable[[], None]:
@@ -123,7 +95,7 @@ def seconds(actions: dict[str, Callable[[], object]], repeats: int) -> dict[str,
         for name, action in actions.items():
             start = time.perf_counter()
             action()
-            if DEVICE.type == "cuda":
+            if ON_GPU:
                 torch.cuda.synchronize()
             times[name].append(time.perf_counter() - start)
     return {name: statistics.median(taken[1:]) for name, taken in times.items()}
@@ -131,7 +103,7 @@ def seconds(actions: dict[str, Callable[[], object]], repeats: int) -> dict[str,
 
 def peak_mib(action: Callable[[], object]) -> float:
     """Of tensors, above the weights and the inputs."""
-    if DEVICE.type == "cuda":
+    if ON_GPU:
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_allocated()
         action()
@@ -142,14 +114,16 @@ def peak_mib(action: Callable[[], object]) -> float:
     return max(accumulate(event.nbytes() for event in events)) / 2**20
 
 
-def gigaflops(action: Callable[[], object]) -> float:
+def gigaflops(action: Callable[[], object], conversations: int) -> float:
     """Of matrix products and attention. torch counts a causal block as a full one."""
 
     def wide(query: torch.Size, keys: torch.Size) -> tuple[int, ...]:
         return *query[:2], *keys[2:]
 
     aten = torch.ops.aten
-    cpu_attention = {
+    attention = {
+        # Every conversation of a workload has one length, and so has every picture.
+        torch.ops.draftsmith.attend_each: lambda q, *rest, **more: 4 * q.numel() * q[0] // conversations,
         aten._scaled_dot_product_flash_attention_for_cpu: lambda q, k, v, *rest, **more: sdpa_flop_count(
             q, wide(q, k), wide(q, v)
         ),
@@ -159,7 +133,7 @@ def gigaflops(action: Callable[[], object]) -> float:
     }
     with (
         torch.compiler.set_stance("force_eager"),
-        FlopCounterMode(display=False, custom_mapping=cpu_attention) as count,
+        FlopCounterMode(display=False, custom_mapping=attention) as count,
     ):
         action()
     return count.get_total_flops() / 1e9
@@ -172,12 +146,13 @@ def bare_inputs(verifier: Verifier, workload: Workload, pack: Pack) -> dict[str,
     return verifier.on_device(inputs)
 
 
-def measure(workload: Workload, repeats: int, peak_tflops: float | None) -> dict[str, Any]:
-    verifier, spec = random_verifier(verifier_config(DEVICE.type == "cuda", bool(workload.image_side)))
-    pack = workload.pack()
+def measure(workload: Workload, repeats: int, peak_tflops: float | None, with_peer: bool) -> dict[str, Any]:
+    verifier, spec = random_verifier(workload in GPU_WORKLOADS, sees=bool(workload.image_side))
+    pack, objective = workload.pack(DTYPE), our_objective(verifier, spec, workload.steps)
     states, bare = verifier.capture(pack), bare_inputs(verifier, workload, pack)
-    sides = {"ours": our_step} | ({"speculators": their_step} if find_spec("speculators") else {})
-    actions = {name: build(verifier, spec, pack.to(DEVICE), states, workload.steps) for name, build in sides.items()}
+    actions: dict[str, Callable[[], object]] = {"ours": head_step(objective, verifier.ends, pack.to(DEVICE), states)}
+    if with_peer:
+        actions["speculators"] = their_step(verifier, spec, pack.to(DEVICE), states, workload.steps)
     actions["capture"] = lambda: verifier.capture(pack)
     passes = {
         "bare": torch.no_grad()(lambda: verifier.model(**bare, use_cache=False)),
@@ -188,12 +163,14 @@ def measure(workload: Workload, repeats: int, peak_tflops: float | None) -> dict
     result: dict[str, Any] = {"workload": workload.name, "tokens": len(pack.input_ids), "speculators": None}
     for name, action in actions.items():
         # Uncompiled, FlexAttention holds every score, which does not fit.
-        flops = None if name == "speculators" and DEVICE.type == "cuda" else gigaflops(action)
+        flops = None if name == "speculators" and ON_GPU else gigaflops(action, workload.conversations)
         result[name] = {"seconds": taken[name], "peak_mib": peak_mib(action), "gigaflops": flops}
         result[name]["tokens_per_second"] = len(pack.input_ids) / taken[name]
         result[name]["share_of_peak"] = flops and peak_tflops and flops / 1e3 / taken[name] / peak_tflops
     ours, theirs = result["ours"], result["speculators"]
+    paths = (flash.KERNEL, *verifier.fast_paths, objective.compiled_step)
     return result | {
+        "fallbacks": {path.name: path.fault for path in paths if path.fault},
         "time_ratio": theirs and theirs["seconds"] / ours["seconds"],
         "memory_ratio": theirs and ours["peak_mib"] / theirs["peak_mib"],
         "verifier_share": taken["capture"] / (taken["capture"] + taken["ours"]),
@@ -202,16 +179,26 @@ def measure(workload: Workload, repeats: int, peak_tflops: float | None) -> dict
     }
 
 
+def measurements(options: argparse.Namespace) -> Iterator[dict[str, Any]]:
+    device = torch.cuda.get_device_name() if ON_GPU else "cpu"
+    peak = options.peak_tflops or next((tflops for name, tflops in PEAK_TFLOPS.items() if name in device), None)
+    with_peer = not options.without_peer and find_spec("speculators") is not None
+    for workload in [SMALL_WORKLOAD] if options.small else GPU_WORKLOADS if ON_GPU else CPU_WORKLOADS:
+        torch.compiler.reset()
+        gc.collect()  # the last workload's verifier
+        yield {"device": device} | measure(workload, options.repeats, peak, with_peer)
+
+
 def memory_by_length() -> dict[int, float]:
     """Our step's peak for one conversation."""
-    verifier, spec = random_verifier(verifier_config(DEVICE.type == "cuda", False))
-    peaks = {}
+    verifier, spec = random_verifier(ON_GPU, sees=False)
+    objective, peaks = our_objective(verifier, spec, 3), {}
     for length in (2048, 4096, 8192, 16384):
         pack = replace(CPU_WORKLOADS[0], conversations=1, length=length).pack().to(DEVICE)
         aux = torch.randn(length, 3 * spec.hidden_size, device=DEVICE, dtype=DTYPE)
         final = aux[pack.chain_rows, : spec.hidden_size]
-        step = our_step(verifier, spec, pack, States(aux, final, *verifier.ends.output_head.summarise(final)), 3)
-        peaks[length] = peak_mib(step)
+        states = States(aux, final, *verifier.ends.output_head.summarise(final))
+        peaks[length] = peak_mib(head_step(objective, verifier.ends, pack, states))
     return peaks
 
 
@@ -223,6 +210,8 @@ def show(result: dict[str, Any]) -> None:
             line += f" {side['tokens_per_second']:9,.0f} tokens/s"
             line += f" {side['gigaflops']:10,.0f} GFLOP" if side["gigaflops"] else ""
             print(line + (f" {side['share_of_peak']:5.0%} of peak" if side["share_of_peak"] else ""))
+    for name, fault in result["fallbacks"].items():
+        print(f"  Warning: {name} has failed, so these figures are the plain path's: {fault}")
     if result["speculators"]:
         print(f"  time, theirs / ours: {result['time_ratio']:.2f}; memory, ours / theirs: {result['memory_ratio']:.2f}")
     print(
@@ -238,6 +227,9 @@ def main() -> None:
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--lengths", action="store_true", help="print our peak memory from 2k to 16k tokens instead")
     parser.add_argument("--peak-tflops", type=float, help="of a GPU that is not known by its name")
+    parser.add_argument("--without-peer", action="store_true", help="leave out speculators, even if it is installed")
+    parser.add_argument("--small", action="store_true", help="one tiny workload, to try the benchmark itself")
+    parser.add_argument("--on-paper", action="store_true", help="estimate each part of a step on an H100 instead")
     options = parser.parse_args()
     os.environ.setdefault("KINETO_LOG_LEVEL", "9")  # the profiler that counts memory
     torch.backends.cuda.enable_cudnn_sdp(False)  # as in training
@@ -246,16 +238,17 @@ def main() -> None:
             print(f"{length:6,} tokens: {peak:6,.0f} MiB, {1024 * peak / length:.0f} KiB for each")
         return
 
-    gpu = torch.cuda.get_device_name() if DEVICE.type == "cuda" else ""
-    peak = options.peak_tflops or next((tflops for name, tflops in PEAK_TFLOPS.items() if name in gpu), None)
-    results = []
-    for workload in GPU_WORKLOADS if gpu else CPU_WORKLOADS:
-        torch.compiler.reset()
-        results.append({"device": gpu or "cpu"} | measure(workload, options.repeats, peak))
-        if not options.json:
-            show(results[-1])
+    if options.on_paper:
+        import paper
+
+        results, show_one = map(paper.estimate, paper.WORKLOADS), paper.show
+    else:
+        results, show_one = measurements(options), show
     if options.json:
-        print(json.dumps(results, indent=2))
+        print(json.dumps(list(results), indent=2))
+    else:
+        for result in results:
+            show_one(result)
 
 
 if __name__ == "__main__":

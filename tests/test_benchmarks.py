@@ -1,27 +1,35 @@
-"""That the benchmarks still run, at sizes too small to time."""
+"""That the benchmarks still run, at sizes too small to time, and that the estimate counts what it says."""
 
 import json
 import subprocess
 import sys
+import time
 
+import psutil
 import pytest
+import torch
 
+from tests.support.jobs import ON_CPU
 from tests.support.processes import ROOT
 
-SMALL_STEP = """
+WITHOUT_PACKAGES = """
 import sys
 sys.modules.update(dict.fromkeys(sys.argv[1:]))  # as if they were not installed
-sys.argv[1:] = ["--json", "--repeats=1"]
+sys.argv[1:] = ["--json", "--repeats=1", "--small"]
 import step
-step.CPU_WORKLOADS = [step.Workload("small", 2, 24, 0.5, 2)]
 step.main()
 """
 BEYOND_TRANSFORMERS = ["speculators", "pydantic", "datasets", "omegaconf", "accelerate", "PIL", "torchvision"]
 
 
+@pytest.fixture
+def benchmarks(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "benchmarks")
+
+
 @pytest.mark.parametrize("absent", [[], BEYOND_TRANSFORMERS], ids=["with the peer", "torch and transformers alone"])
 def test_the_step_benchmark(absent):
-    printed = subprocess.check_output([sys.executable, "-c", SMALL_STEP, *absent], cwd=ROOT / "benchmarks")
+    printed = subprocess.check_output([sys.executable, "-c", WITHOUT_PACKAGES, *absent], cwd=ROOT / "benchmarks")
     (result,) = json.loads(printed)
     assert result["ours"]["peak_mib"] > 0
     if absent:
@@ -29,3 +37,97 @@ def test_the_step_benchmark(absent):
     else:
         assert 0 < result["ours"]["gigaflops"] < result["speculators"]["gigaflops"]
         assert result["time_ratio"] == result["speculators"]["seconds"] / result["ours"]["seconds"]
+
+
+def test_the_ledger_counts_products_traffic_and_waits(benchmarks):
+    from ledger import Ledger
+
+    ledger, rows, width = Ledger(), 30_000, 7_000
+    with ledger.counting():
+        x, weight = torch.empty(rows, width, dtype=torch.bfloat16), torch.empty(width, width, dtype=torch.bfloat16)
+        mask = torch.arange(rows) < 10
+        for part, work in {"product": lambda: x @ weight.T, "sum": lambda: x + x[0], "mask": lambda: x[mask]}.items():
+            with ledger.charged_to(part):
+                result = work()
+    product, added, masked = (ledger.costs[part] for part in ("product", "sum", "mask"))
+    assert (product.flops, product.launches, product.other_ms) == (2.94e12, 1, 0)
+    assert product.ms == pytest.approx(4.2)  # at 700 TFLOP/s
+    assert (added.flops, added.bytes, added.waits) == (0, 840_014_000, 0)
+    assert added.ms == added.other_ms == pytest.approx(0.28, rel=1e-3)  # at 3 TB/s
+    assert (masked.waits, result.shape) == (1, (10, width))
+
+
+def test_a_compiled_part_is_counted_by_its_fused_kernels_at_any_length(benchmarks, monkeypatch):
+    from fusion import FusionPlanner
+    from ledger import Ledger
+
+    from draftsmith.fast_paths import FastPath, compiled
+
+    ledger, path, compile = Ledger(), FastPath("a gated product", on=True), torch.compile
+    planner = FusionPlanner(ledger)
+    monkeypatch.setattr(torch, "compile", lambda function, **rest: compile(function, backend=planner, **rest))
+    with ledger.counting():
+        weight = torch.empty(512, 512)
+        gated = compiled(lambda x: (x @ weight).sigmoid() * x + 1, path)
+        for rows in (100, 3000):
+            with ledger.charged_to(rows):
+                gated(torch.empty(rows, 512))
+    assert (path.fault, planner.graphs) == (None, 1)
+    for rows in (100, 3000):
+        # The product reads two matrices and writes one. All the rest is one kernel, which does the same.
+        assert (ledger.costs[rows].launches, ledger.costs[rows].bytes) == (2, 4 * 512 * (5 * rows + 512))
+
+
+@pytest.mark.slow
+def test_the_estimate_of_a_gpus_step_meets_its_targets():
+    printed = subprocess.check_output([sys.executable, ROOT / "benchmarks" / "step.py", "--on-paper", "--json"])
+    text, pictures = json.loads(printed)
+
+    def part(result, name, key="parts"):
+        return next(row for row in result[key] if row["part"] == name)
+
+    assert (text["workload"], text["tokens"]) == ("Qwen3-8B", 16000)
+    # Two FLOPs for each of the layers' 6.95 billion weights and each token, and causal attention within 2,000 tokens.
+    assert part(text, "the verifier's layers")["flops"] == pytest.approx(16000 * (13.89e9 + 36 * 4 * 4096 * 1000), 1e-3)
+    assert text["verifier_other_ms"] <= 45 < part(text, "the verifier's layers", "plain_parts")["other_ms"]
+    assert part(text, "the teacher's summary")["ms"] <= 27 < part(text, "the teacher's summary", "plain_parts")["ms"]
+    assert part(text, "the head, forward and backward")["waits"] == 0
+    assert part(pictures, "the vision tower's layers")["waits"] == 0
+    assert part(pictures, "the vision tower's layers", "plain_parts")["waits"] >= 27
+    assert text["graphs_after_start_up"] == pictures["graphs_after_start_up"] == 0
+
+
+def test_the_gpu_check_reports_every_part_though_one_fails(tmp_path, monkeypatch):
+    """The GPU tests are the part that fails, because they see no GPU here."""
+    for name, value in ON_CPU.items():
+        monkeypatch.setenv(name, value)
+    command = [sys.executable, ROOT / "benchmarks" / "gpu_check.py", "--small", "--out", tmp_path, "train.ttt_steps=2"]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 1, done.stdout + done.stderr
+    assert [path.name for path in tmp_path.iterdir()] == ["report.md"]
+    report = (tmp_path / "report.md").read_text()
+    for wanted in (
+        *("| Training | passed |", "| The GPU tests | failed: exit status 1 |", "| The step benchmark | passed |"),
+        *("tokens/s over 4 updates", "GB allocated; `--dry-run` estimates 5.0 GB", "| packing the pictures |"),
+        *(f"| median seconds of an update: {phase} |" for phase in ("data", "verifier", "head")),
+        *("This test needs a CUDA device", "small, 48 tokens"),
+    ):
+        assert wanted in report
+
+
+def test_a_part_of_the_gpu_check_that_hangs_is_stopped_with_all_its_processes(benchmarks):
+    from gpu_check import Part
+
+    part = Part("Training", time.monotonic(), deadline=2)
+    launcher = (
+        "import subprocess as s; rank = s.Popen(['sleep', '600'], start_new_session=True); print(rank.pid); rank.wait()"
+    )
+    rank = int(part.run("-c", launcher))
+    assert part.problem == "stopped at its time limit, 2 s after the start"
+    assert not psutil.pid_exists(rank) or psutil.Process(rank).status() == psutil.STATUS_ZOMBIE
+    assert part.run("-c", "print('a later command of the same part')") == ""
+
+
+def test_the_gpu_check_says_at_once_that_it_needs_a_gpu():
+    done = subprocess.run([sys.executable, ROOT / "benchmarks" / "gpu_check.py"], capture_output=True, text=True)
+    assert done.returncode == 2 and "a CUDA device" in done.stderr
