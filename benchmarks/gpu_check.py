@@ -103,15 +103,17 @@ def train(part: Part, scratch: Path, small: bool, overrides: list[str]) -> None:
 
 def training_figures(plan: str, launch: dict, updates: list[dict]) -> dict[str, str]:
     estimate = re.search(r"an estimated ([\d.]+ GB)", plan)[1]
+    warm = updates[1:] or updates  # the first update also starts the workers and grows the memory pool
+    speed = statistics.median(update["tokens_per_second"] for update in warm)
     figures = {
         "ranks": f"{launch['world_size']} x {launch['device']}",
         "fast paths in use": ", ".join(launch["fast_paths"]) or "none",
-        "speed": f"{updates[-1]['tokens_per_second']:,.0f} tokens/s over {len(updates)} updates",
+        "speed": f"{speed:,.0f} tokens/s, the median of {len(warm)} updates after the first",
         "peak memory": f"{updates[-1]['peak_memory_gb']:.1f} GB allocated; `--dry-run` estimates {estimate}",
         "losses": ", ".join(f"{update['loss'] or float('nan'):.4g}" for update in updates),
     }
     for phase in updates[0]["seconds"]:
-        median = statistics.median(update["seconds"][phase] for update in updates)
+        median = statistics.median(update["seconds"][phase] for update in warm)
         figures[f"median seconds of an update: {phase}"] = f"{median:.3f}"
     return figures
 
@@ -119,7 +121,8 @@ def training_figures(plan: str, launch: dict, updates: list[dict]) -> dict[str, 
 def test(part: Part) -> None:
     # Most of the tests' time is the compiler's, on the CPU.
     workers = min(4, (os.cpu_count() or 1) // 4) if find_spec("xdist") else 0
-    part.run("-m", "pytest", "-m", "gpu", "--quiet", "--tb=short", *[f"--numprocesses={workers}"] * (workers > 1))
+    # Verbose, so that the results so far are in the report even if the deadline stops pytest.
+    part.run("-m", "pytest", "-m", "gpu", "--verbose", "--tb=short", *[f"--numprocesses={workers}"] * (workers > 1))
 
 
 def benchmark(part: Part, small: bool) -> None:

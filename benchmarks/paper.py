@@ -16,13 +16,14 @@ from ledger import BYTES_PER_SECOND, FLOPS_PER_SECOND, Cost, Ledger
 from torch import Tensor, nn
 from workloads import Workload, head_spec, head_step, new_objective, random_model, verifier_config, vision_example
 
-from draftsmith.data.packs import Pack
-from draftsmith.fast_paths import FastPath
-from draftsmith.head.proofs import prove_compiled_step
+from draftsmith.batch import flash
+from draftsmith.batch.fast_paths import FastPath
+from draftsmith.batch.packs import Pack
+from draftsmith.batch.states import LOGITS_PER_CHUNK, OutputHead
+from draftsmith.heads.proofs import prove_compiled_step
 from draftsmith.training.optimizer import Muon, build_optimizers, share_out
-from draftsmith.verifier import flash, teacher
-from draftsmith.verifier.capture import Verifier
-from draftsmith.verifier.layers import decoder_layers, tower_layers
+from draftsmith.verifier.hooks import Verifier, hook_verifier
+from draftsmith.verifier.loading import decoder_layers, tower_layers
 
 WORKLOADS = [
     Workload("Qwen3-8B", 8, 2000, 0.75, 3),
@@ -72,17 +73,17 @@ def _count(workload: Workload, fast: bool) -> tuple[dict[str, Cost], int]:
     planner, spec = FusionPlanner(ledger), head_spec(config)
     with _as_on_a_gpu(planner), ledger.counting():
         model = random_model(config, torch.device("cpu"), torch.bfloat16)
-        verifier = Verifier(model, spec.aux_layers, compile=fast)
+        verifier = hook_verifier(model, spec.aux_layers, compile=fast)
         if workload.image_side and fast:
             verifier.check_vision(vision_example)
-        objective = new_objective(spec, verifier.ends, workload.steps, compile=fast)
-        prove_compiled_step(objective, verifier.ends)
+        objective = new_objective(spec, verifier.io, workload.steps, compile=fast)
+        prove_compiled_step(objective, objective.head, verifier.io)
         start_up_graphs = planner.graphs
 
         def step(pack: Pack) -> None:
             states = verifier.capture(pack)
             with ledger.charged_to(HEAD):
-                head_step(objective, verifier.ends, pack, states)()
+                head_step(objective, verifier.io, pack, states)()
 
         if fast:
             for conversations in (1, workload.conversations // 2 + 1):
@@ -123,7 +124,7 @@ def _as_on_a_gpu(planner: FusionPlanner) -> Iterator[None]:
     with (
         patch.object(torch, "compile", partial(torch.compile, backend=planner)),
         patch.object(flash, "runs_on", return_value=True),
-        patch.dict(teacher.LOGITS_PER_CHUNK, clear=True),
+        patch.dict(LOGITS_PER_CHUNK, clear=True),
         patch.object(Verifier, "_matches_own_logits", return_value=True),
         patch.object(FastPath, "prove", trust),
     ):
@@ -139,9 +140,9 @@ def _verifier_parts(ledger: Ledger, model: Any) -> Iterator[None]:
             stack.enter_context(module.register_forward_pre_hook(lambda *call: setattr(ledger, "part", part)))
             stack.enter_context(module.register_forward_hook(lambda *call: setattr(ledger, "part", afterwards)))
 
-    summarise = ledger.charged_to(SUMMARY)(teacher.OutputHead.summarise)
+    summarise = ledger.charged_to(SUMMARY)(OutputHead.summarise)
     with ExitStack() as stack:
-        stack.enter_context(patch.object(teacher.OutputHead, "summarise", summarise))
+        stack.enter_context(patch.object(OutputHead, "summarise", summarise))
         charge([model.base_model], AROUND, None)
         charge(decoder_layers(model.get_decoder()), DECODER, AROUND)
         charge(tower_layers(model), TOWER, AROUND)

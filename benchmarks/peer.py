@@ -9,18 +9,18 @@ from speculators.models.eagle3 import Eagle3DraftModel, Eagle3SpeculatorConfig
 from speculators.proposals.greedy import GreedyTokenProposalConfig
 from transformers import LlamaConfig
 
-from draftsmith.data.packs import Pack
-from draftsmith.spec import HeadSpec
-from draftsmith.verifier.teacher import Ends, States
+from draftsmith.batch.packs import Pack
+from draftsmith.batch.states import States, VerifierIO
+from draftsmith.heads.eagle3.model import HeadSpec
 
 # Its defaults for Eagle3.
 FLAGS = {"norm_before_residual": True, "norm_before_fc": True, "fc_norm": False, "norm_output": True, "qk_norm": False}
 MUON_WEIGHT_DECAY = 0.1
 
 
-def build_model(spec: HeadSpec, draft_ids: torch.Tensor, ends: Ends) -> Eagle3DraftModel:
+def build_model(spec: HeadSpec, draft_ids: torch.Tensor, verifier_io: VerifierIO) -> Eagle3DraftModel:
     """With FlexAttention on a GPU, where it also compiles itself. FlexAttention has no backward pass on a CPU."""
-    device = ends.embeddings.device
+    device = verifier_io.embeddings.device
     layer = LlamaConfig(
         **{name: getattr(spec, name) for name in ("vocab_size", "hidden_size", "intermediate_size", "head_dim")},
         num_hidden_layers=1,
@@ -49,9 +49,9 @@ def build_model(spec: HeadSpec, draft_ids: torch.Tensor, ends: Ends) -> Eagle3Dr
     draft_ids = draft_ids.cpu()
     known = torch.zeros(spec.vocab_size, dtype=torch.bool).index_fill(0, draft_ids, True)
     model.load_vocab_mappings(known, draft_ids - torch.arange(len(draft_ids)))
-    rows = ends.output_head.weight[draft_ids]
+    rows = verifier_io.output_head.weight[draft_ids]
     for module, weight in (
-        (model.embed_tokens, ends.embeddings),
+        (model.embed_tokens, verifier_io.embeddings),
         (model.lm_head, rows),
         (model.verifier_lm_head, rows),
     ):

@@ -16,23 +16,20 @@ import torch
 from transformers import get_linear_schedule_with_warmup
 
 from draftsmith import Recipe, load_recipe, train
-from draftsmith.data.prompts import read_scripts
+from draftsmith.data.prompts import read_prompt_rows
+from draftsmith.engine.client import Client
+from draftsmith.engine.server import started
+from draftsmith.engine.support import serve_arguments
+from draftsmith.evaluation.measure import build_requests, head_counters
 from draftsmith.files import read_json, write_json
-from draftsmith.formats.config import Pairing
 from draftsmith.formats.convert import write_head
+from draftsmith.formats.folder import Pairing
 from draftsmith.formats.record import Record
-from draftsmith.formats.serve import serve_arguments
 from draftsmith.formats.tensors import read_tensors, rounded
-from draftsmith.serving.client import Client
-from draftsmith.serving.measure import head_counters, settle_requests
-from draftsmith.serving.server import started
-from draftsmith.training.batches import load_batches
-from draftsmith.training.clocks import Stopwatch
 from draftsmith.training.optimizer import Muon
-from draftsmith.training.ranks import Ranks
-from draftsmith.training.run import store_states
-from draftsmith.training.setup import set_up
-from draftsmith.training.supply import Supply
+from draftsmith.training.ranks import join_ranks
+from draftsmith.training.run import open_states, read_inputs, store_states
+from draftsmith.training.schedule import UpdatePlan
 
 THEIR_HEAD = ["head.aux_layers=[2,15,27]", *(f"head.{flag}={on}" for flag, on in peer.FLAGS.items())]
 SIDES = {
@@ -52,11 +49,12 @@ def train_ours(recipe: Recipe) -> tuple[Path, float]:
 
 def train_theirs(recipe: Recipe) -> tuple[Path, float]:
     """Its command line needs an accelerator, so this is a plain loop with its defaults, but for input noise."""
-    setup = set_up(recipe, Ranks())
-    order, spec = [number for update in setup.timetable.updates for number in update.packs], setup.start.spec
-    supply = Supply(setup, order, {})
+    initial, split, hooks = read_inputs(recipe, ranks := join_ranks())
+    plan, spec = UpdatePlan(split.corpus, split.train, recipe), initial.spec
+    order = [number for update in plan.updates for number in update.packs]
+    loader, _ = open_states(recipe, hooks=hooks, spec=spec, split=split, plan=plan, packs=order, ranks=ranks)
     torch.manual_seed(recipe.seed)
-    model = peer.build_model(spec, setup.start.draft_ids(setup.split), supply.ends)
+    model = peer.build_model(spec, initial.draft_ids(split), loader.source.io)
     weights = [weight for weight in model.parameters() if weight.requires_grad]
     matrices, rate = [weight for weight in weights if weight.ndim == 2], recipe.train.learning_rate
     # torch's Muon, which it uses, is forty times slower on a CPU. Ours is the same but for the weight decay.
@@ -65,20 +63,21 @@ def train_theirs(recipe: Recipe) -> tuple[Path, float]:
     schedules = [get_linear_schedule_with_warmup(each, len(order) // 100, len(order)) for each in (muon, adamw)]
 
     start = time.perf_counter()
-    for _, pack, states, _ in load_batches(setup, supply, order, Stopwatch(setup.ranks.device)):
-        peer.loss(model, peer.inputs(pack, states), steps=3).backward()
-        torch.nn.utils.clip_grad_norm_(weights, 1.0)
-        for matrix in matrices:
-            matrix.data *= 1 - peer.MUON_WEIGHT_DECAY * muon.param_groups[0]["lr"]
-        for each in (muon, adamw, *schedules):
-            each.step()
-        model.zero_grad()
+    with loader.load(order) as batches:
+        for _, pack, states, _ in batches:
+            peer.loss(model, peer.inputs(pack, states), steps=3).backward()
+            torch.nn.utils.clip_grad_norm_(weights, 1.0)
+            for matrix in matrices:
+                matrix.data *= 1 - peer.MUON_WEIGHT_DECAY * muon.param_groups[0]["lr"]
+            for each in (muon, adamw, *schedules):
+                each.step()
+            model.zero_grad()
     seconds = time.perf_counter() - start
 
     own = {name: tensor for name, tensor in model.state_dict().items() if not name.startswith(("verifier_", "embed_"))}
     tensors, findings = read_tensors(spec, own)
     assert not findings, findings
-    head, pairing = Path(recipe.output_dir) / "head", Pairing(recipe.verifier.name, setup.config.architectures)
+    head, pairing = Path(recipe.output_dir) / "head", Pairing(recipe.verifier.name, hooks.config.architectures)
     write_head(head, spec, rounded(tensors, torch.bfloat16), "speculators", pairing, Record())
     return head, seconds
 
@@ -87,7 +86,7 @@ def score(recipe: Recipe, head: Path, prompts: Path, vllm: str, vllm_args: list[
     arguments = [*serve_arguments(recipe.verifier, str(head.resolve()), 3), *vllm_args]
     with started(vllm, arguments, head.parent / "vllm.log") as server:
         client = Client(server, {"max_tokens": 96, "temperature": 0})
-        _, refused = settle_requests(client, read_scripts(str(prompts)), concurrency=16)
+        _, refused = build_requests(client, read_prompt_rows(str(prompts)), concurrency=16)
         assert not refused, refused
         return head_counters(client).as_dict()
 

@@ -34,13 +34,14 @@ from workloads import (
     vision_example,
 )
 
-from draftsmith.data.packs import Pack
-from draftsmith.head.loss import Objective
-from draftsmith.head.proofs import prove_compiled_step, prove_flash_kernel
-from draftsmith.spec import HeadSpec
-from draftsmith.verifier import flash
-from draftsmith.verifier.capture import Verifier
-from draftsmith.verifier.teacher import States
+from draftsmith.batch import flash
+from draftsmith.batch.packs import Pack
+from draftsmith.batch.states import States
+from draftsmith.heads.eagle3.model import HeadSpec
+from draftsmith.heads.loss import Objective
+from draftsmith.heads.proofs import prove_compiled_step, prove_flash_kernel
+from draftsmith.verifier.hooks import Verifier, hook_verifier
+from draftsmith.verifier.loading import on_device
 
 ON_GPU = torch.cuda.is_available()
 DEVICE, DTYPE = (torch.device("cuda"), torch.bfloat16) if ON_GPU else (torch.device("cpu"), torch.float32)
@@ -63,23 +64,23 @@ def random_verifier(full_size: bool, sees: bool) -> tuple[Verifier, HeadSpec]:
     """On a GPU it is compiled and checked as in training."""
     config = verifier_config(full_size, sees)
     spec = head_spec(config)
-    verifier = Verifier(random_model(config, DEVICE, DTYPE), spec.aux_layers, compile=ON_GPU)
+    verifier = hook_verifier(random_model(config, DEVICE, DTYPE), spec.aux_layers, compile=ON_GPU)
     if sees:
         verifier.check_vision(vision_example)
     return verifier, spec
 
 
 def our_objective(verifier: Verifier, spec: HeadSpec, steps: int) -> Objective:
-    objective = new_objective(spec, verifier.ends, steps, compile=ON_GPU)
+    objective = new_objective(spec, verifier.io, steps, compile=ON_GPU)
     prove_flash_kernel(spec, DEVICE, DTYPE)
-    prove_compiled_step(objective, verifier.ends)
+    prove_compiled_step(objective, objective.head, verifier.io)
     return objective
 
 
 def their_step(verifier: Verifier, spec: HeadSpec, pack: Pack, states: States, steps: int) -> Callable[[], None]:
     import peer
 
-    model, given = peer.build_model(spec, torch.arange(spec.draft_vocab_size), verifier.ends), peer.inputs(pack, states)
+    model, given = peer.build_model(spec, torch.arange(spec.draft_vocab_size), verifier.io), peer.inputs(pack, states)
 
     def step() -> None:
         peer.loss(model, given, steps).backward()
@@ -143,14 +144,14 @@ def bare_inputs(verifier: Verifier, workload: Workload, pack: Pack) -> dict[str,
     inputs = {"input_ids": pack.input_ids.view(workload.conversations, -1), **pack.pixel_inputs}
     if workload.image_side:
         inputs["mm_token_type_ids"] = (inputs["input_ids"] == IMAGE_TOKEN).int()
-    return verifier.on_device(inputs)
+    return on_device(verifier.model, inputs)
 
 
 def measure(workload: Workload, repeats: int, peak_tflops: float | None, with_peer: bool) -> dict[str, Any]:
     verifier, spec = random_verifier(workload in GPU_WORKLOADS, sees=bool(workload.image_side))
     pack, objective = workload.pack(DTYPE), our_objective(verifier, spec, workload.steps)
     states, bare = verifier.capture(pack), bare_inputs(verifier, workload, pack)
-    actions: dict[str, Callable[[], object]] = {"ours": head_step(objective, verifier.ends, pack.to(DEVICE), states)}
+    actions: dict[str, Callable[[], object]] = {"ours": head_step(objective, verifier.io, pack.to(DEVICE), states)}
     if with_peer:
         actions["speculators"] = their_step(verifier, spec, pack.to(DEVICE), states, workload.steps)
     actions["capture"] = lambda: verifier.capture(pack)
@@ -197,8 +198,8 @@ def memory_by_length() -> dict[int, float]:
         pack = replace(CPU_WORKLOADS[0], conversations=1, length=length).pack().to(DEVICE)
         aux = torch.randn(length, 3 * spec.hidden_size, device=DEVICE, dtype=DTYPE)
         final = aux[pack.chain_rows, : spec.hidden_size]
-        states = States(aux, final, *verifier.ends.output_head.summarise(final))
-        peaks[length] = peak_mib(head_step(objective, verifier.ends, pack, states))
+        states = States(aux, final, *verifier.io.output_head.summarise(final))
+        peaks[length] = peak_mib(head_step(objective, verifier.io, pack, states))
     return peaks
 
 

@@ -8,12 +8,12 @@ from typing import Any
 import torch
 import transformers as hf
 
-from draftsmith.data.packs import Pack, build_pack
-from draftsmith.data.sample import Sample
-from draftsmith.head.loss import Objective
-from draftsmith.head.start import new_head
-from draftsmith.spec import HeadSpec, derive_spec
-from draftsmith.verifier.teacher import Ends, States
+from draftsmith.batch.packs import Pack, Sample, build_pack
+from draftsmith.batch.states import States, VerifierIO
+from draftsmith.heads.eagle3.first_weights import new_head
+from draftsmith.heads.eagle3.model import HeadSpec
+from draftsmith.heads.loss import Objective
+from draftsmith.verifier.config import derive_spec
 
 HEAD = {"norm_before_residual": False, "norm_before_fc": False, "fc_norm": True, "norm_output": True, "qk_norm": False}
 IMAGE_TOKEN = 151655
@@ -75,17 +75,17 @@ def head_spec(config: hf.PreTrainedConfig) -> HeadSpec:
     return derive_spec(config, settings)
 
 
-def new_objective(spec: HeadSpec, ends: Ends, steps: int, compile: bool) -> Objective:
+def new_objective(spec: HeadSpec, verifier_io: VerifierIO, steps: int, compile: bool) -> Objective:
     """In the verifier's dtype, with a frozen output head."""
-    head = new_head(spec, torch.arange(spec.draft_vocab_size), ends).to(ends.embeddings.device)
+    head = new_head(spec, torch.arange(spec.draft_vocab_size), verifier_io).to(verifier_io.embeddings.device)
     head.lm_head.requires_grad_(False)
-    settings: Any = SimpleNamespace(ttt_steps=steps, step_decay=0.8, teacher_temperature=1.0, compile=compile)
-    return Objective(head, ends.output_head, settings, ends.embeddings.dtype)
+    teacher, dtype = verifier_io.output_head, verifier_io.embeddings.dtype
+    return Objective(head, teacher, steps=steps, step_decay=0.8, temperature=1.0, dtype=dtype, compile=compile)
 
 
-def head_step(objective: Objective, ends: Ends, pack: Pack, states: States) -> Callable[[], None]:
+def head_step(objective: Objective, verifier_io: VerifierIO, pack: Pack, states: States) -> Callable[[], None]:
     def step() -> None:
-        objective(pack, states, ends.embed(pack.input_ids)).total.backward()
+        objective(pack, states, verifier_io.embed(pack.input_ids)).total.backward()
         objective.head.zero_grad()
 
     return step

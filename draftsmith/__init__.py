@@ -6,13 +6,13 @@ from typing import Any
 _HOMES = {
     "Recipe": "draftsmith.recipe.schema",
     "UserError": "draftsmith.errors",
-    "check": "draftsmith.scoring.predict",
-    "evaluate": "draftsmith.serving.evaluate",
+    "check": "draftsmith.scoring.check",
+    "evaluate": "draftsmith.evaluation.run",
     "export": "draftsmith.formats.convert",
     "load_head": "draftsmith.formats.convert",
     "load_recipe": "draftsmith.recipe.loading",
     "push": "draftsmith.formats.hub",
-    "regenerate": "draftsmith.serving.regenerate",
+    "regenerate": "draftsmith.regeneration.run",
     "train": "draftsmith.training.run",
 }
 __all__ = list(_HOMES)

@@ -22,7 +22,7 @@ def has_bfloat16(device: torch.device) -> bool:
 
 
 def compute_dtype(device: torch.device) -> torch.dtype:
-    """For the head's matrix products."""
+    """The dtype of the head's matrix products."""
     return torch.bfloat16 if has_bfloat16(device) else torch.float32
 
 
@@ -40,12 +40,10 @@ def peak_memory_gb(device: torch.device) -> float:
 
 @contextmanager
 def out_of_memory(activity: str, mend: str) -> Iterator[None]:
+    """Turn a lack of memory into a message that says what was being done and what to change."""
     try:
         yield
     except (RuntimeError, MemoryError) as error:
         if isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error):
             raise UserError(f"Out of memory while {activity}.\n{mend}") from None
-        if "DataLoader worker" in str(error):
-            mend = "It may have run out of memory: lower data.workers, or give a container more --shm-size."
-            raise UserError(f"A process that loads data has died while {activity}.\n{mend}") from None
         raise

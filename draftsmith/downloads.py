@@ -3,17 +3,19 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from huggingface_hub.errors import HTTPError, LocalEntryNotFoundError
+from huggingface_hub.errors import HTTPError, LocalEntryNotFoundError, SafetensorsParsingError
+from safetensors import SafetensorError
 
 from draftsmith.errors import UserError, first_line
 
 # Xet's downloads raise RuntimeError, and a connection that fails raises an HTTPError that is no OSError.
-UNLOADABLE = (OSError, ValueError, RuntimeError, ImportError, HTTPError)
+UNLOADABLE = (OSError, ValueError, RuntimeError, ImportError, HTTPError, SafetensorError, SafetensorsParsingError)
 OFFLINE_MEND = "If this machine cannot reach the Hub, fill its cache with `hf download`, and set HF_HUB_OFFLINE=1."
 
 
 @contextmanager
 def loading(what: str, mend: str = "") -> Iterator[None]:
+    """Turn a library's failure to load `what` into a message. `mend` is the advice if no better one is known."""
     try:
         yield
     except UNLOADABLE as error:

@@ -17,10 +17,16 @@ from filelock import FileLock
 from draftsmith.errors import UserError
 
 LARGE_FILE_BYTES = 1 << 26
+# The recipes and the sample data lie inside the package in a wheel, and beside it in a clone.
+_PACKAGE = Path(__file__).parent
+_ROOT = _PACKAGE / "_bundled" if (_PACKAGE / "_bundled").is_dir() else _PACKAGE.parent
+
+BUNDLED_RECIPES = {path.stem: path for path in sorted((_ROOT / "recipes").glob("*.yaml"))}
+BUNDLED_DATA = {f"bundled:{name}": _ROOT / "data" / f"{name}.jsonl" for name in ("sample", "prompts")}
 
 
 def user_path(path: str | Path) -> Path:
-    """`~` expanded. Unlike `Path.expanduser`, this leaves a file called `~draft.png` alone."""
+    """The path with `~` expanded. Unlike `Path.expanduser`, this leaves a file called `~draft.png` alone."""
     return Path(os.path.expanduser(path))  # noqa: PTH111
 
 
@@ -33,12 +39,12 @@ def cache_folder() -> Path:
 
 
 def digest(*parts: Any) -> str:
-    """Of values that JSON can hold."""
+    """A short hash of values that JSON can hold."""
     return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:24]
 
 
 def file_digest(path: Path) -> str:
-    """Of the content. A large file is read again only when the file system says that it has changed."""
+    """A hash of the content. A large file is read again only when the file system says that it has changed."""
     if path.stat().st_size <= LARGE_FILE_BYTES:
         return _content_digest(path)
     memo = cache_folder() / "digests" / digest(str(path.resolve()), stamp(path))
@@ -57,6 +63,7 @@ def _content_digest(path: Path) -> str:
 
 
 def stamp(path: Path) -> tuple[int, ...] | None:
+    """What the file system says of a file, which changes when the file does. None if there is no such file."""
     try:
         status = path.stat()
     except (OSError, ValueError):
@@ -78,7 +85,7 @@ def replacing(path: Path) -> Iterator[Path]:
 
 
 def flush_to_disk(*paths: Path) -> None:
-    """Of files or folders, so that they also outlast the loss of the machine."""
+    """Sync files or folders, so that they survive even a crash of the machine."""
     for path in paths:
         descriptor = os.open(path, os.O_RDONLY)
         try:
@@ -112,3 +119,19 @@ def write_json(path: Path, value: Any) -> None:
 
 def read_json(path: Path) -> Any:
     return json.loads(path.read_bytes())
+
+
+def write_tensors(path: Path, tensors: dict[str, Any]) -> None:
+    # Imported here, because a recipe is validated before torch loads.
+    from safetensors import SafetensorError
+    from safetensors.torch import save_file
+
+    with replacing(path) as partial:
+        try:
+            save_file({name: tensor.contiguous() for name, tensor in tensors.items()}, partial, {"format": "pt"})
+        except SafetensorError as error:
+            if not (found := re.search(r"os error (\d+)", str(error))):
+                raise
+            raise OSError(int(found[1]), os.strerror(int(found[1])), str(path)) from None
+        # safetensors makes its files private, and a server often runs as another user.
+        partial.chmod(path.parent.stat().st_mode & 0o666)

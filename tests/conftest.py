@@ -7,7 +7,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
-from draftsmith.verifier import flash
+from draftsmith.batch import flash
 from tests.support.verifiers import save_verifier
 
 settings.register_profile(

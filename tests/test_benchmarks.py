@@ -27,6 +27,7 @@ def benchmarks(monkeypatch):
     monkeypatch.syspath_prepend(ROOT / "benchmarks")
 
 
+@pytest.mark.launch
 @pytest.mark.parametrize("absent", [[], BEYOND_TRANSFORMERS], ids=["with the peer", "torch and transformers alone"])
 def test_the_step_benchmark(absent):
     printed = subprocess.check_output([sys.executable, "-c", WITHOUT_PACKAGES, *absent], cwd=ROOT / "benchmarks")
@@ -36,7 +37,19 @@ def test_the_step_benchmark(absent):
         assert result["time_ratio"] is result["memory_ratio"] is None
     else:
         assert 0 < result["ours"]["gigaflops"] < result["speculators"]["gigaflops"]
-        assert result["time_ratio"] == result["speculators"]["seconds"] / result["ours"]["seconds"]
+
+
+def test_the_step_benchmark_divides_the_right_figures(benchmarks, monkeypatch):
+    import step
+
+    taken, peaks = {"ours": 2, "speculators": 5, "capture": 6, "bare": 4, "layers": 3}, iter([100, 400, 50])
+    monkeypatch.setattr(step, "seconds", lambda actions, repeats: {name: taken[name] for name in actions})
+    monkeypatch.setattr(step, "peak_mib", lambda action: next(peaks))
+    result = step.measure(step.SMALL_WORKLOAD, repeats=1, peak_tflops=None, with_peer=True)
+    assert (result["ours"]["peak_mib"], result["speculators"]["peak_mib"]) == (100, 400)
+    assert (result["time_ratio"], result["memory_ratio"], result["verifier_share"]) == (2.5, 0.25, 0.75)
+    assert (result["capture_ratio"], result["capture_ratio_without_logits"]) == (1.5, 2)
+    assert result["ours"]["tokens_per_second"] == 24
 
 
 def test_the_ledger_counts_products_traffic_and_waits(benchmarks):
@@ -61,7 +74,7 @@ def test_a_compiled_part_is_counted_by_its_fused_kernels_at_any_length(benchmark
     from fusion import FusionPlanner
     from ledger import Ledger
 
-    from draftsmith.fast_paths import FastPath, compiled
+    from draftsmith.batch.fast_paths import FastPath, compiled
 
     ledger, path, compile = Ledger(), FastPath("a gated product", on=True), torch.compile
     planner = FusionPlanner(ledger)
@@ -97,6 +110,7 @@ def test_the_estimate_of_a_gpus_step_meets_its_targets():
     assert text["graphs_after_start_up"] == pictures["graphs_after_start_up"] == 0
 
 
+@pytest.mark.launch
 def test_the_gpu_check_reports_every_part_though_one_fails(tmp_path, monkeypatch):
     """The GPU tests are the part that fails, because they see no GPU here."""
     for name, value in ON_CPU.items():
@@ -108,7 +122,11 @@ def test_the_gpu_check_reports_every_part_though_one_fails(tmp_path, monkeypatch
     report = (tmp_path / "report.md").read_text()
     for wanted in (
         *("| Training | passed |", "| The GPU tests | failed: exit status 1 |", "| The step benchmark | passed |"),
-        *("tokens/s over 4 updates", "GB allocated; `--dry-run` estimates 5.0 GB", "| packing the pictures |"),
+        *(
+            "tokens/s, the median of 3 updates",
+            "GB allocated; `--dry-run` estimates 5.0 GB",
+            "| packing the pictures |",
+        ),
         *(f"| median seconds of an update: {phase} |" for phase in ("data", "verifier", "head")),
         *("This test needs a CUDA device", "small, 48 tokens"),
     ):

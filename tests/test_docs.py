@@ -8,8 +8,9 @@ import datasets
 import pytest
 
 import draftsmith
-from draftsmith import bundled, load_recipe
+from draftsmith import load_recipe
 from draftsmith.cli.parser import parse
+from draftsmith.files import BUNDLED_RECIPES
 from draftsmith.recipe.loading import setting_names
 from tests.support.foreign import classic_head, edit_tensors, save_as
 from tests.support.hub import running_hub
@@ -29,7 +30,7 @@ TO_RUN = [
 
 def test_the_recipes_page_lists_every_recipe_and_setting_and_no_other():
     listed = re.findall(r"^\| `([\w.]+)` \|", (ROOT / "docs" / "recipes.md").read_text(), re.M)
-    assert sorted(listed) == sorted([*setting_names(), *bundled.RECIPES])
+    assert sorted(listed) == sorted([*setting_names(), *BUNDLED_RECIPES])
 
 
 def test_the_python_page_has_every_public_name_with_its_arguments():
@@ -102,7 +103,7 @@ def shell(verifier_folder, tmp_path, monkeypatch):
 def test_a_pages_commands_run(page, shell):
     text = page.read_text()
     if page.stem != "regenerate":  # the stand-in only streams, so there transformers answers
-        stand_in = shlex.join([sys.executable, str(ROOT / "tests" / "serving" / "stand_in.py")])
+        stand_in = shlex.join([sys.executable, str(ROOT / "tests" / "evaluation" / "stand_in.py")])
         shell.install("vllm", f'exec {stand_in} --trace trace "$@"')
     for command in commands(text):
         if NOT_RUN.match(shlex.join(command)):

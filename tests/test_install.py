@@ -15,8 +15,10 @@ def run(*command, cwd):
     return subprocess.check_output([str(word) for word in command], cwd=cwd, text=True)
 
 
+@pytest.mark.launch
 @pytest.mark.parametrize("route", ["wheel", "git"])
-def test_an_installed_package_trains_from_an_empty_folder(route, tmp_path):
+def test_an_installed_package_trains_from_an_empty_folder(route, verifier_folder, tmp_path):
+    """With a bundled recipe and its bundled data, and a small verifier in place of the recipe's."""
     source, environment, empty = tmp_path / "source", tmp_path / "environment", tmp_path / "empty"
     for name in run("git", "ls-files", "--cached", "--others", "--exclude-standard", cwd=ROOT).splitlines():
         if (ROOT / name).exists():
@@ -50,6 +52,9 @@ def test_an_installed_package_trains_from_an_empty_folder(route, tmp_path):
     shutil.rmtree(source)
 
     empty.mkdir()
-    printed = run(environment / "bin" / "draftsmith", "train", "recipe=smollm2_135m", "train.max_steps=2", cwd=empty)
-    assert printed.splitlines()[-1] == f"vllm serve {empty}/runs/smollm2_135m/head"
-    assert (empty / "runs" / "smollm2_135m" / "head" / "model.safetensors").exists()
+    verifier, head = verifier_folder("llama"), empty / "runs" / "smollm2_135m" / "head"
+    settings = [f"verifier.name={verifier}", "train.max_steps=2", "validation.max_tokens=8"]
+    printed = run(environment / "bin" / "draftsmith", "train", "recipe=smollm2_135m", *settings, cwd=empty)
+    speculative = f'{{"model": "{head}", "method": "eagle3", "num_speculative_tokens": 3}}'
+    assert printed.splitlines()[-1] == f"vllm serve {verifier} --speculative-config '{speculative}'"
+    assert (head / "model.safetensors").exists()

@@ -10,8 +10,8 @@ from functools import partial
 from itertools import pairwise
 from typing import TYPE_CHECKING, Any
 
-from draftsmith import bundled
 from draftsmith.errors import UserError
+from draftsmith.files import BUNDLED_RECIPES
 
 if TYPE_CHECKING:
     from draftsmith.recipe.schema import Recipe
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 def train(arguments: Namespace) -> None:
     recipe = _recipe(arguments.words)
     if arguments.dry_run:
-        from draftsmith.training.plan import describe_plan
+        from draftsmith.training.dry_run import describe_plan
 
         print("\n".join(describe_plan(recipe)))
     else:
@@ -35,19 +35,18 @@ def prepare(arguments: Namespace) -> None:
         from draftsmith.training.run import store_states
 
         return store_states(recipe)
-    from draftsmith.data.corpus import Corpus
-    from draftsmith.data.report import totals
+    from draftsmith.data.chat.template import data_template
+    from draftsmith.data.corpus import load_corpus, totals
     from draftsmith.data.split import NOTHING_LEFT, split_corpus
-    from draftsmith.data.template import recipe_template
-    from draftsmith.spec import read_config
-    from draftsmith.training.start import plan_start
+    from draftsmith.training.initial_head import plan_initial_head
+    from draftsmith.verifier.config import read_config
 
     config = read_config(recipe.verifier)
-    start = plan_start(recipe, config)
-    corpus = Corpus(recipe, recipe_template(recipe, config))
-    split = split_corpus(corpus, recipe)
+    initial = plan_initial_head(recipe.head, recipe.verifier, config)
+    corpus = load_corpus(recipe.data, recipe.verifier, data_template(recipe.data, recipe.verifier, config))
+    split = split_corpus(corpus, recipe.data, prompts=recipe.validation.prompts, seed=recipe.data_seed)
     if arguments.json:
-        held_out, shares = split.coverage(start.draft_ids(split))
+        held_out, shares = split.coverage(initial.draft_ids(split))
         sources = [report.as_dict() | {"coverage": share} for report, share in zip(corpus.reports, shares, strict=True)]
         print(json.dumps(totals(corpus.reports) | {"coverage": held_out, "sources": sources}))
         return
@@ -59,12 +58,12 @@ def prepare(arguments: Namespace) -> None:
         print(f"--- {corpus.place(index)}\n{marked}\n")
     for report in corpus.reports:
         print(*report.lines(), sep="\n")
-    print(*split.lines(start.draft_ids(split)) if len(split.train) else [NOTHING_LEFT], sep="\n")
+    print(*split.lines(initial.draft_ids(split)) if len(split.train) else [NOTHING_LEFT], sep="\n")
 
 
 def regenerate(arguments: Namespace) -> None:
     recipe = _recipe(arguments.words)
-    from draftsmith.serving.regenerate import regenerate
+    from draftsmith.regeneration.run import regenerate
 
     _stop_servers_on_signals()
     written = regenerate(recipe, **_options(arguments), say=partial(print, flush=True))
@@ -84,7 +83,7 @@ def export(arguments: Namespace) -> None:
 
 
 def check(arguments: Namespace) -> None:
-    from draftsmith.scoring.predict import check
+    from draftsmith.scoring.check import check
 
     if "prompts" in arguments and "json" not in arguments:
         print("Checking the files; then the verifier answers the prompts", flush=True)
@@ -116,8 +115,8 @@ def evaluate(arguments: Namespace) -> None:
     from rich.console import Console
     from rich.table import Column, Table
 
-    from draftsmith.serving.evaluate import evaluate
-    from draftsmith.serving.report import method, tables
+    from draftsmith.evaluation.report import method, tables
+    from draftsmith.evaluation.run import evaluate
 
     _stop_servers_on_signals()
     report = evaluate(**_options(arguments), say=partial(print, flush=True))
@@ -145,7 +144,7 @@ def _recipe(words: list[str]) -> "Recipe":
     if not names and any(word.startswith("verifier.name=") for word in words):
         names = ["default"]
     if len(names) != 1:
-        raise UserError(f"Name one recipe: recipe=FILE.yaml, or recipe= one of {', '.join(bundled.RECIPES)}.")
+        raise UserError(f"Name one recipe: recipe=FILE.yaml, or recipe= one of {', '.join(BUNDLED_RECIPES)}.")
     return load_recipe(names[0], [word for word in words if not word.startswith("recipe=")])
 
 

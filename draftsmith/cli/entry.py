@@ -1,19 +1,23 @@
-"""Runs a command, and turns what ends it into a message and an exit status."""
+"""Runs a command, shows signs of life while it works, and turns what ends it into a message and an exit status."""
 
 import atexit
 import errno
 import gc
 import os
 import sys
+import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, redirect_stderr, redirect_stdout
+from datetime import timedelta
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn, TextIO
 
-from draftsmith.cli.heartbeat import heartbeat
 from draftsmith.cli.parser import parse
 from draftsmith.errors import Stopped, UserError
 from draftsmith.files import digest, write_json
+
+SILENT_SECONDS = 9.0
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -55,10 +59,45 @@ def _is_first_rank_to_report(message: str) -> bool:
     """A launcher of several ranks gives each a file for its error, and ends its own traceback with the first one."""
     if not (name := os.environ.get("TORCHELASTIC_ERROR_FILE")):
         return True
-    earlier = int(time.time()) - 1  # than any rank that the launcher ends for it; it counts whole seconds
+    earlier = int(time.time()) - 1  # The launcher shows the earliest error, and counts in whole seconds.
     try:
         write_json(Path(name), {"message": {"message": message, "extraInfo": {"timestamp": earlier}}})
         (Path(name).parents[1] / digest(message)).touch(exist_ok=False)
     except OSError as error:
         return not isinstance(error, FileExistsError)
     return True
+
+
+class _Watched:
+    """A stream that knows when it was last written to. A library's own progress bar counts, too."""
+
+    def __init__(self, stream: TextIO) -> None:
+        self.stream, self.written_at = stream, time.monotonic()
+
+    def write(self, text: str) -> int:
+        self.written_at = time.monotonic()
+        return self.stream.write(text)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.stream, name)
+
+
+@contextmanager
+def heartbeat(stream: TextIO) -> Iterator[None]:
+    out, err, done = _Watched(sys.stdout), _Watched(sys.stderr), threading.Event()
+
+    def beat() -> None:
+        beaten_at = 0.0
+        while not done.wait(SILENT_SECONDS / 20):
+            now, written_at = time.monotonic(), max(out.written_at, err.written_at)
+            if now - max(written_at, beaten_at) >= SILENT_SECONDS:
+                print(f"  still working, {timedelta(seconds=round(now - written_at))}", file=stream, flush=True)
+                beaten_at = now
+
+    if os.environ.get("RANK", "0") == "0":
+        threading.Thread(target=beat, daemon=True).start()
+    try:
+        with redirect_stdout(out), redirect_stderr(err):
+            yield
+    finally:
+        done.set()

@@ -9,10 +9,11 @@ from typing import Any, get_args
 
 from pydantic import NonNegativeInt
 
-from draftsmith import bundled
 from draftsmith.cli import commands
 from draftsmith.errors import UserError
+from draftsmith.files import BUNDLED_RECIPES
 from draftsmith.recipe.arguments import (
+    DEFAULT_DRAFT_TOKENS,
     Count,
     Counts,
     DraftLengths,
@@ -50,7 +51,7 @@ def _parser() -> argparse.ArgumentParser:
             name,
             help=summary,
             description=summary,
-            epilog=f"Bundled recipes: {', '.join(bundled.RECIPES)}. docs/recipes.md lists every setting.",
+            epilog=f"Bundled recipes: {', '.join(BUNDLED_RECIPES)}. docs/recipes.md lists every setting.",
         )
         command.add_argument(
             "words", nargs="*", metavar="key=value", help="recipe=NAME or recipe=FILE.yaml, and settings to override"
@@ -116,7 +117,7 @@ def _check_flags(command: argparse.ArgumentParser) -> None:
     add("--verifier", metavar="NAME", help=VERIFIER_HELP)
     add("--tensor-parallel-size", type=_as(Count), metavar="N", help="as you will give it to vLLM (default: 1)")
     add("--prompts", metavar="FILE", help="also load the verifier, and predict vLLM's greedy counters on these")
-    add("--draft-tokens", type=_as(DraftTokens), metavar="K", help="default: 3")
+    add("--draft-tokens", type=_as(DraftTokens), metavar="K", help=f"default: {DEFAULT_DRAFT_TOKENS}")
     add("--max-tokens", type=_as(Count), metavar="N", help="the longest answer (default: 256)")
     add("--trust-remote-code", action="store_true", help=TRUST_HELP)
     add("--json", action="store_true", help="print one JSON object")

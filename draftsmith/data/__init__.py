@@ -1,1 +1,1 @@
-"""Rows -> conversations -> tokens with answer spans -> packs; and the draft vocabulary."""
+"""Rows -> conversations -> samples of tokens; their cache, their split, and the draft vocabulary."""

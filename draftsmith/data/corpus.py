@@ -1,40 +1,53 @@
-"""The tokenized sources of a job, as one numbered collection of samples."""
+"""The tokenized sources of a run, as one numbered collection of samples, with a report on each source."""
 
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import datasets
 import numpy as np
 import torch
 
-from draftsmith.data.cache import tokenized
-from draftsmith.data.conversation import parse_conversation
-from draftsmith.data.images import describe, load_image
-from draftsmith.data.report import report_on
-from draftsmith.data.rows import BadRow
-from draftsmith.data.sample import Sample
-from draftsmith.data.sources import Source
-from draftsmith.data.template import Template
-from draftsmith.data.vocabulary import count_targets
-from draftsmith.errors import UserError
-from draftsmith.recipe.schema import Recipe
+from draftsmith.batch.packs import Sample
+from draftsmith.data.cache import count_targets, tokenized
+from draftsmith.data.chat.conversation import parse_conversation
+from draftsmith.data.chat.media import describe, load_image
+from draftsmith.data.chat.template import Template
+from draftsmith.data.read.rows import CANNOT_EXPRESS, NO_ANSWER, TOO_LONG, BadRow
+from draftsmith.data.read.sources import Source
+from draftsmith.errors import UserError, counted
+from draftsmith.recipe.schema import DataSettings, VerifierSettings
+
+EXAMPLES = 3
+PERCENTILES = (50, 90, 99, 100)
+# Rows dropped for these reasons are sound, and only do not suit the recipe. They do not count as bad.
+UNSUITED = (TOO_LONG, CANNOT_EXPRESS)
+SUMMED = ("rows", "kept", "tokens", "supervised_tokens", "truncated_tokens")
+
+
+def load_corpus(settings: DataSettings, verifier: VerifierSettings, template: Template) -> "Corpus":
+    """Tokenize the sources, or find them in the cache. The training sources come first, then those for validation."""
+    sources = [Source(source, settings.image_root) for source in settings.train + (settings.validation or [])]
+    tables, reports = [], []
+    for source in sources:
+        tables.append(tokenized(source, settings, verifier, template))
+        reports.append(report_on(source, tables[-1]))
+        reports[-1].refuse_bad_data(settings.max_bad_share)
+    return Corpus(sources, tables, reports, template)
 
 
 class Corpus:
-    """The training sources come first, and then those for validation."""
+    """The samples of all sources, numbered as the entries of the token cache are."""
 
-    def __init__(self, recipe: Recipe, template: Template) -> None:
-        self.template, settings = template, recipe.data
-        self.sources = [Source(source, settings.image_root) for source in settings.train + (settings.validation or [])]
-        self.reports, tables = [], []
-        for source in self.sources:
-            tables.append(tokenized(source, recipe, template))
-            self.reports.append(report_on(source, tables[-1]))
-            self.reports[-1].refuse_bad_data(settings.max_bad_share)
-
+    def __init__(
+        self, sources: list[Source], tables: list[datasets.Dataset], reports: list["SourceReport"], template: Template
+    ) -> None:
+        self.sources, self.reports, self.template = sources, reports, template
         self._table = datasets.concatenate_datasets(tables)
         self._files = [[Path(file["filename"]) for file in table.cache_files] for table in tables]
-        # One entry for each record. A dropped row's record has length 0.
+        # These arrays have a value for each entry. A dropped row's entry has length 0.
         self.source_of = np.repeat(np.arange(len(tables)), [len(table) for table in tables])
         self.rows, self.lengths, self.chains, self.openings, self.contents = (
             self._table.data[column].to_numpy() for column in ("row", "length", "chains", "opening", "content")
@@ -42,11 +55,11 @@ class Corpus:
         self.usable = np.flatnonzero(self.lengths)
 
     def __getitem__(self, index: int) -> Sample:
-        record = self._table[int(index)]
+        entry = self._table[int(index)]
         return Sample(
-            record["input_ids"],
-            [(start, end) for start, end in record["answers"]],
-            tuple((width, height) for width, height in record["image_sizes"]),
+            entry["input_ids"],
+            [(start, end) for start, end in entry["answers"]],
+            tuple((width, height) for width, height in entry["image_sizes"]),
         )
 
     @property
@@ -69,7 +82,7 @@ class Corpus:
         return self.sources[self.source_of[index]].place(int(self.rows[index]))
 
     def pixel_inputs(self, indices: Sequence[int], samples: Sequence[Sample]) -> dict[str, torch.Tensor]:
-        """Decode the images of `samples`, which are the records `indices` or begin as they do."""
+        """Decode the images of `samples`, which are the entries `indices`, or the beginnings of those."""
         images = []
         for index, sample in zip(indices, samples, strict=True):
             if not sample.image_sizes:
@@ -91,3 +104,92 @@ class Corpus:
         repeats, size = np.bincount(indices, minlength=len(self.rows)), self.template.vocab_size
         counts = [count_targets(files, repeats[self.source_of == n], size) for n, files in enumerate(self._files)]
         return np.sum(counts, axis=0)
+
+
+@dataclass(frozen=True)
+class SourceReport:
+    """What became of a source's rows."""
+
+    name: str
+    files: int
+    rows: int
+    tokens: int
+    supervised_tokens: int
+    truncated_tokens: int  # answer tokens past the length limit
+    lengths: dict[int, int]  # percentile -> tokens in a sample
+    dropped: Counter[str]  # reason -> rows
+    examples: dict[str, list[str]]  # reason -> the first such rows, and what is wrong with each
+    warnings: list[str]
+
+    @property
+    def kept(self) -> int:
+        return self.rows - self.dropped.total()
+
+    def lines(self) -> Iterator[str]:
+        files = f" in {self.files:,} files" if self.files > 1 else ""
+        share = self.supervised_tokens / self.tokens
+        yield (
+            f"{self.name}: kept {self.kept:,} of {self.rows:,} rows{files}, "
+            f"{self.tokens:,} tokens, {self.supervised_tokens:,} ({share:.0%}) of them in answers"
+        )
+        yield "  tokens in a sample: median {:,}, 90th percentile {:,}, 99th percentile {:,}, longest {:,}".format(
+            *self.lengths.values()
+        )
+        if lost := self.truncated_tokens:
+            yield f"  data.max_length cut off {lost:,} answer tokens ({lost / (lost + self.supervised_tokens):.1%})"
+        for reason, count in self.dropped.most_common():
+            yield f"  dropped {counted(count, 'row')}, such as " + "\n    and ".join(self.examples[reason])
+        for warning in self.warnings:
+            yield f"  Warning: {warning}"
+
+    def as_dict(self) -> dict[str, Any]:
+        details = {"length_percentiles": self.lengths, "examples": self.examples, "warnings": self.warnings}
+        return {"name": self.name} | totals([self]) | details
+
+    def refuse_bad_data(self, max_bad_share: float) -> None:
+        bad = Counter({reason: count for reason, count in self.dropped.items() if reason not in UNSUITED})
+        if self.kept and bad.total() <= max_bad_share * self.rows:
+            return
+        unusable = bad if self.kept else self.dropped
+        reason = unusable.most_common(1)[0][0]
+        if reason == TOO_LONG:
+            raise UserError(f"No row of {self.name} has an answer within data.max_length. Raise it.")
+        mend = {
+            NO_ANSWER: "`draftsmith regenerate` has the verifier answer prompts",
+            CANNOT_EXPRESS: "See data.chat_template_kwargs and data.chat_template",
+        }.get(reason, "Mend them")
+        mend += ", or raise data.max_bad_share to skip them" if self.kept else ""
+        count = f"{unusable.total():,} of its {self.rows:,} rows cannot be used"
+        raise UserError(f"{self.examples[reason][0]}\n{count}. {mend}.")
+
+
+def totals(reports: Sequence[SourceReport]) -> dict[str, Any]:
+    dropped = sum((report.dropped for report in reports), Counter())
+    return {name: sum(getattr(report, name) for report in reports) for name in SUMMED} | {"dropped": dropped}
+
+
+def report_on(source: Source, table: datasets.Dataset) -> SourceReport:
+    rows, lengths, chains, lost = (table.data[name].to_numpy() for name in ("row", "length", "chains", "lost"))
+    reasons, messages = (table.data[name].drop_null().to_pylist() for name in ("dropped", "message"))
+    examples: dict[str, list[str]] = {}
+    for reason, message in zip(reasons, messages, strict=True):
+        examples[reason] = [*examples.get(reason, []), message][:EXAMPLES]
+
+    warned = table.data["warning"].to_numpy()
+    warnings = [
+        f"rows such as {source.place(int(rows[warned == warning][0]))} ({count:,} in all) {warning}"
+        for warning, count in Counter(filter(None, warned)).items()
+    ]
+    percentiles = np.percentile(lengths[lengths > 0] if lengths.any() else [0], PERCENTILES, method="higher")
+    return SourceReport(
+        name=source.name,
+        files=len(source.files),
+        rows=int(rows[-1]) + 1,
+        tokens=int(lengths.sum()),
+        supervised_tokens=int(chains.sum()) + sum(len(chunk.flatten()) for chunk in table.data["answers"].chunks),
+        truncated_tokens=int(lost.sum()),
+        lengths=dict(zip(PERCENTILES, percentiles.tolist(), strict=True)),
+        dropped=Counter(reasons),
+        examples=examples,
+        warnings=warnings,
+    )

@@ -1,4 +1,4 @@
-"""Which samples are trained on, how often, and which are held out."""
+"""Which samples are trained on and how often, which are held out, and which tokens the head can propose."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -8,14 +8,12 @@ import numpy as np
 import torch
 
 from draftsmith.data.corpus import Corpus
-from draftsmith.data.template import Template
-from draftsmith.data.vocabulary import coverage
-from draftsmith.errors import UserError, counted
-from draftsmith.recipe.schema import Recipe
+from draftsmith.errors import counted
+from draftsmith.recipe.schema import DataSettings
 
 MAX_HELD_OUT_SHARE = 0.1
 NOTHING_LEFT = (
-    "Nothing is left to train on: every conversation opens as a validation prompt does.\n"
+    "Nothing is left to train on: every conversation has the same first message as a validation prompt.\n"
     "Add conversations with other first messages, or give other ones in data.validation."
 )
 
@@ -25,7 +23,11 @@ class Split:
     corpus: Corpus
     train: np.ndarray  # the samples of one epoch; a weight above 1 repeats some
     held_out: np.ndarray  # one sample for each validation prompt
-    withheld: int  # samples of the training sources that open as one of those does
+    withheld: int  # the training sources' samples that have the same first user message as a held-out one
+
+    def most_frequent_tokens(self, count: int) -> torch.Tensor:
+        """The draft vocabulary for a new head: the tokens that the training answers use most."""
+        return most_frequent(self.corpus.answer_token_counts(self.train), count)
 
     def coverage(self, draft_ids: torch.Tensor) -> tuple[float, list[float]]:
         """The share of answer tokens that the head can propose: of the held-out samples, and of each whole source."""
@@ -36,44 +38,37 @@ class Split:
 
     def lines(self, draft_ids: torch.Tensor) -> Iterator[str]:
         held_out, sources = self.coverage(draft_ids)
-        prompts = counted(len(self.held_out), "prompt")
-        yield f"Holding out {prompts} for validation keeps {counted(self.withheld, 'sample')} out of training"
-        yield f"The draft vocabulary of {len(draft_ids):,} covers {held_out:.1%} of held-out answer tokens"
+        prompts, withheld = counted(len(self.held_out), "prompt"), counted(self.withheld, "sample")
+        yield f"Validation uses {prompts}. Training leaves out the {withheld} with the same first message."
+        yield f"The draft vocabulary of {len(draft_ids):,} tokens covers {held_out:.1%} of the held-out answer tokens"
         for source, share in zip(self.corpus.sources, sources, strict=True):
-            yield f"  and {share:.1%} of all those in {source.name}"
+            yield f"  and {share:.1%} of the answer tokens in {source.name}"
 
 
-def prepare(recipe: Recipe, template: Template) -> Split:
-    """Tokenize the recipe's sources, or find them in the cache, and split them."""
-    split = split_corpus(Corpus(recipe, template), recipe)
-    if not len(split.train):
-        raise UserError(NOTHING_LEFT)
-    return split
-
-
-def split_corpus(corpus: Corpus, recipe: Recipe) -> Split:
-    random = np.random.default_rng(recipe.data_seed)
-    for_training = corpus.source_of[corpus.usable] < len(recipe.data.train)
+def split_corpus(corpus: Corpus, settings: DataSettings, *, prompts: int, seed: int) -> Split:
+    """Hold out up to `prompts` samples, and keep every sample with the same first user message out of training."""
+    random = np.random.default_rng(seed)
+    for_training = corpus.source_of[corpus.usable] < len(settings.train)
     train = corpus.usable[for_training]
 
-    candidates = _first_of_each_row(corpus, corpus.usable[~for_training] if recipe.data.validation else train)
+    candidates = _first_of_each_row(corpus, corpus.usable[~for_training] if settings.validation else train)
     by_source = [candidates[corpus.source_of[candidates] == number] for number in range(len(corpus.sources))]
-    if recipe.data.validation:
+    if settings.validation:
         queues = [iter(random.permutation(samples)) for samples in by_source]
     else:
         _, groups, sizes = np.unique(corpus.openings[candidates], return_inverse=True, return_counts=True)
         costs = np.zeros(len(corpus.rows), int)
         costs[candidates] = sizes[groups]
-        dearest = max(len(candidates) * MAX_HELD_OUT_SHARE, sizes.min())
-        queues = [_affordable(corpus, own[costs[own] <= dearest], costs, len(own), random) for own in by_source]
-    # The sources take turns, so that a small one has a figure of its own.
+        max_cost = max(len(candidates) * MAX_HELD_OUT_SHARE, sizes.min())
+        queues = [_affordable(corpus, own[costs[own] <= max_cost], costs, len(own), random) for own in by_source]
+    # Prompts are drawn evenly from the sources, so that a small source gets an acceptance figure too.
     in_turns = (sample for turn in zip_longest(*queues) for sample in turn if sample is not None)
-    held_out = np.sort(list(islice(in_turns, recipe.validation.prompts)))
+    held_out = np.sort(list(islice(in_turns, prompts)))
     withheld = np.isin(corpus.openings[train], corpus.openings[held_out])
     train = train[~withheld]
 
     weighted = []
-    for number, source in enumerate(recipe.data.train):
+    for number, source in enumerate(settings.train):
         own = random.permutation(train[corpus.source_of[train] == number])
         weighted.append(np.resize(own, int(np.ceil(len(own) * source.weight))))
     return Split(corpus, np.sort(np.concatenate(weighted)), held_out, int(withheld.sum()))
@@ -87,10 +82,23 @@ def _first_of_each_row(corpus: Corpus, samples: np.ndarray) -> np.ndarray:
 def _affordable(
     corpus: Corpus, samples: np.ndarray, costs: np.ndarray, rows: int, random: np.random.Generator
 ) -> Iterator[int]:
-    """All rows with an opening, of any source, leave training together. A common one ("Hi") costs too many."""
+    """A source's candidates for validation, in random order, until they cost about a tenth of its rows.
+
+    A candidate costs every row that has the same first user message, so a common message such as "Hi" is passed over.
+    """
     firsts = samples[np.unique(corpus.openings[samples], return_index=True)[1]]
     budget = max(int(rows * MAX_HELD_OUT_SHARE), costs[firsts].min(initial=len(costs)))
     for sample in random.permutation(firsts):
         if costs[sample] <= budget:
             budget -= costs[sample]
             yield sample
+
+
+def most_frequent(counts: np.ndarray, size: int) -> torch.Tensor:
+    """Ascending ids of the `size` most frequent tokens. Ties go to low ids, which BPE gives to common tokens."""
+    return torch.from_numpy(np.sort(np.argsort(-counts, kind="stable")[:size]))
+
+
+def coverage(counts: np.ndarray, draft_ids: torch.Tensor) -> float:
+    """The share of the counted tokens that the head can propose."""
+    return float(counts[draft_ids.numpy()].sum() / counts.sum())

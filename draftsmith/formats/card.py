@@ -1,11 +1,15 @@
 """A head's model card. Its figures are those that training and `evaluate` measured, and no others."""
 
+import re
+from collections.abc import Iterable, Sequence
+from html import escape
+
 from huggingface_hub import ModelCardData
 
-from draftsmith.formats import markdown
+from draftsmith.engine.counters import Counters
 from draftsmith.formats.config import NORM_FLAGS
-from draftsmith.formats.record import Record, Score
-from draftsmith.spec import HeadSpec
+from draftsmith.formats.record import Record
+from draftsmith.heads.eagle3.model import HeadSpec
 
 
 def model_card(spec: HeadSpec, base_model: str, serve_line: str, record: Record, evaluation: str | None) -> str:
@@ -17,12 +21,12 @@ def model_card(spec: HeadSpec, base_model: str, serve_line: str, record: Record,
     )
     parts = [
         f"---\n{data.to_yaml()}\n---",
-        f"# Eagle3 head for {markdown.text(base_model)}",
+        f"# Eagle3 head for {markdown_text(base_model)}",
         "A draft head for speculative decoding. It is served beside that model, and does not change its answers.",
-        markdown.code_block(serve_line, "sh"),
+        markdown_code(serve_line, "sh"),
     ]
     if record.oldest_vllm:
-        parts.append(f"It needs vLLM {markdown.text(record.oldest_vllm)} or newer.")
+        parts.append(f"It needs vLLM {markdown_text(record.oldest_vllm)} or newer.")
     if record.custom_chat_template:
         parts.append("It was trained with a chat template other than that model's own, which is not published here.")
     if scores := [score for score in (record.validation, record.sampled_validation) if score]:
@@ -33,23 +37,42 @@ def model_card(spec: HeadSpec, base_model: str, serve_line: str, record: Record,
         parts.append("Its acceptance has not been measured.")
     if sources:
         rows = [(s.hub_id or "a file", f"{s.rows:,}", f"{s.tokens:,}", s.weight) for s in sources]
-        parts += ["## Data", markdown.table(["source", "rows", "tokens", "weight"], rows)]
+        parts += ["## Data", markdown_table(["source", "rows", "tokens", "weight"], rows)]
 
     shape = {"aux layers": ", ".join(map(str, spec.aux_layers)), "draft vocabulary": f"{spec.draft_vocab_size:,}"}
     flags = {flag: getattr(spec, flag) for flag in (*NORM_FLAGS, "qk_norm")}
     settings = {key: value for key, value in record.training.settings.items() if value is not None}
-    parts += ["## Settings", markdown.table(["setting", "value"], (shape | flags | settings).items())]
+    parts += ["## Settings", markdown_table(["setting", "value"], (shape | flags | settings).items())]
     return "\n\n".join(parts) + "\n"
 
 
-def _validation(scores: list[Score]) -> list[str]:
+def _validation(scores: list[Counters]) -> list[str]:
     rows = []
     for score in scores:
         name = f"temperature {score.temperature}" if score.temperature else "greedy"
-        rates = ", ".join(f"{count / max(score.drafts, 1):.1%}" for count in score.accepted_per_position)
+        rates = ", ".join(f"{rate:.1%}" for rate in score.rates)
         rows.append((name, f"{score.acceptance_length:.3f}", rates, f"{score.drafts:,}"))
     return [
         "## Acceptance in training",
         "Counted as vLLM counts, on the base model's own answers to held-out prompts.",
-        markdown.table(["decoding", "acceptance length", "accepted by position", "rounds"], rows),
+        markdown_table(["decoding", "acceptance length", "accepted by position", "rounds"], rows),
     ]
+
+
+def markdown_text(value: object) -> str:
+    """Escape a value, so that no user's text is read as markup, a link or a mention."""
+    return re.sub(r"([\\`*_\[\]|$~@:!])", r"\\\1", escape(" ".join(str(value).split()), quote=False))
+
+
+def markdown_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
+    lines = [
+        [markdown_text(cell) for cell in header],
+        ["---"] * len(header),
+        *([markdown_text(cell) for cell in row] for row in rows),
+    ]
+    return "\n".join(f"| {' | '.join(cells)} |" for cells in lines)
+
+
+def markdown_code(code: str, language: str) -> str:
+    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", code))])
+    return f"{fence}{language}\n{code}\n{fence}"

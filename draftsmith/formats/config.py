@@ -1,12 +1,23 @@
-"""Writing config.json. Every field is written, because its readers' defaults disagree."""
+"""A head's config.json: written in either format, and read as any known trainer writes it.
 
-from dataclasses import dataclass
-from typing import Any, Literal
+Those trainers are speculators, SpecForge, AngelSlim, the EAGLE repository and draftsmith.
+"""
 
+from collections.abc import Iterator
+from copy import deepcopy
+from typing import Any
+
+from huggingface_hub.errors import StrictDataclassError
+from transformers import AutoConfig, PreTrainedConfig
+
+from draftsmith.engine.support import Finding, Format, default_aux_layers, fatal, inherited_window, mendable, warning
 from draftsmith.errors import UserError
-from draftsmith.spec import HeadSpec
+from draftsmith.formats.folder import HeadFiles, Pairing
+from draftsmith.heads.base import ROPE_KEYS
+from draftsmith.heads.eagle3.model import HeadSpec
+from draftsmith.recipe.arguments import MAX_DRAFT_TOKENS
+from draftsmith.verifier.config import head_rope
 
-Format = Literal["speculators", "plain"]
 # Our name -> the name in a Llama config.
 LAYER_FIELDS = {
     "hidden_size": "hidden_size",
@@ -20,18 +31,21 @@ LAYER_FIELDS = {
 }
 NORM_FLAGS = ("norm_before_residual", "norm_before_fc", "fc_norm", "norm_output")
 AUX_IDS = "eagle_aux_hidden_state_layer_ids"
-
-
-@dataclass(frozen=True)
-class Pairing:
-    """What a head's config says about how it is served."""
-
-    verifier: str
-    architectures: list[str]
-    draft_tokens: int = 3
+# The names under which vLLM registers its Llama and Qwen3 drafters.
+ARCHITECTURES = {
+    *("LlamaForCausalLMEagle3", "Eagle3LlamaForCausalLM", "Eagle3Qwen3ForCausalLM"),
+    *("Eagle3Qwen2_5vlForCausalLM", "Eagle3Qwen3vlForCausalLM", "Eagle3MiniMaxM2ForCausalLM"),
+}
+# Fields whose other values make a head that draftsmith cannot run.
+USUAL = {
+    **{"num_hidden_layers": 1, "hidden_act": "silu", "attention_bias": False, "mlp_bias": False, "logit_scale": 1},
+    **{"partial_rotary_factor": 1, "use_aux_hidden_state": True, "quantization_config": None},
+}
+UNSTATED_THETA = 10000.0
 
 
 def to_config(spec: HeadSpec, form: Format, dtype: str, pairing: Pairing) -> dict[str, Any]:
+    """Every field is written out, because the defaults of its readers disagree."""
     layer = {
         "model_type": "qwen3" if spec.qk_norm else "llama",
         **{theirs: getattr(spec, ours) for ours, theirs in LAYER_FIELDS.items()},
@@ -96,6 +110,147 @@ def _refuse_what_sglang_lacks(spec: HeadSpec) -> None:
 
 
 def _rope_fields(rope: dict[str, Any]) -> dict[str, Any]:
-    """For transformers 5 and 4. In 5 `rope_scaling` is an alias, so it is never null and never lacks theta."""
+    """RoPE for transformers 4 and 5. Version 5 takes `rope_scaling` as an alias, so that must hold theta too."""
     fields = {"rope_parameters": rope, "rope_theta": rope["rope_theta"]}
     return fields if rope["rope_type"] == "default" else fields | {"rope_scaling": rope}
+
+
+def read_spec(
+    files: HeadFiles,
+    verifier: PreTrainedConfig | None,
+    rope_theta: float | None = None,
+    norm_output: bool | None = None,
+) -> tuple[HeadSpec, list[Finding]]:
+    """What the head was trained to compute, and where vLLM would read its config otherwise.
+
+    The user can give `rope_theta` and `norm_output`, which some configs leave open.
+    """
+    config, is_plain = files.config, files.form == "plain"
+    if config.get("speculators_model_type", "eagle3") != "eagle3":
+        raise UserError(f"{files.location} is a {config['speculators_model_type']} speculator, not an Eagle3 head.")
+    if not any("hidden_norm" in name or name.endswith("fc.weight") for name in files.tensors):
+        raise UserError(f"{files.location} is not an Eagle3 head: it has no fc and no hidden_norm tensor.")
+    layer = config if is_plain else config.get("transformer_layer_config") or {}
+    nested = layer.get("eagle_config") or {}
+    parsed = _parse(layer, files.location)
+    architecture = _architecture(config) if is_plain else None
+
+    findings = list(_unusual(layer | nested | config, parsed))
+    if architecture and architecture not in ARCHITECTURES:
+        findings.append(mendable("architecture", f"vLLM will not start, because it has no class {architecture}."))
+    if not is_plain and parsed.model_type not in ("llama", "qwen3"):
+        findings.append(mendable("architecture", f"vLLM will not start: it has no {parsed.model_type} drafter."))
+    flags = {flag: bool(config.get(flag, flag == "norm_before_residual" and not is_plain)) for flag in NORM_FLAGS}
+    flags["norm_before_fc"] = nested.get("norm_before_fc", flags["norm_before_fc"])
+    if norm_output is not None:
+        flags["norm_output"] = norm_output
+    elif is_plain and flags["norm_output"] and "draftsmith_verifier" not in config:
+        text = (
+            "vLLM will feed the normed state to the next draft step, but in SpecForge 0.2 this flag meant something "
+            "else. Export it with --norm-output=false if it is from there, and otherwise with --norm-output=true."
+        )
+        findings.append(Finding("warning", "norm_output", text, blocks_import=True, still_drafts=True))
+
+    sizes = {ours: getattr(parsed, theirs, None) for ours, theirs in LAYER_FIELDS.items()}
+    sizes["head_dim"] = sizes["head_dim"] or parsed.hidden_size // parsed.num_attention_heads
+    spec = HeadSpec(
+        **sizes,  # type: ignore[arg-type]
+        **flags,
+        draft_vocab_size=config.get("draft_vocab_size") or parsed.vocab_size,
+        rope=_rope(layer, parsed, rope_theta, findings),
+        aux_layers=_aux_layers(config, layer, verifier, findings),
+        qk_norm=architecture == "Eagle3Qwen3ForCausalLM" if is_plain else parsed.model_type == "qwen3",
+        sliding_window=_window(parsed) or (inherited_window(verifier) if verifier else None),
+    )
+    return spec, findings
+
+
+def _parse(layer: dict[str, Any], location: str) -> PreTrainedConfig:
+    """The layer's config, with the defaults that transformers, and so vLLM, fills in."""
+    try:
+        return AutoConfig.for_model(**{"model_type": "llama"} | deepcopy(layer)).get_text_config()
+    except (ValueError, TypeError, KeyError, AttributeError, StrictDataclassError) as error:
+        reason = " ".join(str(error).split())[:300]
+        raise UserError(f"transformers, and so vLLM, refuses the config of {location}: {reason}") from None
+
+
+def _architecture(config: dict[str, Any]) -> str:
+    name = (config.get("architectures") or ["(none)"])[0]
+    return name if name.startswith("Eagle3") or name.endswith("Eagle3") else f"Eagle3{name}"
+
+
+def _window(parsed: PreTrainedConfig) -> int | None:
+    slides = "sliding_attention" in (getattr(parsed, "layer_types", None) or ())
+    return getattr(parsed, "sliding_window", None) if slides else None
+
+
+def _unusual(fields: dict[str, Any], parsed: PreTrainedConfig) -> Iterator[Finding]:
+    """Findings on the fields that vLLM obeys and that draftsmith's head does not have."""
+    rope = getattr(parsed, "rope_parameters", None) or {}
+    fields = fields | rope
+    usual = USUAL | {"target_hidden_size": parsed.hidden_size}
+    found = [f"{key}={fields[key]}" for key, value in usual.items() if fields.get(key) not in (None, value)]
+    if rope.get("rope_type", "default") not in (*ROPE_KEYS, "mrope"):
+        found.append(f"rope_type={rope['rope_type']}")
+    if (window := _window(parsed)) and window <= MAX_DRAFT_TOKENS:
+        found.append(f"sliding_window={window}")
+    if found:
+        text = f"vLLM will obey {', '.join(found)}. draftsmith cannot run or convert such a head; serve it as it is."
+        yield warning("config", text, blocks_import=True)
+    if "mrope_section" in rope:
+        text = "vLLM's V2 runner gives a head plain positions, so one trained with M-RoPE accepts less after an image."
+        yield warning("RoPE", f"{text} Fine-tune it with head.init_from. An export has plain RoPE, as V2 serves it.")
+
+
+def _rope(layer: dict[str, Any], parsed: Any, given_theta: float | None, findings: list[Finding]) -> dict[str, Any]:
+    stated = {"rope_theta": layer.get("rope_theta")} | (layer.get("rope_scaling") or {})
+    stated |= layer.get("rope_parameters") or {}
+    served = parsed.rope_parameters or {}
+    if not (given_theta or stated["rope_theta"]):
+        if layer.get("architectures") == ["LlamaForCausalLM"]:
+            text = "It states no theta, so vLLM will use 10000, which is what the EAGLE repository trains with."
+            findings.append(warning("RoPE", f"{text} If it had another, export it with --rope-theta."))
+        else:
+            text = "It states no RoPE theta, so vLLM will use 10000 and accept little if it was trained with another."
+            mend = "Export it with --rope-theta 10000 and with the verifier's, and keep what `check --prompts` prefers."
+            findings.append(fatal("RoPE", f"{text} {mend}"))
+    elif not given_theta and stated["rope_theta"] != served.get("rope_theta"):
+        text = f"Its keys disagree, so vLLM will use theta {served.get('rope_theta')} and not {stated['rope_theta']}."
+        findings.append(mendable("RoPE", text))
+    return head_rope(
+        served | stated | {"rope_theta": given_theta or stated["rope_theta"] or UNSTATED_THETA}, "The head"
+    )
+
+
+def _aux_layers(
+    config: dict[str, Any], layer: dict[str, Any], verifier: PreTrainedConfig | None, findings: list[Finding]
+) -> tuple[int, ...]:
+    def after(outputs: list[int] | None) -> list[int]:
+        """Other engines and trainers name a state by the layer that it leaves, and vLLM by the one that it enters."""
+        return [layer_id + 1 for layer_id in outputs or ()]
+
+    nested = layer.get("eagle_config") or {}
+    top, inputs = config.get(AUX_IDS) or layer.get(AUX_IDS), after(nested.get(AUX_IDS))
+    only_v2 = after(layer.get("target_layer_ids")) or nested.get("layer_ids")
+    angelslims = after(layer.get("aux_hidden_states_layer_ids"))
+    default = verifier and list(default_aux_layers(verifier.get_text_config().num_hidden_layers))
+    if not (ids := top or only_v2 or inputs or angelslims or default):
+        raise UserError("The head's aux layers depend on its verifier. Export it with --verifier first.")
+
+    if top:
+        if inputs and inputs != top:
+            text = f"vLLM will read layers {top}, and SGLang what vLLM calls {inputs}. An export keeps vLLM's for both."
+            findings.append(warning("aux layers", text))
+    elif only_v2:
+        findings.append(warning("aux layers", f"Only vLLM's V2 runner finds them, as {ids}. An export mends that."))
+    elif inputs:
+        text = f"Only eagle_config has them, where SGLang counts layer outputs: {nested[AUX_IDS]} means {ids} to vLLM."
+        findings.append(mendable("aux layers", f"{text} Its V2 runner ignores them, and V1 reads them one off."))
+    elif ids != default:
+        findings.append(mendable("aux layers", f"vLLM ignores aux_hidden_states_layer_ids, and will not read {ids}."))
+    if ids != sorted(set(ids)):
+        text = f"vLLM joins the states in ascending order without repeats, not as {ids}. Train the head again."
+        findings.append(fatal("aux layers", text))
+    if (expected := layer.get("num_aux_hidden_states") or len(inputs) or 3) != len(ids):
+        findings.append(mendable("aux layers", f"vLLM will not start: it expects {expected} states, not {len(ids)}."))
+    return tuple(ids)

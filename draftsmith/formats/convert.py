@@ -8,22 +8,18 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedConfig
 
+from draftsmith.engine.support import Finding, Format, inherited_window, oldest_vllm, serve_command
 from draftsmith.errors import UserError
 from draftsmith.files import user_path
-from draftsmith.formats.check import check_stored, file_findings, pairing_findings
-from draftsmith.formats.config import Format, Pairing, to_config
-from draftsmith.formats.dialects import read_spec
-from draftsmith.formats.findings import Finding, require_importable
-from draftsmith.formats.folder import Stored, read_folder, write_folder
+from draftsmith.formats.check import check_files, file_findings, pairing_findings, require_importable
+from draftsmith.formats.config import read_spec, to_config
+from draftsmith.formats.folder import HeadFiles, Pairing, read_folder, write_folder
 from draftsmith.formats.record import Record, Scores
-from draftsmith.formats.serve import serve_command, served_with
 from draftsmith.formats.tensors import EMBEDDINGS, from_tensors, published, read_tensors, rounded
-from draftsmith.formats.verifier_files import embedding_table, fingerprint
-from draftsmith.formats.vllm import oldest_vllm
-from draftsmith.head.model import Head
+from draftsmith.heads.eagle3.model import Eagle3Head, HeadSpec
 from draftsmith.recipe.arguments import Dtype, Theta, checked
 from draftsmith.recipe.schema import VerifierSettings
-from draftsmith.spec import HeadSpec, inherited_window
+from draftsmith.verifier.files import embedding_table, fingerprint
 
 
 @dataclass(frozen=True)
@@ -36,33 +32,34 @@ class Exported:
 
 
 def import_head(
-    stored: Stored, config: PreTrainedConfig | None, rope_theta: float | None = None, norm_output: bool | None = None
+    files: HeadFiles, config: PreTrainedConfig | None, rope_theta: float | None = None, norm_output: bool | None = None
 ) -> tuple[HeadSpec, dict[str, Tensor]]:
-    """The head as it was trained, with tensors under our names. With a verifier's config, it must fit that one."""
-    spec, findings = read_spec(stored, config, rope_theta, norm_output)
+    """The head as it was trained, with tensors under our names. If a verifier's config is given, it must fit."""
+    spec, findings = read_spec(files, config, rope_theta, norm_output)
     require_importable(findings)
-    tensors, findings = read_tensors(spec, stored.tensors)
+    tensors, findings = read_tensors(spec, files.tensors)
     require_importable(findings)
     if config is not None:
-        require_importable(pairing_findings(stored, spec, config))
+        require_importable(pairing_findings(files, spec, config))
         spec = replace(spec, max_positions=max(spec.max_positions, config.get_text_config().max_position_embeddings))
     return spec, tensors
 
 
 @checked
-def load_head(source: str | Path, verifier: str | Path | None = None, *, trust_remote_code: bool = False) -> Head:
+def load_head(source: str | Path, verifier: str | Path | None = None, *, trust_remote_code: bool = False) -> Eagle3Head:
     """Read an Eagle3 head from a folder, a run or the Hub, in float32 on the CPU.
 
     `verifier` is needed for a head that does not state its aux layers.
     """
-    stored = read_folder(source)
-    config = stored.read_verifier(verifier, trust_remote_code=trust_remote_code)[1] if verifier else None
-    return from_tensors(*import_head(stored, config))
+    files = read_folder(source)
+    config = files.read_verifier(verifier, trust_remote_code=trust_remote_code)[1] if verifier else None
+    return from_tensors(*import_head(files, config))
 
 
 def without_shared_embeddings(
     tensors: dict[str, Tensor], verifier: VerifierSettings, config: PreTrainedConfig
 ) -> dict[str, Tensor]:
+    """Drop the head's embedding table if it equals the verifier's, because the engines then share that one."""
     own = tensors.get(EMBEDDINGS)
     if own is None or not torch.equal(own, embedding_table(verifier, config).to(own.dtype)):
         return tensors
@@ -76,12 +73,12 @@ def write_head(
     write_folder(folder, config, published(tensors, form), record)
 
 
-def _record_for(stored: Stored, spec: HeadSpec, verifier: VerifierSettings, config: PreTrainedConfig) -> Record:
-    """Without what held only for the pair as it was trained."""
-    record, trained = stored.record, read_spec(stored, config)[0]
+def _record_for(files: HeadFiles, spec: HeadSpec, verifier: VerifierSettings, config: PreTrainedConfig) -> Record:
+    """The record to export. Scores are dropped if the verifier, RoPE or `norm_output` changed."""
+    record, trained = files.record, read_spec(files, config)[0]
     is_same_pair = (spec.rope, spec.norm_output) == (trained.rope, trained.norm_output)
-    # The weights under a name can change, so the name decides only where they cannot be compared.
-    has_same_name = stored.is_for(verifier.name)
+    # The weights under a name can change, so the name decides only if the weights cannot be compared.
+    has_same_name = files.is_for(verifier.name)
     if record.verifier_fingerprint and (found := fingerprint(verifier, config)):
         is_same_pair &= found == record.verifier_fingerprint
     else:
@@ -108,9 +105,9 @@ def export(
     out = user_path(out)
     if out.exists() and (out.is_file() or any(out.iterdir()) or out.samefile(Path.cwd()) or out.is_mount()):
         raise UserError(f"{out} already exists. Give --out a new folder.")
-    stored = read_folder(source)
-    settings, config = stored.read_verifier(verifier, trust_remote_code=trust_remote_code)
-    spec, tensors = import_head(stored, config, rope_theta, norm_output)
+    files = read_folder(source)
+    settings, config = files.read_verifier(verifier, trust_remote_code=trust_remote_code)
+    spec, tensors = import_head(files, config, rope_theta, norm_output)
     if format == "plain" and spec.sliding_window == inherited_window(config):
         spec = replace(spec, sliding_window=None)  # the format has no place for it, and vLLM needs none
 
@@ -120,17 +117,17 @@ def export(
         tensors[EMBEDDINGS] = embedding_table(settings, config).to(tensors["fc.weight"].dtype)
     if dtype:
         tensors = rounded(tensors, getattr(torch, dtype))
-    record = served_with(_record_for(stored, spec, settings, config), spec, format, settings, config)
-    pairing = Pairing(settings.reference, config.architectures or [], stored.pairing.draft_tokens)
+    record = _record_for(files, spec, settings, config).served_with(spec, format, settings, config)
+    pairing = Pairing(settings.reference, config.architectures or [], files.pairing.draft_tokens)
 
     out.parent.mkdir(parents=True, exist_ok=True)
     with TemporaryDirectory(dir=out.parent, prefix=f".{out.name}.") as scratch:
         staged = Path(scratch) / "head"
         write_head(staged, spec, tensors, format, pairing, record)
-        findings = check_stored(read_folder(staged), settings, config)
+        findings = check_files(read_folder(staged), settings, config)
         require_importable(findings)
         staged.rename(out)
-    errors = {finding.topic for finding in file_findings(stored, config) if finding.level == "error"}
+    errors = {finding.topic for finding in file_findings(files, config) if finding.level == "error"}
     mended = sorted(errors - {finding.topic for finding in findings if finding.level == "error"})
     line = serve_command(str(out.resolve()), format, settings, record, pairing.draft_tokens)
     return Exported(out, oldest_vllm(spec, format, config), mended, findings, line)

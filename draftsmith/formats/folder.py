@@ -1,4 +1,4 @@
-"""A head's files: config.json and weights for the engines, and for our heads draftsmith.json about their training."""
+"""A head's files: config.json and the weights for the engines, and draftsmith.json about its training."""
 
 import hashlib
 import json
@@ -9,26 +9,69 @@ from typing import Any
 
 import torch
 from huggingface_hub import snapshot_download
+from pydantic import BaseModel, ConfigDict, PositiveFloat, PositiveInt
 from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor
 from transformers import PreTrainedConfig
 
 from draftsmith.downloads import loading
+from draftsmith.engine.support import TEMPLATE_FILE, Format
 from draftsmith.errors import UserError, first_line
-from draftsmith.files import is_hub_id, read_json, replacing, user_path, write_json
-from draftsmith.formats.config import Format, Pairing
-from draftsmith.formats.field_types import FieldTypes
+from draftsmith.files import is_hub_id, read_json, replacing, user_path, write_json, write_tensors
 from draftsmith.formats.record import Record, read_record, write_record
+from draftsmith.recipe.arguments import DEFAULT_DRAFT_TOKENS
 from draftsmith.recipe.schema import VerifierSettings
-from draftsmith.spec import read_config
-from draftsmith.tensor_files import write_tensors
+from draftsmith.verifier.config import read_config
 
-TEMPLATE = "chat_template.jinja"
+
+class FieldTypes(BaseModel):
+    """The types of the config.json fields that draftsmith reads itself. transformers checks the rest.
+
+    Trainers nest the same names differently, so one model serves every level.
+    """
+
+    model_config = ConfigDict(strict=True)
+
+    architectures: list[str] | None = None
+    name_or_path: str | None = None
+    draft_vocab_size: PositiveInt | None = None
+    speculative_tokens: PositiveInt = DEFAULT_DRAFT_TOKENS
+    rope_type: str = "default"
+    rope_theta: PositiveFloat | None = None
+    hidden_size: PositiveInt = 1
+    intermediate_size: PositiveInt = 1
+    vocab_size: PositiveInt = 1
+    num_attention_heads: PositiveInt = 1
+    num_key_value_heads: PositiveInt | None = None
+    head_dim: PositiveInt | None = None
+
+    eagle_aux_hidden_state_layer_ids: list[int] | None = None
+    aux_hidden_states_layer_ids: list[int] | None = None
+    target_layer_ids: list[int] | None = None
+    layer_ids: list[int] | None = None
+
+    transformer_layer_config: "FieldTypes | None" = None
+    rope_parameters: "FieldTypes | None" = None
+    rope_scaling: "FieldTypes | None" = None
+    eagle_config: "FieldTypes | None" = None
+    speculators_config: "FieldTypes | None" = None
+    proposal_methods: "list[FieldTypes] | None" = None
+    verifier: "FieldTypes | None" = None
+    draftsmith_verifier: "FieldTypes | None" = None
 
 
 @dataclass(frozen=True)
-class Stored:
+class Pairing:
+    """What a head's config says about how it is served."""
+
+    verifier: str
+    architectures: list[str]
+    draft_tokens: int = DEFAULT_DRAFT_TOKENS
+
+
+@dataclass(frozen=True)
+class HeadFiles:
     """Anyone's head, as its files have it. Tensors from safetensors files are memory-mapped."""
 
     location: str  # what vLLM is given: an absolute path or a Hub id
@@ -42,22 +85,22 @@ class Stored:
 
     @property
     def pairing(self) -> Pairing:
-        """With an empty name where the files do not give one."""
+        """The verifier's name is empty if the files do not give one."""
         speculators = self.config.get("speculators_config") or {}
         verifier = speculators.get("verifier") or self.config.get("draftsmith_verifier") or {}
-        draft_tokens = (speculators.get("proposal_methods") or [{}])[0].get("speculative_tokens", 3)
+        draft_tokens = (speculators.get("proposal_methods") or [{}])[0].get("speculative_tokens", DEFAULT_DRAFT_TOKENS)
         return Pairing(verifier.get("name_or_path") or "", verifier.get("architectures") or [], draft_tokens)
 
     @property
     def digest(self) -> str:
-        """Tells a head from any other, and from its own exports, which an engine may serve differently."""
+        """A digest of the config and the weights. An export has another one, as an engine may serve it differently."""
         digest = hashlib.sha256(json.dumps(self.config, sort_keys=True).encode())
         for name in sorted(self.tensors):
             digest.update(self.tensors[name].flatten()[:65536].double().numpy().tobytes())
         return digest.hexdigest()[:16]
 
     def is_for(self, name: str | Path | None) -> bool:
-        """Whether that is the verifier which the head names, however a folder's path is spelled. None stands for it."""
+        """Whether `name` is the verifier that the head names, however a path is spelled. None means that verifier."""
         return not name or self.pairing.verifier in (name, VerifierSettings(name=str(name)).reference)
 
     def verifier(self, name: str | Path | None = None, *, trust_remote_code: bool = False) -> VerifierSettings:
@@ -81,7 +124,7 @@ class Stored:
         except UserError as error:
             if name:
                 raise
-            # Often a folder of the machine that trained the head.
+            # A head often names a folder of the machine on which it was trained.
             raise UserError(f"{error}\nThat is the verifier which the head names; --verifier gives another.") from None
 
 
@@ -89,13 +132,13 @@ def write_folder(folder: Path, config: dict[str, Any], tensors: dict[str, Tensor
     """Each file is replaced at once, and a run's config never changes, so the folder is servable at every moment."""
     write_tensors(folder / "model.safetensors", tensors)
     if record.chat_template:
-        with replacing(folder / TEMPLATE) as partial:
+        with replacing(folder / TEMPLATE_FILE) as partial:
             partial.write_text(record.chat_template, encoding="utf-8")
     write_record(folder, record)
     write_json(folder / "config.json", config)
 
 
-def read_folder(source: str | Path) -> Stored:
+def read_folder(source: str | Path) -> HeadFiles:
     """`source` is a head's folder, a run's folder or a Hub id."""
     folder = user_path(source)
     try:
@@ -113,7 +156,7 @@ def read_folder(source: str | Path) -> Stored:
         raise UserError(f"The weights of {source} hold more than tensors. Loading them could run code.") from None
     except (OSError, ValueError, RuntimeError, EOFError, SafetensorError) as error:
         raise UserError(f"Cannot read a head from {source}: {first_line(error)}") from None
-    return Stored(location, config, tensors, record)
+    return HeadFiles(location, config, tensors, record)
 
 
 def _download(repo_id: str) -> Path:

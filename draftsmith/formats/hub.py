@@ -12,16 +12,16 @@ from typing import Any
 from huggingface_hub import HfApi, hf_hub_download
 
 from draftsmith.downloads import UNLOADABLE
+from draftsmith.engine.support import serve_command
 from draftsmith.errors import UserError, first_line
 from draftsmith.files import is_hub_id, read_json, user_path
 from draftsmith.formats.card import model_card
 from draftsmith.formats.convert import import_head, write_head
-from draftsmith.formats.folder import Stored, read_folder
+from draftsmith.formats.folder import HeadFiles, read_folder
 from draftsmith.formats.record import Record
-from draftsmith.formats.serve import serve_command
 from draftsmith.recipe.arguments import checked
 
-# An earlier head's, which a reader would prefer to the new file.
+# An earlier head's weight files. They are deleted, because a loader would prefer them to model.safetensors.
 OLD_WEIGHTS = ["model.safetensors.index.json", "model-*.safetensors", "pytorch_model*"]
 MODEL_FILES = ("config.json", ".safetensors", ".bin", ".gguf", ".pt", ".pth", ".ckpt", ".onnx", ".h5", ".npz")
 STATUS_MENDS = {
@@ -40,28 +40,28 @@ def push(
     report: str | Path | None = None,
 ) -> str:
     """Upload the head and a model card in one commit, and return the repository's URL."""
-    stored = read_folder(head)
-    spec, tensors = import_head(stored, None)
-    pairing = replace(stored.pairing, verifier=base_model_id(stored.pairing.verifier, base_model, "--base-model"))
-    # draftsmith writes a local verifier's absolute path. Another trainer's "models/mine" could be either.
+    files = read_folder(head)
+    spec, tensors = import_head(files, None)
+    pairing = replace(files.pairing, verifier=base_model_id(files.pairing.verifier, base_model, "--base-model"))
+    # Another trainer's "models/mine" could be a Hub id or a folder. draftsmith writes a folder's absolute path.
     with _explained(f"Cannot look up {pairing.verifier}"):
-        if not (base_model or stored.record.format_version or HfApi().repo_exists(pairing.verifier)):
+        if not (base_model or files.record.format_version or HfApi().repo_exists(pairing.verifier)):
             raise UserError(
                 f"The head's verifier, {pairing.verifier}, is not on the Hub. Give its id with --base-model."
             )
-    record = _public(stored.record)
-    verifier = replace(stored, record=record).verifier(pairing.verifier)
+    record = _public(files.record)
+    verifier = replace(files, record=record).verifier(pairing.verifier)
     record = record.replace(verifier_revision=verifier.revision)
-    line = serve_command(repo_id, stored.form, verifier, record, pairing.draft_tokens)
+    line = serve_command(repo_id, files.form, verifier, record, pairing.draft_tokens)
 
     # Only what is written here goes up, whatever else lies in the head's folder.
     with TemporaryDirectory() as scratch:
         folder = Path(scratch)
-        write_head(folder, spec, tensors, stored.form, pairing, record)
-        evaluation = _take_over(user_path(report), stored, folder) if report else None
+        write_head(folder, spec, tensors, files.form, pairing, record)
+        evaluation = _evaluation_section(user_path(report), files, folder) if report else None
         (folder / "README.md").write_text(model_card(spec, pairing.verifier, line, record, evaluation), "utf-8")
         url = open_repository(repo_id, public=public)
-        with _explained(f"The upload to {repo_id} failed, and the head is still in {stored.location}"):
+        with _explained(f"The upload to {repo_id} failed, and the head is still in {files.location}"):
             HfApi().upload_folder(
                 repo_id=repo_id, folder_path=folder, commit_message="Upload an Eagle3 head", delete_patterns=OLD_WEIGHTS
             )
@@ -69,7 +69,7 @@ def push(
 
 
 def open_repository(repo_id: str, *, public: bool) -> str:
-    """Create the repository if need be, and see that a head may go there: by rights, visibility and content."""
+    """Create the repository if need be. Refuse it if it is read-only, has another visibility, or holds a model."""
     if not is_hub_id(repo_id):
         raise UserError(f"'{repo_id}' is not a Hub id. Write it as owner/name.")
     api = HfApi()
@@ -100,13 +100,13 @@ def base_model_id(verifier: str, given: str | None, option: str) -> str:
     return name
 
 
-def _take_over(report: Path, stored: Stored, folder: Path) -> str:
+def _evaluation_section(report: Path, files: HeadFiles, folder: Path) -> str:
     """Copy an evaluation's plots, and return its text as a section of the card."""
     try:
         summary, text = read_json(report / "report.json"), (report / "report.md").read_text("utf-8")
     except (OSError, ValueError) as error:
         raise UserError(f"{report} is not the output of `draftsmith evaluate`: {first_line(error)}") from None
-    if summary.get("head_digest") != stored.digest:
+    if summary.get("head_digest") != files.digest:
         raise UserError(f"The report in {report} is of another head. Evaluate this one, or leave out --report.")
     for plot in re.findall(r"\]\((\w+\.png)\)", text):
         shutil.copy(report / plot, folder)
@@ -124,7 +124,7 @@ def _public(record: Record) -> Record:
 
 
 def _without_prose(arguments: dict[str, Any]) -> dict[str, Any]:
-    """An option can be a whole system prompt, or a path. Switches, numbers and single words are published."""
+    """Keep only switches, numbers and single words, because an option can be a private prompt or a path."""
     kept = {key: _without_prose(value) for key, value in arguments.items() if isinstance(value, dict)}
     return kept | {
         key: value for key, value in arguments.items() if re.fullmatch(r"[\w.-]{1,32}|[\d.,\[\] ]+", str(value))

@@ -6,23 +6,21 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from draftsmith.formats.config import Format
-from draftsmith.formats.findings import Finding, fatal, mendable, warning
-from draftsmith.head.model import Head, meta_head
-from draftsmith.spec import HeadSpec
+from draftsmith.engine.support import Finding, Format, fatal, mendable, warning
+from draftsmith.heads.eagle3.model import Eagle3Head, HeadSpec, meta_head
 
 EMBEDDINGS = "embed_tokens.weight"
 LAYER_PREFIX = {"speculators": "layers.0.", "plain": "midlayer."}
 
 
-def to_tensors(head: Head, dtype: torch.dtype) -> dict[str, Tensor]:
-    """Under our names. The embedding table is left out if it is the verifier's, from which the engines take it."""
+def to_tensors(head: Eagle3Head, dtype: torch.dtype) -> dict[str, Tensor]:
+    """The head's tensors under our names. The verifier's embedding table is left out: the engines share it."""
     weights = head.state_dict() | ({} if head.own_embeddings is None else {EMBEDDINGS: head.own_embeddings})
     tensors = {name: tensor.to("cpu", dtype, copy=True) for name, tensor in weights.items()}
     return tensors | _vocabulary_maps(head.spec, head.draft_ids.cpu())
 
 
-def from_tensors(spec: HeadSpec, tensors: dict[str, Tensor]) -> Head:
+def from_tensors(spec: HeadSpec, tensors: dict[str, Tensor]) -> Eagle3Head:
     """A float32 head, from a complete set of tensors under our names."""
     head = meta_head(spec)  # drawing random weights first would take seconds at every validation
     own: dict[str, Any] = {"dtype": torch.float32, "memory_format": torch.contiguous_format, "copy": True}
@@ -87,6 +85,7 @@ def _shape_findings(spec: HeadSpec, tensors: dict[str, Tensor]) -> Iterator[Find
 
 
 def _sound_draft_ids(spec: HeadSpec, d2t: Tensor | None, t2d: Tensor | None, findings: list[Finding]) -> Tensor:
+    """The draft vocabulary's token ids, from whichever of the two maps can be trusted. Adds to `findings`."""
     index, topic = torch.arange(spec.draft_vocab_size), "vocabulary map"
     if spec.draft_vocab_size == spec.vocab_size and d2t is None:
         return index

@@ -9,7 +9,7 @@ from pydantic import Field, PositiveInt, TypeAdapter, ValidationError
 
 from draftsmith.errors import UserError
 
-MAX_DRAFT_TOKENS = 16
+DEFAULT_DRAFT_TOKENS, MAX_DRAFT_TOKENS = 3, 16
 Count = PositiveInt
 Counts = Annotated[Sequence[Count], Field(min_length=1)]
 DraftTokens = Annotated[int, Field(ge=1, le=MAX_DRAFT_TOKENS)]
@@ -33,7 +33,7 @@ def read_as(kind: Any, value: Any, name: str = "") -> Any:
 
 
 def checked(function: Callable[P, T]) -> Callable[P, T]:
-    """Hold a public function's arguments to its annotations."""
+    """Validate a public function's arguments against its annotations."""
     signature = inspect.signature(function)
 
     @wraps(function)

@@ -11,9 +11,8 @@ from omegaconf.errors import OmegaConfBaseException
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
-from draftsmith import bundled
 from draftsmith.errors import UserError, first_line, nearest
-from draftsmith.files import user_path
+from draftsmith.files import BUNDLED_RECIPES, user_path
 from draftsmith.recipe.arguments import checked
 from draftsmith.recipe.schema import Recipe, Section, SourceSettings
 
@@ -59,11 +58,11 @@ def setting_names(section: type[BaseModel] = Recipe, prefix: str = "") -> Iterat
 
 
 def _find(recipe: str) -> Path:
-    path = bundled.RECIPES.get(recipe, user_path(recipe))
+    path = BUNDLED_RECIPES.get(recipe, user_path(recipe))
     if not path.is_file():
         raise UserError(
-            f"'{recipe}' is neither a bundled recipe nor a file. Did you mean '{nearest(path.stem, bundled.RECIPES)}'?"
-            f"\nThe bundled recipes are {', '.join(bundled.RECIPES)}."
+            f"'{recipe}' is neither a bundled recipe nor a file. Did you mean '{nearest(path.stem, BUNDLED_RECIPES)}'?"
+            f"\nThe bundled recipes are {', '.join(BUNDLED_RECIPES)}."
         )
     return path
 

@@ -18,7 +18,7 @@ from pydantic import (
 )
 
 from draftsmith.files import user_path
-from draftsmith.recipe.arguments import DraftTokens
+from draftsmith.recipe.arguments import DEFAULT_DRAFT_TOKENS, DraftTokens
 
 Text = Annotated[str, Field(min_length=1)]
 Share = Annotated[float, Field(ge=0, le=1)]
@@ -120,7 +120,7 @@ class TrainSettings(Section):
     epochs: PositiveInt = 2
     max_steps: PositiveInt | None = None
     max_hours: PositiveFloat | None = None
-    ttt_steps: DraftTokens = 3
+    ttt_steps: DraftTokens = DEFAULT_DRAFT_TOKENS
     step_decay: Annotated[float, Field(gt=0, le=1)] = 0.8
     teacher_temperature: PositiveFloat = 1.0
     freeze_output_head: bool = True
@@ -142,7 +142,7 @@ class ValidationSettings(Section):
     every: PositiveInt = 500
     prompts: PositiveInt = 128
     max_tokens: Annotated[int, Field(ge=2)] = 256
-    draft_tokens: DraftTokens = 3
+    draft_tokens: DraftTokens = DEFAULT_DRAFT_TOKENS
     temperature: NonNegativeFloat | None = None
 
 

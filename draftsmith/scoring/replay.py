@@ -6,20 +6,21 @@ from typing import Self
 
 import torch
 
-from draftsmith.data.packs import Pack, build_pack
-from draftsmith.data.sample import Sample
+from draftsmith.batch.packs import Pack, Sample, build_pack
+from draftsmith.batch.states import States, VerifierIO
+from draftsmith.data.prompts import PromptBatch
 from draftsmith.devices import compute_dtype
-from draftsmith.head.loss import autocast
-from draftsmith.head.model import Head
-from draftsmith.scoring.counters import Counters, walk_rounds
-from draftsmith.verifier.answers import Answer, answer
-from draftsmith.verifier.capture import Verifier
-from draftsmith.verifier.decoding import Decoding
-from draftsmith.verifier.teacher import Ends, States
+from draftsmith.engine.counters import Counters
+from draftsmith.heads.base import Head
+from draftsmith.heads.loss import autocast
+from draftsmith.verifier.answers import Answer, Decoding
+from draftsmith.verifier.sources import StateRequest, StateSource
 
 
 @dataclass(frozen=True)
 class Replay:
+    """Prompts with the verifier's answers, on which vLLM's rounds can be replayed for any head."""
+
     pack: Pack  # each prompt with its answer
     answers: list[Answer]
     draft_tokens: int
@@ -33,21 +34,40 @@ class Replay:
         return cls(build_pack(samples), answers, draft_tokens)
 
     @torch.no_grad()
-    def score(self, head: Head, ends: Ends, states: States) -> list[Counters]:
-        """For each prompt."""
-        device = ends.embeddings.device
+    def score(self, head: Head, verifier_io: VerifierIO, states: States) -> list[Counters]:
+        """The counters of each prompt."""
+        device = verifier_io.embeddings.device
         pack = self.pack.to(device)
         with autocast(device, compute_dtype(device)):
-            drafts = head.draft(pack, states.aux.to(device), ends.embed(pack.input_ids), self.draft_tokens).tolist()
+            drafts = head.draft(
+                pack, states.aux.to(device), verifier_io.embed(pack.input_ids), self.draft_tokens
+            ).tolist()
         return [
             walk_rounds(drafts[span.first_chain : span.first_chain + span.chains], reply)
             for span, reply in zip(pack.spans, self.answers, strict=True)
         ]
 
 
-def record_replay(
-    verifier: Verifier, prompts: Sequence[Sample], pixel_inputs: dict[str, torch.Tensor], decoding: Decoding
-) -> tuple[Replay, States]:
-    answers = answer(verifier, [prompt.input_ids for prompt in prompts], pixel_inputs, decoding)
-    replay = Replay.of(prompts, answers, decoding.draft_tokens)
-    return replay, verifier.capture(replace(replay.pack, pixel_inputs=pixel_inputs))
+def answer_and_capture(source: StateSource, prompts: PromptBatch, decoding: Decoding) -> tuple[Replay, States]:
+    replay = Replay.of(prompts.samples, source.answer(prompts, decoding), decoding.draft_tokens)
+    (states,) = source.states([StateRequest(replace(replay.pack, pixel_inputs=prompts.pixel_inputs))])
+    return replay, states
+
+
+def walk_rounds(drafts: Sequence[Sequence[int]], answer: Answer) -> Counters:
+    """Count vLLM's rounds on one answer. `drafts[i]` is what the head proposes after the answer's token i.
+
+    This holds for a sampled answer too. vLLM accepts a draft with the verifier's probability for it, and otherwise
+    samples among the other tokens. That is the same as sampling first and accepting the draft if it matches.
+    """
+    rounds, accepted = 0, [0] * len(drafts[0])
+    written = 1  # the prompt's own forward pass gives the first token
+    while written < answer.length:
+        rounds += 1
+        for position, token in enumerate(drafts[written - 1]):
+            if token != answer.tokens[written]:
+                break
+            accepted[position] += 1
+            written += 1
+        written += 1  # the verifier's own token ends every round
+    return Counters(rounds, tuple(accepted))

@@ -1,1 +1,1 @@
-"""The loop, the optimizer, validation, and what a run leaves on disk."""
+"""A recipe -> a trained head. `run` builds the parts, and `trainer` is the loop."""

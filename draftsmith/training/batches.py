@@ -1,110 +1,131 @@
-"""A rank's packs with their states, loaded ahead by workers."""
+"""A rank's packs with their states. Worker processes decode images and read stored states ahead of the trainer."""
 
 import shutil
 import signal
-from collections.abc import Generator, Iterator
+from collections import deque
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
+from draftsmith.batch.packs import Pack, build_pack
+from draftsmith.batch.states import States
 from draftsmith.data.cache import worker_count
-from draftsmith.data.packs import Pack, build_pack
+from draftsmith.data.corpus import Corpus
 from draftsmith.errors import UserError
-from draftsmith.training.clocks import Stopwatch
-from draftsmith.training.setup import Setup
-from draftsmith.training.supply import Supply
-from draftsmith.training.timetable import EMPTY
-from draftsmith.verifier.store import StateStore
-from draftsmith.verifier.teacher import States
+from draftsmith.training.metrics import Stopwatch
+from draftsmith.training.ranks import Ranks
+from draftsmith.training.schedule import EMPTY_PACK, UpdatePlan
+from draftsmith.verifier.sources import StateRequest, StateSource, StateStore
 
 MAX_DEFAULT_WORKERS = 4
 PIXEL_VALUES_PER_TOKEN = 32 * 32 * 3 * 2  # Qwen3-VL: two frames of 32 x 32 RGB pixels
 
 
 class Batch(NamedTuple):
+    """All that the objective needs of one pack, on the device."""
+
     samples: list[int]
     pack: Pack
     states: States
-    embeddings: torch.Tensor  # [T, H]
+    embeddings: Tensor  # [T, H]
 
 
-class _PackReader(Dataset):
-    def __init__(self, setup: Setup, store: StateStore, verifier_dtype: torch.dtype) -> None:
-        self.corpus, self.timetable, self.store = setup.split.corpus, setup.timetable, store
-        self.verifier_dtype = verifier_dtype
+class PackReader(Dataset):
+    """A pack's number -> the request for its states. It runs in the workers."""
 
-    def __getitem__(self, number: int) -> tuple[str | None, list[int], Pack, States | None] | UserError:
-        members, key = self.timetable.members(number), None if number == EMPTY else self.timetable.keys[number]
+    def __init__(self, *, corpus: Corpus, plan: UpdatePlan, store: StateStore, pixel_dtype: torch.dtype) -> None:
+        self.corpus, self.plan, self.store, self.pixel_dtype = corpus, plan, store, pixel_dtype
+
+    def __getitem__(self, number: int) -> tuple[list[int], StateRequest] | UserError:
+        members, key = self.plan.samples_of(number), None if number == EMPTY_PACK else self.plan.keys[number]
         samples = [self.corpus[member] for member in members]
         try:
-            states = States(**self.store.get(key)) if key and key in self.store else None
-            pixels = {} if states else self.corpus.pixel_inputs(members, samples)
+            stored = States(**self.store.get(key)) if key and key in self.store else None
+            pixels = {} if stored else self.corpus.pixel_inputs(members, samples)
         except UserError as error:
-            return error  # raised in a worker, it would reach the user wrapped in a traceback
-        # The verifier would round them anyway. Here that halves what crosses shared memory and the bus.
-        pixels = {name: t.to(self.verifier_dtype) if t.is_floating_point() else t for name, t in pixels.items()}
-        return key, members, build_pack(samples, pixels), states
+            return error  # if a worker raised it, it would reach the user wrapped in a traceback
+        # The verifier would round the pixels anyway. Rounding them here halves what crosses shared memory and the bus.
+        pixels = {name: t.to(self.pixel_dtype) if t.is_floating_point() else t for name, t in pixels.items()}
+        return members, StateRequest(build_pack(samples, pixels), key, stored)
+
+    def default_workers(self, pack_tokens: int, ranks_on_node: int) -> int:
+        """Workers hand over pixels and states in shared memory, of which a container has only 64 MB by default."""
+        if not (shared := Path("/dev/shm")).is_dir():
+            return worker_count(None)
+        pack_bytes = pack_tokens * PIXEL_VALUES_PER_TOKEN * self.pixel_dtype.itemsize
+        room = shutil.disk_usage(shared).free // (ranks_on_node * pack_bytes) - 2  # the main process holds two packs
+        return max(0, min(worker_count(None), MAX_DEFAULT_WORKERS, room))
 
 
-def load_batches(setup: Setup, supply: Supply, order: list[int], watch: Stopwatch) -> Generator[Batch, None, None]:
-    device = setup.ranks.device
-    workers = _worker_count(setup, supply.dtype)
-    # Text packs cost next to nothing to build, but a GPU would wait for them and for their stored states.
-    workers = workers if setup.split.corpus.has_images else min(workers, int(device.type != "cpu"))
-    loader = DataLoader(
-        _PackReader(setup, supply.store, supply.dtype),
-        sampler=order,
-        batch_size=None,
-        collate_fn=_unchanged,
-        num_workers=workers,
-        prefetch_factor=1 if workers else None,
-        pin_memory=device.type == "cuda",
-        worker_init_fn=_outlast_signals,
-    )
-    with _running(loader) as loads:
-        for loaded in loads:
-            if isinstance(loaded, UserError):
-                raise loaded
-            key, members, pack, stored = loaded
-            watch.lap("data")
-            states = supply.states(key, pack, stored).to(device)
-            watch.lap("verifier" if supply.is_sharded or (key and not stored) else "data")
-            pack = pack.to(device)
-            yield Batch(members, pack, states, supply.ends.embed(pack.input_ids))
-            watch.lap("head")
+class BatchLoader:
+    def __init__(
+        self, reader: PackReader, source: StateSource, *, workers: int | None, pack_tokens: int, ranks: Ranks
+    ) -> None:
+        self.reader, self.source, self.device, self.stopwatch = reader, source, ranks.device, Stopwatch(ranks.device)
+        self.workers = reader.default_workers(pack_tokens, ranks.on_node) if workers is None else workers
+        if not reader.corpus.has_images:  # text packs cost little to build, but a GPU must not wait even for that
+            self.workers = min(self.workers, int(self.device.type != "cpu"))
 
+    @contextmanager
+    def load(self, packs: list[int]) -> Iterator[Iterator[Batch]]:
+        """The batches of these packs, in order. The workers end with the block."""
+        loader = DataLoader(
+            self.reader,
+            sampler=packs,
+            batch_size=None,
+            collate_fn=_unchanged,
+            num_workers=self.workers,
+            prefetch_factor=1 if self.workers else None,
+            pin_memory=self.device.type == "cuda",
+            worker_init_fn=_ignore_signals,
+        )
+        with _dead_workers_explained(), _workers_running(loader) as loads:
+            yield self._batches(loads)
 
-def first_states(setup: Setup, supply: Supply, tokens: int) -> tuple[torch.Tensor, torch.Tensor]:
-    """The ids and aux states of the run's first packs, on the CPU, and the same on every rank."""
-    packs = [number for update in setup.timetable.updates if not update.epoch for number in update.packs]
-    packs = packs[: 1 + int(setup.timetable.tokens[packs].cumsum().searchsorted(tokens))]
-    batches = load_batches(setup, supply, packs, Stopwatch(setup.ranks.device))
-    input_ids, aux = zip(*((batch.pack.input_ids.cpu(), batch.states.aux.cpu()) for batch in batches), strict=True)
-    return torch.cat(input_ids), torch.cat(aux)
+    def empty_batch(self, aux_count: int) -> Batch:
+        pack = build_pack([]).to(self.device)
+        return Batch([], pack, self.source.io.empty_states(aux_count), self.source.io.embed(pack.input_ids))
 
+    def _batches(self, loads: Iterator[tuple[list[int], StateRequest] | UserError]) -> Iterator[Batch]:
+        waiting = deque[tuple[list[int], StateRequest]]()  # what the source has been asked for and has not yet given
 
-def empty_batch(setup: Setup, supply: Supply) -> Batch:
-    pack = build_pack([]).to(setup.ranks.device)
-    states = supply.ends.blank_states(len(setup.start.spec.aux_layers))
-    return Batch([], pack, states, supply.ends.embed(pack.input_ids))
+        def requests() -> Iterator[StateRequest]:
+            for loaded in loads:
+                if isinstance(loaded, UserError):
+                    raise loaded
+                waiting.append(loaded)
+                self.stopwatch.lap("data")
+                yield loaded[1]
 
-
-def _worker_count(setup: Setup, pixel_dtype: torch.dtype) -> int:
-    """Workers hand over pixels and states in shared memory, of which a container has only 64 MB by default."""
-    recipe, shared = setup.recipe, Path("/dev/shm")
-    if recipe.data.workers is not None or not shared.is_dir():
-        return worker_count(recipe.data)
-    pack_bytes = recipe.pack_tokens * PIXEL_VALUES_PER_TOKEN * pixel_dtype.itemsize
-    packs = shutil.disk_usage(shared).free // (setup.ranks.on_node * pack_bytes)
-    return max(0, min(worker_count(recipe.data), MAX_DEFAULT_WORKERS, packs - 2))  # the main process holds up to two
+        for states in self.source.states(requests()):
+            samples, request = waiting.popleft()
+            states = states.to(self.device)
+            self.stopwatch.lap("verifier" if request.needs_verifier else "data")
+            pack = request.pack.to(self.device)
+            yield Batch(samples, pack, states, self.source.io.embed(pack.input_ids))
+            self.stopwatch.lap("head")
 
 
 @contextmanager
-def _running(loader: DataLoader) -> Iterator[Any]:
-    """The workers ignore SIGTERM, so at exit Python would wait for ever for one that had not been told to end."""
+def _dead_workers_explained() -> Iterator[None]:
+    """torch reports a worker's death from a signal handler, so the error can arise anywhere in the training loop."""
+    try:
+        yield
+    except RuntimeError as error:
+        if "DataLoader worker" not in str(error):
+            raise
+        mend = "It may have run out of memory: lower data.workers, or give a container more --shm-size."
+        raise UserError(f"A process that loads data has died.\n{mend}") from None
+
+
+@contextmanager
+def _workers_running(loader: DataLoader) -> Iterator[Any]:
+    """The workers ignore SIGTERM, so Python would wait for them for ever at exit if they were not stopped here."""
     loads: Any = iter(loader)
     try:
         yield loads
@@ -117,8 +138,8 @@ def _running(loader: DataLoader) -> Iterator[Any]:
                     worker.kill()
 
 
-def _outlast_signals(worker: int) -> None:
-    """A scheduler signals every process of a job, and a dead worker would end its rank before that has saved."""
+def _ignore_signals(worker: int) -> None:
+    """A scheduler signals every process of a job, and a dead worker would end its rank before the rank has saved."""
     for ending in (signal.SIGINT, signal.SIGTERM):
         signal.signal(ending, signal.SIG_IGN)
 

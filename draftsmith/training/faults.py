@@ -1,16 +1,21 @@
-"""What can go wrong outside the model: a signal, a full device, the death of another rank, a failed fast path."""
+"""What can go wrong in a run: a loss that is not finite, a signal, a dead rank, a failed fast path."""
 
 import re
 import signal
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from types import FrameType
+from typing import Any
 
+from draftsmith.batch.fast_paths import FastPath
+from draftsmith.data.corpus import Corpus
 from draftsmith.errors import UserError
-from draftsmith.fast_paths import FastPath
+from draftsmith.training.checkpoints import Progress
 from draftsmith.training.ranks import Ranks
+from draftsmith.training.schedule import Update, UpdatePlan
+from draftsmith.training.step import UpdateMetrics
 
 ENDINGS = (signal.SIGINT, signal.SIGTERM)
 PACK_TOO_LARGE = (
@@ -18,6 +23,50 @@ PACK_TOO_LARGE = (
     "verifier.mm_processor_kwargs.max_pixels. On several GPUs, verifier.shard=true frees memory too."
 )
 ECHO_SECONDS = 1.0  # a launcher passes on the Ctrl-C that the terminal has already sent
+MAX_SKIPS, SKIP_WINDOW = 3, 10  # three skipped updates within ten stop the run
+AGREEMENT_TOKENS, LOW_AGREEMENT = 2000, 0.75
+
+
+class Watchdog:
+    """Looks at every update for a loss that is not finite, and for data that is unlike the verifier's own writing."""
+
+    def __init__(self, *, plan: UpdatePlan, corpus: Corpus, progress: Progress, ranks: Ranks) -> None:
+        self.plan, self.corpus, self.progress, self.ranks = plan, corpus, progress, ranks
+        self.agreeing, self.compared = 0.0, 0
+
+    def inspect(self, update: Update, metrics: UpdateMetrics) -> dict[str, Any]:
+        """Warn of a fault, or stop the run for it. Returns what metrics.jsonl gets of the update."""
+        line = {name: value for name, value in vars(metrics).items() if name != "non_finite_samples"}
+        if self.compared < AGREEMENT_TOKENS:
+            self.agreeing += metrics.agreement * update.chains
+            self.compared += update.chains
+            if self.compared >= AGREEMENT_TOKENS or self.progress.ended:
+                self._report_agreement(self.agreeing / self.compared)
+        return line | {"skipped": self._report_skip(update, metrics)} if metrics.skipped else line
+
+    def _report_agreement(self, share: float) -> None:
+        self.ranks.say(f"{share:.0%} of the data's answer tokens are what the verifier would have written")
+        if share < LOW_AGREEMENT:
+            self.ranks.say("  A head is accepted more often if it learns from the verifier's own answers.")
+            self.ranks.say("  `draftsmith regenerate` has the verifier write them.")
+
+    def _report_skip(self, update: Update, metrics: UpdateMetrics) -> list[str]:
+        """Returns the rows that may have caused the skipped update."""
+        step, skipped = self.progress.step, self.progress.skipped
+        skipped.append(step)
+        samples = metrics.non_finite_samples or [s for pack in update.packs for s in self.plan.samples_of(pack)]
+        rows = list(dict.fromkeys(map(self.corpus.place, samples)))
+        named = ", ".join(rows[:5]) + (f" and {len(rows) - 5:,} more" if len(rows) > 5 else "")
+        fault = f"The {'loss' if metrics.non_finite_samples else 'gradient'} is not finite at step {step}, on {named}."
+        recent = sum(earlier > step - SKIP_WINDOW for earlier in skipped)
+        if recent >= min(MAX_SKIPS, len(self.plan.updates)):
+            raise UserError(
+                f"{fault}\nThe run stops: it has skipped {recent} of its last {min(step, SKIP_WINDOW)} updates. "
+                "Lower train.learning_rate, or remove those rows; a float16 verifier may need verifier.dtype=bfloat16. "
+                "Any of these makes a new run: give it another output_dir, and a checkpoint in head.init_from."
+            )
+        self.ranks.say(f"Warning: {fault} The update is skipped.")
+        return rows
 
 
 class StopRequest:
@@ -44,7 +93,7 @@ class StopRequest:
 
 @contextmanager
 def lost_ranks() -> Iterator[None]:
-    """The cause is that rank's error, which the others' tracebacks would bury."""
+    """When a rank dies, the others end with one line, because their tracebacks would bury its error."""
     try:
         yield
     except RuntimeError as error:
@@ -53,7 +102,7 @@ def lost_ranks() -> Iterator[None]:
         raise
 
 
-def report_fallbacks(paths: Sequence[FastPath], ranks: Ranks, say: Callable[[str], None]) -> None:
+def report_fallbacks(paths: Sequence[FastPath], ranks: Ranks) -> None:
     """Say one line for each fast path that a rank has given up since the last call. Every rank must call this."""
     failed = [path for path in paths if path.fault and not path.reported]
     for path in failed:
@@ -62,4 +111,5 @@ def report_fallbacks(paths: Sequence[FastPath], ranks: Ranks, say: Callable[[str
     for name in dict.fromkeys(name for faults in by_rank for name in faults):
         numbers = [rank for rank, faults in enumerate(by_rank) if name in faults]
         where = "" if len(numbers) == ranks.size else f" on rank {', '.join(map(str, numbers))}"
-        say(f"Warning: {name} has failed{where}, so the run takes the slower plain path: {by_rank[numbers[0]][name]}")
+        fault = by_rank[numbers[0]][name]
+        ranks.say(f"Warning: {name} has failed{where}, so the run takes the slower plain path: {fault}")

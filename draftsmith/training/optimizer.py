@@ -1,4 +1,4 @@
-"""The optimizers and the learning-rate schedule."""
+"""The optimizers: Muon for the head's matrices, and AdamW for the rest."""
 
 from collections.abc import Sequence
 
@@ -77,9 +77,3 @@ def build_optimizers(module: nn.Module, kind: str, dtype: torch.dtype, world_siz
     fused = all(tensor.is_cuda for tensor in trainable.values())
     adamw = torch.optim.AdamW(trainable.values(), lr=0.0, betas=(0.9, 0.95), weight_decay=0.0, fused=fused)
     return [adamw, Muon(matrices, dtype, world_size)] if matrices else [adamw]
-
-
-def schedule(update: float, updates: int, warmup_share: float) -> float:
-    """The share of the peak learning rate for an update, counted from 0: a linear rise, then a linear fall."""
-    warmup = int(updates * warmup_share)
-    return (update + 1) / (warmup + 1) if update < warmup else (updates - update) / (updates - warmup)

@@ -1,40 +1,66 @@
-"""The processes of a job, and how they agree on things that are not gradients."""
+"""The processes of a job: refusing a launch that would not train as one, and agreeing on all but gradients."""
 
 import os
+import shutil
 from collections.abc import Callable
 from datetime import timedelta
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
-from accelerate import Accelerator, DistributedDataParallelKwargs, PartialState
+from accelerate import Accelerator, DistributedDataParallelKwargs, DistributedType, PartialState
+from accelerate.utils import compare_versions, parse_flag_from_env
 
 from draftsmith.errors import UserError
-from draftsmith.training.preflight import LAUNCH, refuse_unsound_launch, zero_stage
+from draftsmith.recipe.schema import TrainSettings
 
 T = TypeVar("T")
+UNSUPPORTED = {
+    "FSDP": "--use_fsdp",
+    "MEGATRON_LM": "Megatron-LM",
+    "PARALLELISM_CONFIG": "Tensor or context parallelism",
+}
+OLDEST_DEEPSPEED = "0.20.3"  # under ZeRO-2, 0.18.0 steps with the last pack's gradients alone
+TASK_COUNTS = ("SLURM_STEP_NUM_TASKS", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE")
+LAUNCH = "accelerate launch --config_file train/ddp.yaml"
+
+
+def join_ranks() -> "Ranks":
+    refuse_unsound_launch()
+    world_size = int(os.environ.get("WORLD_SIZE", "1"))
+    if world_size > 1 and not torch.accelerator.is_available():
+        PartialState(cpu=True)  # otherwise accelerate looks for a GPU backend, and each CPU rank trains alone
+    ddp = DistributedDataParallelKwargs(broadcast_buffers=False, gradient_as_bucket_view=True)
+    # The head enters autocast and compiles its own parts, whatever a user's default config says. With "bf16" here,
+    # DeepSpeed would round the master weights.
+    accelerator = Accelerator(mixed_precision="no", dynamo_backend="no", kwargs_handlers=[ddp])
+    if accelerator.num_processes != world_size:
+        raise UserError(f"WORLD_SIZE is set, but this process would train alone. Unset it, or use `{LAUNCH}`.")
+    stage = zero_stage(accelerator)
+    # Over gloo, a rank can wait as long as a download takes, notices a dead rank at once, and leaves its GPU running.
+    return Ranks(
+        accelerator, stage, dist.new_group(backend="gloo", timeout=timedelta(days=2)) if world_size > 1 else None
+    )
 
 
 class Ranks:
-    def __init__(self) -> None:
-        refuse_unsound_launch()
-        if int(os.environ.get("WORLD_SIZE", "1")) > 1 and not torch.accelerator.is_available():
-            # Otherwise accelerate looks for a GPU backend, and each CPU rank trains alone.
-            PartialState(cpu=True)
-        ddp = DistributedDataParallelKwargs(broadcast_buffers=False, gradient_as_bucket_view=True)
-        # The head enters autocast and compiles its own parts, whatever a user's default config says. Told "bf16",
-        # DeepSpeed would round the master weights.
-        self.accelerator = accelerator = Accelerator(mixed_precision="no", dynamo_backend="no", kwargs_handlers=[ddp])
-        self.rank, self.size, self.device = accelerator.process_index, accelerator.num_processes, accelerator.device
-        self.is_main, self.on_node = accelerator.is_main_process, int(os.environ.get("LOCAL_WORLD_SIZE", self.size))
-        if self.size != int(os.environ.get("WORLD_SIZE", "1")):
-            raise UserError(f"WORLD_SIZE is set, but this process would train alone. Unset it, or use `{LAUNCH}`.")
-        self.zero_stage = zero_stage(accelerator)
-        # Over gloo these wait as long as a download or tokenization takes, notice a dead rank at once,
-        # and do not make the host wait for its device.
-        self._group: Any = dist.new_group(backend="gloo", timeout=timedelta(days=2)) if self.size > 1 else None
+    """This process's place in the job. Every rank must make the same calls, except those of `say`."""
 
-    def most(self, *values: float) -> list[float]:
+    def __init__(self, accelerator: Accelerator, zero_stage: int | None, group: Any) -> None:
+        self.accelerator, self.zero_stage, self._group = accelerator, zero_stage, group
+        self.rank, self.size, self.device = accelerator.process_index, accelerator.num_processes, accelerator.device
+        self.is_main, self.is_first_on_node = accelerator.is_main_process, accelerator.is_local_main_process
+        self.on_node = int(os.environ.get("LOCAL_WORLD_SIZE", self.size))
+
+    def say(self, text: str) -> None:
+        """Print on rank 0. It goes to stdout, which launchers leave alone."""
+        if self.is_main:
+            print(text, flush=True)
+
+    def leave(self) -> None:
+        self.accelerator.end_training()
+
+    def max(self, *values: float) -> list[float]:
         """Each value's maximum over the ranks."""
         tensor = torch.tensor(values, dtype=torch.float64)
         if self._group:
@@ -42,10 +68,7 @@ class Ranks:
         return tensor.tolist()
 
     def any(self, flag: bool) -> bool:
-        return bool(self.most(flag)[0])
-
-    def wait(self) -> None:
-        self.any(False)
+        return bool(self.max(flag)[0])
 
     def gather(self, own: T) -> list[T]:
         everyones = [own] * self.size
@@ -68,7 +91,7 @@ class Ranks:
         return outcome[0]
 
     def tensors_from_main(self, read: Callable[[], dict[str, torch.Tensor]]) -> dict[str, torch.Tensor]:
-        """So that only rank 0 needs the files."""
+        """Run `read` on rank 0 and broadcast its tensors, so that no other rank needs the files."""
         tensors: dict[str, torch.Tensor] = {}
 
         def read_and_describe() -> dict[str, tuple[torch.Size, torch.dtype]]:
@@ -79,3 +102,64 @@ class Ranks:
             if self._group:
                 dist.broadcast(tensors.setdefault(name, torch.empty(shape, dtype=dtype)), 0, self._group)
         return tensors
+
+
+def refuse_unsound_launch() -> None:
+    for name, feature in UNSUPPORTED.items():
+        if parse_flag_from_env(f"ACCELERATE_USE_{name}"):
+            raise UserError(f"{feature} is not supported. Use `{LAUNCH}`; verifier.shard shards a large verifier.")
+    _refuse_independent_copies()
+    _refuse_shared_gpus()
+
+
+def zero_stage(accelerator: Accelerator) -> int | None:
+    if accelerator.distributed_type != DistributedType.DEEPSPEED:
+        return None
+    # DeepSpeed is an optional extra, so pip may never have checked its version.
+    if compare_versions("deepspeed", "<", OLDEST_DEEPSPEED):
+        raise UserError(f"An old DeepSpeed can lose accumulated gradients. pip install 'deepspeed>={OLDEST_DEEPSPEED}'")
+    plugin = accelerator.state.deepspeed_plugin
+    config, stage = plugin.deepspeed_config, plugin.deepspeed_config.get("zero_optimization", {}).get("stage")
+    if stage not in (1, 2):
+        raise UserError(f"ZeRO stage {stage} is not supported. Use stage 1 or 2, or `{LAUNCH}`.")
+    if config["zero_optimization"].get("offload_optimizer", {}).get("device", "none") != "none":
+        raise UserError("Offloading the optimizer is not supported. Remove it from the DeepSpeed config.")
+    if own := sorted(config.keys() & {"optimizer", "scheduler"}):
+        raise UserError(f"The recipe sets the {own[0]}. Remove that section from the DeepSpeed config.")
+    return stage
+
+
+def require_compiler(device: torch.device, settings: TrainSettings) -> None:
+    """Many GPU containers have no C compiler, and Triton would notice that only at the first update."""
+    has_one = os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")
+    # Since 2.14, torch also sends some of its plain operations to Triton.
+    uses_triton = settings.compile or os.environ.get("TORCH_DISABLE_NATIVE_JIT") != "1"
+    if device.type == "cuda" and uses_triton and not has_one:
+        raise UserError(
+            "torch needs a C compiler for its GPU kernels. Install one, as with `apt install build-essential`; or set "
+            "TORCH_DISABLE_NATIVE_JIT=1 and pass train.compile=false."
+        )
+
+
+def _refuse_independent_copies() -> None:
+    world = int(os.environ.get("WORLD_SIZE", "1"))
+    launchers = world // int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+    for name in TASK_COUNTS:
+        if (tasks := int(os.environ.get(name, "1"))) > launchers:
+            raise UserError(
+                f"{name} is {tasks}, and those tasks would train as independent copies. Run one `{LAUNCH}` on each "
+                "node with --num_machines, as train/slurm.sh does; or unset that variable if they are separate jobs."
+            )
+    # `accelerate launch` leaves these variables when it was asked for several processes and has started one.
+    if "WORLD_SIZE" not in os.environ and {"MASTER_PORT", "ACCELERATE_USE_CPU"} <= os.environ.keys():
+        raise UserError(
+            f"This launch asks for several processes, and has started one. Use `{LAUNCH}`, also on CPUs; "
+            "or for one process, pass --num_processes 1 and unset MASTER_PORT."
+        )
+
+
+def _refuse_shared_gpus() -> None:
+    """accelerate would load two verifiers onto one GPU, and NCCL would refuse that only afterwards."""
+    ranks, gpus = int(os.environ.get("LOCAL_WORLD_SIZE", "1")), torch.cuda.device_count()
+    if 0 < gpus < ranks:
+        raise UserError(f"This node has {ranks} processes for {gpus} GPUs. Lower the launcher's --num_processes.")

@@ -1,124 +1,346 @@
-"""A recipe -> a trained head on disk. What can fail cheaply comes first, and the verifier's weights last."""
+"""A recipe -> a trained head on disk. The parts are built in order: what can fail cheaply first, the verifier last."""
 
 import time
-from contextlib import ExitStack, closing
+import uuid
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from draftsmith.devices import out_of_memory
+import torch
+from torch import Tensor
+
+from draftsmith.batch import flash
+from draftsmith.batch.fast_paths import compiles_on
+from draftsmith.data.chat.template import data_template
+from draftsmith.data.corpus import load_corpus
+from draftsmith.data.split import NOTHING_LEFT, Split, split_corpus
+from draftsmith.devices import compute_dtype, out_of_memory
+from draftsmith.engine.counters import Counters
+from draftsmith.engine.support import engine_findings, serve_command
 from draftsmith.errors import UserError, counted
-from draftsmith.files import exclusive
-from draftsmith.formats import hub
+from draftsmith.files import exclusive, user_path
+from draftsmith.formats.folder import Pairing
+from draftsmith.formats.hub import base_model_id, open_repository, push
 from draftsmith.formats.record import Record
-from draftsmith.formats.serve import serve_command
+from draftsmith.formats.tensors import from_tensors
+from draftsmith.heads.eagle3.first_weights import ROWS_PER_DIMENSION, new_head, start_copying
+from draftsmith.heads.eagle3.model import HeadSpec
+from draftsmith.heads.loss import Objective
+from draftsmith.heads.proofs import prove_compiled_step
+from draftsmith.progress import Meter
 from draftsmith.recipe.arguments import checked
-from draftsmith.recipe.schema import Recipe
-from draftsmith.scoring.counters import Counters
-from draftsmith.training.batches import load_batches
-from draftsmith.training.clocks import Stopwatch
-from draftsmith.training.engine import choose_optimizer
-from draftsmith.training.faults import PACK_TOO_LARGE, lost_ranks, report_fallbacks
-from draftsmith.training.identity import difference, pacing_of
-from draftsmith.training.loop import Job
-from draftsmith.training.output import RunFolder
-from draftsmith.training.preflight import require_compiler
-from draftsmith.training.ranks import Ranks
-from draftsmith.training.setup import Setup, set_up
-from draftsmith.training.supply import Supply, remove_scratch
-from draftsmith.training.timetable import slots_for
-from draftsmith.training.tracking import require_trackers
-from draftsmith.training.validation import plan_validations, replay_tokens
+from draftsmith.recipe.schema import Recipe, VerifierSettings
+from draftsmith.training.batches import BatchLoader, PackReader
+from draftsmith.training.checkpoints import Progress, difference, lockstep_settings, run_identity
+from draftsmith.training.faults import PACK_TOO_LARGE, Watchdog, lost_ranks, report_fallbacks
+from draftsmith.training.folder import RunFolder, unscored_record
+from draftsmith.training.initial_head import InitialHead, plan_initial_head
+from draftsmith.training.metrics import require_trackers, tracking
+from draftsmith.training.ranks import Ranks, join_ranks, require_compiler
+from draftsmith.training.schedule import LearningRateClock, UpdatePlan, per_rank
+from draftsmith.training.states import open_source, open_store, remove_scratch_states
+from draftsmith.training.step import build_train_step, choose_optimizer
+from draftsmith.training.trainer import Trainer
+from draftsmith.training.validation import Validator, plan_prompt_sets
+from draftsmith.verifier.answers import read_generation_config
+from draftsmith.verifier.config import checkpoint_dtype, read_config
+from draftsmith.verifier.loading import require_dequantizer
+from draftsmith.verifier.sources import HookSource, StateStore
+
+FEW_UPDATES = 100
 
 
 @dataclass(frozen=True)
 class Result:
     head: Path
     counters: Counters  # of that head, on the verifier's greedy answers to the held-out prompts
-    sampled_counters: Counters | None  # and on its answers at the sampling temperature
+    sampled_counters: Counters | None  # the same on answers that the verifier has sampled
     serve_command: str
 
 
 @checked
 @lost_ranks()
 def train(recipe: Recipe) -> Result:
-    """Train a head as the recipe says, or go on with the run in `output_dir`. The best head is left in its `head`."""
-    started, ranks = time.monotonic(), Ranks()
-    _require_same(ranks, pacing_of(recipe))
-    choose_optimizer(ranks, recipe.train)
+    """Train a head as the recipe says, or resume the run in `output_dir`. The best head is left in its `head`."""
+    started, ranks = time.monotonic(), join_ranks()
+    _require_same_on_all_ranks(lockstep_settings(recipe), ranks)
+    optimizer = choose_optimizer(recipe.train.optimizer, ranks.zero_stage)
     require_compiler(ranks.device, recipe.train)
     ranks.on_main(partial(require_trackers, recipe.tracking))
-    if repo_id := recipe.push.repo_id:
-        hub.base_model_id(recipe.verifier.reference, recipe.push.base_model, "push.base_model")
-        ranks.on_main(partial(hub.open_repository, repo_id, public=recipe.push.public))
-    setup = set_up(recipe, ranks)
-    folder = RunFolder(setup)
-    _require_same(ranks, folder.identity)
+    if recipe.push.repo_id:
+        base_model_id(recipe.verifier.reference, recipe.push.base_model, "push.base_model")
+        ranks.on_main(partial(open_repository, recipe.push.repo_id, public=recipe.push.public))
+
+    initial, split, hooks = read_inputs(recipe, ranks)
+    corpus, config, weights_digest = split.corpus, hooks.config, hooks.origin["verifier_weights"]
+    folder = RunFolder(
+        path=user_path(recipe.output_dir),
+        identity=run_identity(
+            recipe, initial=initial, corpus=corpus, weights_digest=weights_digest, optimizer=optimizer
+        ),
+        spec=initial.spec,
+        pairing=Pairing(recipe.verifier.reference, config.architectures or [], recipe.validation.draft_tokens),
+        record=ranks.on_main(partial(unscored_record, recipe, config=config, spec=initial.spec, corpus=corpus)),
+        export_dtype=checkpoint_dtype(config) if recipe.export.dtype == "auto" else torch.float32,
+        keep_checkpoints=recipe.train.keep_checkpoints,
+    )
+    _require_same_on_all_ranks(folder.identity, ranks)
 
     with ExitStack() as lock:
         ranks.on_main(lambda: lock.enter_context(exclusive(folder.path / ".lock", folder.path)))
         progress, finished = ranks.on_main(folder.earlier_run)
         if finished:
-            setup.display.say(f"The run in {folder.path} has already finished.")
+            ranks.say(f"The run in {folder.path} has already finished.")
         else:
-            Job(setup, folder, progress).fit(started)
+            trainer = _build_trainer(
+                recipe,
+                initial=initial,
+                split=split,
+                hooks=hooks,
+                folder=folder,
+                progress=progress,
+                started=started,
+                ranks=ranks,
+            )
+            progress.tracker_run = progress.tracker_run or uuid.uuid4().hex[:12]
+            with tracking(recipe, progress.tracker_run, ranks) as trackers:
+                trainer.fit(trackers)
             ranks.on_main(folder.finish)
-        if ranks.accelerator.is_local_main_process:
-            remove_scratch(setup)
-    ranks.accelerator.end_training()
+        if ranks.is_first_on_node:
+            remove_scratch_states(recipe)
+    ranks.leave()
 
-    result = _conclude(setup, folder.head, progress.best)
-    if repo_id and ranks.is_main:
+    result = _report_best(progress.best, folder=folder, split=split, verifier=recipe.verifier, say=ranks.say)
+    if recipe.push.repo_id and ranks.is_main:
         try:
-            url = hub.push(folder.head, repo_id, public=recipe.push.public, base_model=recipe.push.base_model)
+            url = push(folder.head, recipe.push.repo_id, public=recipe.push.public, base_model=recipe.push.base_model)
         except UserError as error:
-            raise UserError(f"{error} The finished run will only push.") from None
-        setup.display.say(f"\nPushed to {url}")
+            raise UserError(f"{error} Training has finished, so the command will then only push.") from None
+        ranks.say(f"\nPushed to {url}")
     return result
 
 
-@lost_ranks()
-def store_states(recipe: Recipe) -> None:
-    """Fill `train.states_dir` with all that a run of this recipe needs from the verifier."""
-    if not recipe.train.states_dir:
-        raise UserError("Say where the states go: train.states_dir=FOLDER. Give `train` the same setting.")
-    setup = set_up(recipe, ranks := Ranks())
-    timetable, validations = setup.timetable, plan_validations(setup)
-    supply = Supply(setup, range(len(timetable.packs)), replay_tokens(validations))
-    missing = ranks.on_main(lambda: [number for number, key in enumerate(timetable.keys) if key not in supply.store])
-    for validation in validations:
-        validation.record(supply)
+def read_inputs(recipe: Recipe, ranks: Ranks) -> tuple[InitialHead, Split, HookSource]:
+    """The head's shape, the tokenized data, and the verifier, whose weights are not loaded yet."""
+    config = read_config(recipe.verifier)
+    if not (recipe.train.states_dir and user_path(recipe.train.states_dir).exists()):
+        require_dequantizer(config)  # a run on stored states may never load the verifier
+    initial = plan_initial_head(recipe.head, recipe.verifier, config)
+    for finding in engine_findings(initial.spec, config):
+        ranks.say(f"Warning: {finding.text}")
+    if initial.tensors:
+        ranks.say(f"Starting from {recipe.head.init_from}, and keeping its vocabulary, aux layers and norms")
+    for finding in initial.findings:
+        ranks.say(f"  `check` says of that head: {finding}")
 
-    order = timetable.share(missing, slots_for(len(missing), ranks.size), ranks.rank, ranks.size)
-    with (
-        closing(load_batches(setup, supply, order, Stopwatch(ranks.device))) as batches,
-        setup.display.progress(len(order), int(timetable.tokens[missing].sum())) as meter,
-        out_of_memory("capturing states", PACK_TOO_LARGE),
-    ):
-        for count, batch in enumerate(batches, start=1):
-            meter.advance(count, len(batch.pack.input_ids) * ranks.size)
-    report_fallbacks(supply.fast_paths, ranks, setup.display.say)
-    ranks.wait()
-    ranks.accelerator.end_training()
-    setup.display.say(f"The states of {counted(len(timetable.packs), 'pack')} are in {supply.store.folder}")
+    ranks.say("Preparing the data")
+    template = data_template(recipe.data, recipe.verifier, config)
+    corpus = load_corpus(recipe.data, recipe.verifier, template)
+    split = split_corpus(corpus, recipe.data, prompts=recipe.validation.prompts, seed=recipe.data_seed)
+    if not len(split.train):
+        raise UserError(NOTHING_LEFT)
+    for report in corpus.reports:
+        ranks.say("\n".join(report.lines()))
+
+    ranks.say(f"Reading {recipe.verifier.name}")
+    aux_layers, vision = initial.spec.aux_layers, template.vision
+    return (
+        initial,
+        split,
+        HookSource(recipe.verifier, config, aux_layers=aux_layers, vision=vision, device=ranks.device),
+    )
 
 
-def _require_same(ranks: Ranks, own: dict[str, Any]) -> None:
+def open_states(
+    recipe: Recipe,
+    *,
+    hooks: HookSource,
+    spec: HeadSpec,
+    split: Split,
+    plan: UpdatePlan,
+    packs: Sequence[int],
+    ranks: Ranks,
+) -> tuple[BatchLoader, Validator]:
+    """The two readers of the verifier's states, once the verifier has answered the held-out prompts."""
+    corpus, store = split.corpus, open_store(recipe, hooks.origin)
+    published, held_out = read_generation_config(recipe.verifier, hooks.config), split.held_out.tolist()
+    prompt_sets = plan_prompt_sets(
+        recipe.validation, corpus=corpus, held_out=held_out, published=published, seed=recipe.data_seed, ranks=ranks
+    )
+    source = open_source(
+        recipe,
+        hooks=hooks,
+        store=store,
+        spec=spec,
+        plan=plan,
+        packs=packs,
+        prompt_sets=prompt_sets,
+        with_images=corpus.has_images,
+        ranks=ranks,
+    )
+    validator = Validator(prompt_sets, corpus=corpus, source=source, store=store, ranks=ranks)
+    validator.store_answers()
+    reader = PackReader(corpus=corpus, plan=plan, store=store, pixel_dtype=hooks.dtype)
+    return BatchLoader(
+        reader, source, workers=recipe.data.workers, pack_tokens=recipe.pack_tokens, ranks=ranks
+    ), validator
+
+
+def _build_trainer(
+    recipe: Recipe,
+    *,
+    initial: InitialHead,
+    split: Split,
+    hooks: HookSource,
+    folder: RunFolder,
+    progress: Progress,
+    started: float,
+    ranks: Ranks,
+) -> Trainer:
+    spec, settings, plan = initial.spec, recipe.train, UpdatePlan(split.corpus, split.train, recipe)
+    packs = [number for update in plan.remaining(progress) for number in update.packs]
+    loader, validator = open_states(recipe, hooks=hooks, spec=spec, split=split, plan=plan, packs=packs, ranks=ranks)
+    source, dtype = loader.source, compute_dtype(ranks.device)
+    optimizer = choose_optimizer(settings.optimizer, ranks.zero_stage)
+
+    with out_of_memory("building the head", "Lower head.draft_vocab_size, or launch with train/zero2.yaml."):
+        checkpoint = folder.checkpoints[progress.step] if progress.step else None
+        torch.manual_seed(recipe.seed)
+        if checkpoint:
+            ranks.say(f"Resuming from {checkpoint.folder}")
+            head = from_tensors(spec, ranks.tensors_from_main(partial(checkpoint.read_head, spec)))
+        elif initial.tensors:
+            head = from_tensors(spec, initial.tensors)
+        else:
+            head = new_head(spec, initial.draft_ids(split), source.io)
+            if recipe.head.start_copying:
+                ranks.say("Fitting the head's first weights to the states of the first packs")
+                start_copying(head, source.io, *_first_states(loader, plan, ROWS_PER_DIMENSION * spec.hidden_size))
+        ranks.say("\n".join(split.lines(head.draft_ids)))
+        head.lm_head.requires_grad_(not settings.freeze_output_head)
+
+        objective = Objective(
+            head.to(ranks.device),
+            source.io.output_head,
+            steps=settings.ttt_steps,
+            step_decay=settings.step_decay,
+            temperature=settings.teacher_temperature,
+            dtype=dtype,
+            compile=compiles_on(ranks.device, settings.compile),
+        )
+        if objective.compiled_step.on:
+            ranks.say("Compiling the head's step, and comparing it with the uncompiled one")
+        prove_compiled_step(objective, head, source.io)
+        fast_paths = [flash.KERNEL] * flash.runs_on(ranks.device, dtype) + [*source.fast_paths, objective.compiled_step]
+        report_fallbacks(fast_paths, ranks)
+
+        step = build_train_step(
+            objective,
+            optimizer=optimizer,
+            max_grad_norm=settings.max_grad_norm,
+            packs_per_rank=per_rank(plan.packs_per_update, ranks.size),
+            empty=loader.empty_batch(len(spec.aux_layers)),
+            ranks=ranks,
+        )
+        if checkpoint:
+            step.restore(ranks.tensors_from_main(checkpoint.read_optimizer), progress.step - len(progress.skipped))
+
+    launch = {
+        "world_size": ranks.size,
+        "device": ranks.device.type,
+        "wrapper": None if step.module is objective else type(step.module).__name__,
+        "zero_stage": ranks.zero_stage,
+        "verifier_shards": source.shards,
+        "optimizer": optimizer,
+        "fast_paths": [path.name for path in fast_paths if path.on],
+    }
+    ranks.on_main(partial(folder.begin, progress, recipe=recipe, launch=launch))
+    _announce(recipe, launch, updates=len(plan.updates), say=ranks.say)
+    return Trainer(
+        head=head,
+        step=step,
+        plan=plan,
+        loader=loader,
+        clock=LearningRateClock(settings, updates=len(plan.updates), progress=progress, started=started),
+        validator=validator,
+        watchdog=Watchdog(plan=plan, corpus=split.corpus, progress=progress, ranks=ranks),
+        folder=folder,
+        progress=progress,
+        ranks=ranks,
+        fast_paths=fast_paths,
+        validate_every=recipe.validation.every,
+        validate_first=bool(initial.tensors) and not progress.step,
+    )
+
+
+def _first_states(loader: BatchLoader, plan: UpdatePlan, tokens: int) -> tuple[Tensor, Tensor]:
+    """The token ids and the aux states of the run's first packs, on the CPU. They are the same on every rank."""
+    packs = [number for update in plan.updates if not update.epoch for number in update.packs]
+    with loader.load(packs[: 1 + int(plan.tokens[packs].cumsum().searchsorted(tokens))]) as batches:
+        input_ids, aux = zip(*((batch.pack.input_ids.cpu(), batch.states.aux.cpu()) for batch in batches), strict=True)
+    return torch.cat(input_ids), torch.cat(aux)
+
+
+def _require_same_on_all_ranks(own: dict[str, Any], ranks: Ranks) -> None:
     for rank, theirs in enumerate(everyones := ranks.gather(own)):
         if change := difference(everyones[0], theirs):
             raise UserError(f"Rank {rank} was started for another run than rank 0: {change}.")
 
 
-def _conclude(setup: Setup, head: Path, best: Record | None) -> Result:
+def _announce(recipe: Recipe, launch: dict[str, Any], *, updates: int, say: Callable[[str], None]) -> None:
+    wrapper = f" under {launch['wrapper']}" if launch["wrapper"] else ""
+    say(
+        f"Training with {launch['optimizer']} on {launch['world_size']} x {launch['device']}{wrapper}. "
+        f"Each update has {counted(recipe.packs_per_update, 'pack')} of up to {recipe.pack_tokens:,} tokens."
+    )
+    if recipe.packs_per_update % launch["world_size"]:
+        say("Some ranks will idle. Make train.tokens_per_update a multiple of the number of ranks times the pack size.")
+    if updates < FEW_UPDATES and not (recipe.train.max_steps or recipe.head.init_from):
+        say(
+            f"This run has only {counted(updates, 'update')}, and a new head needs hundreds. Give it more data or "
+            "more train.epochs, or lower train.tokens_per_update."
+        )
+
+
+def _report_best(
+    best: Record | None, *, folder: RunFolder, split: Split, verifier: VerifierSettings, say: Callable[[str], None]
+) -> Result:
     assert best and best.validation  # the last step is always validated
-    recipe, say = setup.recipe, setup.display.say
-    greedy, sampled = Counters.of(best.validation), best.sampled_validation
-    say(f"\nOn {counted(len(setup.split.held_out), 'held-out prompt')}, at step {best.step}: {greedy}")
-    for number, score in (best.validation_by_source or {}).items():
-        say(f"  {setup.split.corpus.sources[number - 1].name}: {Counters.of(score)}")
-    if sampled:
-        say(f"Sampled at temperature {sampled.temperature}: {Counters.of(sampled)}")
-    line = serve_command(str(head.resolve()), "speculators", recipe.verifier, best, recipe.validation.draft_tokens)
-    say(f"The head is in {head}. Serve it with vLLM {best.oldest_vllm} or newer:\n\n{line}")
-    return Result(head, greedy, Counters.of(sampled) if sampled else None, line)
+    prompts = counted(len(split.held_out), "held-out prompt")
+    say(f"\nThe best head is from step {best.step}. On {prompts}: {best.validation}")
+    for number, counters in (best.validation_by_source or {}).items():
+        say(f"  {split.corpus.sources[number - 1].name}: {counters}")
+    if sampled := best.sampled_validation:
+        say(f"Sampled at temperature {sampled.temperature}: {sampled}")
+    line = serve_command(str(folder.head.resolve()), "speculators", verifier, best, folder.pairing.draft_tokens)
+    say(f"The head is in {folder.head}. Serve it with vLLM {best.oldest_vllm} or newer:\n\n{line}")
+    return Result(folder.head, best.validation, sampled, line)
+
+
+@lost_ranks()
+def store_states(recipe: Recipe) -> None:
+    """`prepare --states`: fill `train.states_dir` with all that a run of this recipe needs from the verifier."""
+    if not recipe.train.states_dir:
+        raise UserError("Say where the states go: train.states_dir=FOLDER. Give `train` the same setting.")
+    ranks = join_ranks()
+    initial, split, hooks = read_inputs(recipe, ranks)
+    plan, store = (
+        UpdatePlan(split.corpus, split.train, recipe),
+        StateStore(user_path(recipe.train.states_dir), hooks.origin),
+    )
+    missing = ranks.on_main(lambda: [number for number, key in enumerate(plan.keys) if key not in store])
+    loader, _ = open_states(recipe, hooks=hooks, spec=initial.spec, split=split, plan=plan, packs=missing, ranks=ranks)
+
+    own = plan.share(missing, per_rank(len(missing), ranks.size), ranks.rank, ranks.size)
+    meter = Meter(
+        "pack", len(own), work=int(plan.tokens[missing].sum()), unit="tokens", say=ranks.say, bar=ranks.is_main
+    )
+    with loader.load(own) as batches, meter, out_of_memory("capturing states", PACK_TOO_LARGE):
+        for done, batch in enumerate(batches, start=1):
+            meter.advance(done, len(batch.pack.input_ids) * ranks.size)
+    report_fallbacks([flash.KERNEL, *loader.source.fast_paths], ranks)  # this also waits for the slowest rank
+    ranks.leave()
+    ranks.say(f"The states of {counted(len(plan.packs), 'pack')} are in {store.folder}")

@@ -1,109 +1,121 @@
-"""The held-out prompts, answered once and replayed for every head."""
+"""Validation: the verifier answers the held-out prompts once, and every head is scored on those answers."""
 
-from dataclasses import asdict, replace
+from dataclasses import asdict, dataclass
+from itertools import zip_longest
 
 import torch
+from transformers import GenerationConfig
 
-from draftsmith.data.prompt_batches import by_length
-from draftsmith.data.sample import Sample
+from draftsmith.batch.packs import Sample
+from draftsmith.batch.states import States
+from draftsmith.data.corpus import Corpus
+from draftsmith.data.prompts import PromptBatch, by_length
 from draftsmith.devices import out_of_memory
+from draftsmith.engine.counters import Counters
 from draftsmith.files import digest
 from draftsmith.formats.record import Scores
-from draftsmith.head.model import Head
-from draftsmith.scoring.counters import Counters
-from draftsmith.scoring.replay import Replay, record_replay
-from draftsmith.training.setup import Setup
-from draftsmith.training.supply import Supply
-from draftsmith.training.timetable import slots_for
-from draftsmith.verifier.answers import Answer
-from draftsmith.verifier.decoding import Decoding, greedy_decoding, read_generation_config
-from draftsmith.verifier.teacher import States
+from draftsmith.heads.base import Head
+from draftsmith.recipe.schema import ValidationSettings
+from draftsmith.scoring.replay import Replay, answer_and_capture
+from draftsmith.training.ranks import Ranks
+from draftsmith.training.schedule import per_rank
+from draftsmith.verifier.answers import Answer, Decoding, default_temperature, greedy_decoding
+from draftsmith.verifier.sources import StateSource, StateStore
+
+TOO_MANY_PROMPTS = "Lower validation.prompts or validation.max_tokens."
 
 
-class Validation:
-    def __init__(self, setup: Setup, decoding: Decoding) -> None:
-        self.setup, self.decoding, corpus = setup, decoding, setup.split.corpus
-        self.prompts = {index: corpus.first_prompt(index) for index in setup.split.held_out.tolist()}
-        # The batches are the same at any world size, and so are their answers.
-        batches = list(by_length(self.prompts, decoding.max_tokens))
-        manner = (asdict(decoding), setup.recipe.data_seed if decoding.temperature else None)
-        keyed = [(f"answers-{digest(corpus.contents[batch].tolist(), manner)}", batch) for batch in batches]
-        self.own = keyed[setup.ranks.rank :: setup.ranks.size]
-        self.rounds = slots_for(len(batches), setup.ranks.size)
+@dataclass(frozen=True)
+class PromptSet:
+    """The held-out prompts under one way of decoding, in batches that are the same at any world size."""
 
-    @property
-    def tokens(self) -> dict[str, int]:
-        """The most that each of this rank's batches can hold."""
-        longest = self.decoding.max_tokens + self.decoding.draft_tokens
-        return {key: sum(len(self.prompts[i].input_ids) + longest for i in batch) for key, batch in self.own}
+    decoding: Decoding
+    prompts: dict[int, Sample]  # by sample number
+    own: dict[str, list[int]]  # this rank's batches: the key in the state store -> sample numbers
+    batches_per_rank: int
 
-    @out_of_memory("answering the validation prompts", "Lower validation.prompts or validation.max_tokens.")
-    def record(self, supply: Supply) -> None:
-        """Have the verifier answer the prompts whose answers are not in the store."""
-        manner = f"at temperature {self.decoding.temperature}" if self.decoding.temperature else "greedily"
-        for number in range(self.rounds):
-            key, members = self.own[number] if number < len(self.own) else ("", [])
-            needed = bool(members) and key not in supply.store
-            if not (verifier := supply.must_run(needed)):
-                continue
-            self.setup.display.say(f"The verifier answers the held-out prompts {manner}: {number + 1} of {self.rounds}")
-            if not needed:
-                record_replay(verifier, [Sample([0], [])], {}, replace(self.decoding, max_tokens=2))
-                continue
-            prompts = [self.prompts[index] for index in members]
-            torch.manual_seed(int(key[-8:], 16))
-            pixels = self.setup.split.corpus.pixel_inputs(members, prompts)
-            replay, states = record_replay(verifier, prompts, pixels, self.decoding)
-            tokens = torch.tensor([token for answer in replay.answers for token in answer.tokens])
-            lengths = torch.tensor([answer.length for answer in replay.answers])
-            supply.store.put(key, states._asdict() | {"tokens": tokens, "lengths": lengths})
+    def max_tokens(self, key: str) -> int:
+        """How many tokens a batch can have with its answers."""
+        longest_answer = self.decoding.max_tokens + self.decoding.draft_tokens
+        return sum(len(self.prompts[sample].input_ids) + longest_answer for sample in self.own[key])
 
-    @out_of_memory("validating", "Lower validation.prompts or validation.max_tokens.")
-    def score(self, head: Head, supply: Supply) -> dict[int, Counters]:
-        """The counters of all ranks' prompts, by the number of their source."""
-        own, look_ahead = list[tuple[int, Counters]](), self.decoding.draft_tokens
-        for key, members in self.own:
-            stored = supply.store.get(key)
+
+def plan_prompt_sets(
+    settings: ValidationSettings,
+    *,
+    corpus: Corpus,
+    held_out: list[int],
+    published: GenerationConfig,
+    seed: int,
+    ranks: Ranks,
+) -> list[PromptSet]:
+    """The greedy set, which chooses the best head, and a sampled one unless the temperature is 0."""
+    greedy = greedy_decoding(published, corpus.template.tokenizer, settings.max_tokens, settings.draft_tokens)
+    temperature = default_temperature(published) if settings.temperature is None else settings.temperature
+    prompts = {sample: corpus.first_prompt(sample) for sample in held_out}
+    batches, sets = list(by_length(prompts, settings.max_tokens)), []
+    for decoding in [greedy, greedy.sampled_with_a_head(temperature)] if temperature else [greedy]:
+        decoding_key = (asdict(decoding), seed if decoding.temperature else None)
+        own_batches = batches[ranks.rank :: ranks.size]
+        own = {f"answers-{digest(corpus.contents[batch].tolist(), decoding_key)}": batch for batch in own_batches}
+        sets.append(PromptSet(decoding, prompts, own, per_rank(len(batches), ranks.size)))
+    return sets
+
+
+class Validator:
+    def __init__(
+        self, prompt_sets: list[PromptSet], *, corpus: Corpus, source: StateSource, store: StateStore, ranks: Ranks
+    ) -> None:
+        self.prompt_sets, self.corpus, self.source, self.store, self.ranks = prompt_sets, corpus, source, store, ranks
+
+    @out_of_memory("answering the validation prompts", TOO_MANY_PROMPTS)
+    def store_answers(self) -> None:
+        """Have the verifier answer every batch whose answers are not in the store yet."""
+        for prompt_set in self.prompt_sets:
+            decoding, total = prompt_set.decoding, prompt_set.batches_per_rank
+            how = f"at temperature {decoding.temperature}" if decoding.temperature else "greedily"
+            # A rank without a batch still calls the source, because the ranks may share one verifier.
+            for number, key in zip_longest(range(1, total + 1), prompt_set.own):
+                samples = prompt_set.own[key] if key and key not in self.store else []
+                if samples:
+                    self.ranks.say(f"The verifier answers the held-out prompts {how}: batch {number} of {total}")
+                    torch.manual_seed(int(key[-8:], 16))
+                prompts = [prompt_set.prompts[sample] for sample in samples]
+                batch = PromptBatch(samples, prompts, self.corpus.pixel_inputs(samples, prompts))
+                replay, states = answer_and_capture(self.source, batch, decoding)
+                if samples:
+                    tokens = torch.tensor([token for answer in replay.answers for token in answer.tokens])
+                    lengths = torch.tensor([answer.length for answer in replay.answers])
+                    self.store.put(key, states._asdict() | {"tokens": tokens, "lengths": lengths})
+
+    def score(self, head: Head, step: int) -> Scores:
+        """Print the head's scores, and return them."""
+        greedy, *sampled_sets = self.prompt_sets
+        by_source, draft_tokens, sampled = self.count(head, greedy), greedy.decoding.draft_tokens, None
+        overall = sum(by_source.values(), Counters.zero(draft_tokens))
+        self.ranks.say(f"step {step}: {overall}")
+        numbered = {number + 1: counters for number, counters in by_source.items()} if len(by_source) > 1 else None
+        for number, counters in (numbered or {}).items():
+            self.ranks.say(f"  {self.corpus.sources[number - 1].name}: {counters}")
+        for prompt_set in sampled_sets:
+            temperature = prompt_set.decoding.temperature
+            sampled = sum(self.count(head, prompt_set).values(), Counters.zero(draft_tokens, temperature))
+            self.ranks.say(f"  at temperature {temperature}: {sampled}")
+        return Scores(step=step, validation=overall, sampled_validation=sampled, validation_by_source=numbered)
+
+    @out_of_memory("validating", TOO_MANY_PROMPTS)
+    def count(self, head: Head, prompt_set: PromptSet) -> dict[int, Counters]:
+        """The counters of all ranks' prompts, by the number of their data source."""
+        own, draft_tokens = list[tuple[int, Counters]](), prompt_set.decoding.draft_tokens
+        for key, samples in prompt_set.own.items():
+            stored = self.store.get(key)
             lengths = stored.pop("lengths").tolist()
-            tokens = stored.pop("tokens").split([length + look_ahead for length in lengths])
+            tokens = stored.pop("tokens").split([length + draft_tokens for length in lengths])
             answers = [Answer(written.tolist(), length) for written, length in zip(tokens, lengths, strict=True)]
-            replay = Replay.of([self.prompts[index] for index in members], answers, look_ahead)
-            sources = self.setup.split.corpus.source_of[members].tolist()
-            own += zip(sources, replay.score(head, supply.ends, States(**stored)), strict=True)
+            replay = Replay.of([prompt_set.prompts[sample] for sample in samples], answers, draft_tokens)
+            counted = replay.score(head, self.source.io, States(**stored))
+            own += zip(self.corpus.source_of[samples].tolist(), counted, strict=True)
         by_source: dict[int, Counters] = {}
-        for source, counters in (pair for pairs in self.setup.ranks.gather(own) for pair in pairs):
-            by_source[source] = by_source.get(source, Counters.zero(look_ahead)) + counters
+        for source, counters in (pair for pairs in self.ranks.gather(own) for pair in pairs):
+            by_source[source] = by_source.get(source, Counters.zero(draft_tokens)) + counters
         return dict(sorted(by_source.items()))
-
-
-def plan_validations(setup: Setup) -> list[Validation]:
-    """The greedy one, which chooses the best head, and perhaps a sampled one."""
-    settings, published = setup.recipe.validation, read_generation_config(setup.recipe.verifier, setup.config)
-    greedy = greedy_decoding(
-        published, setup.split.corpus.template.tokenizer, settings.max_tokens, settings.draft_tokens
-    )
-    temperature = published.temperature if settings.temperature is None else settings.temperature
-    decodings = [greedy, greedy.beside_a_head(temperature)] if temperature else [greedy]
-    return [Validation(setup, decoding) for decoding in decodings]
-
-
-def replay_tokens(validations: list[Validation]) -> dict[str, int]:
-    return {key: tokens for validation in validations for key, tokens in validation.tokens.items()}
-
-
-def score_all(validations: list[Validation], head: Head, supply: Supply, step: int) -> Scores:
-    """Print the head's scores, and return them."""
-    sources, say = supply.setup.split.corpus.sources, supply.setup.display.say
-    greedy, *others = validations
-    nothing = Counters.zero(greedy.decoding.draft_tokens)
-    by_source = greedy.score(head, supply)
-    overall, numbered, sampled = sum(by_source.values(), nothing), None, None
-    say(f"step {step}: {overall}")
-    if len(by_source) > 1:
-        numbered = {number + 1: own.as_score() for number, own in by_source.items()}
-        say("\n".join(f"  {sources[number].name}: {own}" for number, own in by_source.items()))
-    for validation in others:
-        counters, temperature = sum(validation.score(head, supply).values(), nothing), validation.decoding.temperature
-        sampled = counters.as_score(temperature)
-        say(f"  at temperature {temperature}: {counters}")
-    return Scores(step=step, validation=overall.as_score(), sampled_validation=sampled, validation_by_source=numbered)

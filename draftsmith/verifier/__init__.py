@@ -1,1 +1,1 @@
-"""Load, freeze and hook the verifier: a pack -> aux states and the teacher."""
+"""The frozen verifier: its config and files, its answers, and the sources of its states."""

@@ -1,14 +1,62 @@
-"""The verifier's answers, as vLLM would generate them."""
+"""The verifier's answers, generated in transformers as vLLM would generate them."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, Self
 
 import torch
-from transformers import GenerationConfig
+from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel
+from transformers.utils import cached_file
 
-from draftsmith.verifier.capture import Verifier
-from draftsmith.verifier.decoding import Decoding
+from draftsmith.downloads import loading
+from draftsmith.recipe.schema import VerifierSettings
+from draftsmith.verifier.loading import on_device
+
+# What vLLM takes from a generation config, beside the temperature.
+PUBLISHED = ("top_k", "top_p", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty")
+
+
+@dataclass(frozen=True)
+class Decoding:
+    """How the verifier picks its tokens, and when it stops."""
+
+    stop: list[int]  # the ids of the tokens that end an answer
+    max_tokens: int
+    draft_tokens: int
+    published: dict[str, float]  # the generation config's settings among PUBLISHED
+    temperature: float = 0.0
+
+    @property
+    def options(self) -> dict[str, float]:
+        """The published settings that have an effect at this temperature."""
+        return {key: value for key, value in self.published.items() if self.temperature or key.endswith("_penalty")}
+
+    def sampled_with_a_head(self, temperature: float) -> Self:
+        """While it serves a head, vLLM refuses min-p."""
+        return replace(
+            self, temperature=temperature, published={k: v for k, v in self.published.items() if k != "min_p"}
+        )
+
+
+def read_generation_config(verifier: VerifierSettings, config: PreTrainedConfig) -> GenerationConfig:
+    """Look for the file first, because transformers raises the same error for an absent and for a damaged one."""
+    optional = {"_raise_exceptions_for_missing_entries": False}
+    with loading(f"the generation config of '{verifier.name}'", "Mend that file, or remove it."):
+        if cached_file(verifier.name, "generation_config.json", revision=verifier.revision, **optional):
+            return GenerationConfig.from_pretrained(verifier.name, revision=verifier.revision)
+    return GenerationConfig.from_model_config(config)
+
+
+def default_temperature(published: GenerationConfig) -> float:
+    """The temperature of the verifier's generation config. If it names none: 1 if it samples, and otherwise 0."""
+    return float(bool(published.do_sample)) if published.temperature is None else published.temperature
+
+
+def greedy_decoding(published: GenerationConfig, tokenizer: Any, max_tokens: int, draft_tokens: int) -> Decoding:
+    configured = published.eos_token_id
+    stop = [*(configured if isinstance(configured, list) else [configured]), tokenizer.eos_token_id]
+    options = {key: getattr(published, key) for key in PUBLISHED if getattr(published, key, None)}
+    return Decoding([token for token in stop if token is not None], max_tokens, draft_tokens, options)
 
 
 @dataclass(frozen=True)
@@ -19,26 +67,32 @@ class Answer:
     length: int  # what the client receives: up to the stop token or the limit
 
 
-def answer(
-    verifier: Verifier, prompts: Sequence[list[int]], pixel_inputs: dict[str, torch.Tensor], decoding: Decoding
+def generate_answers(
+    model: PreTrainedModel,
+    prompts: Sequence[list[int]],
+    pixel_inputs: dict[str, torch.Tensor],
+    decoding: Decoding,
+    *,
+    sharded: bool = False,
 ) -> list[Answer]:
     """Answer the prompts in one batch, and go on for `draft_tokens` tokens past each answer's end."""
-    model, max_tokens, look_ahead = verifier.model, decoding.max_tokens, decoding.draft_tokens
+    max_tokens, look_ahead = decoding.max_tokens, decoding.draft_tokens
+    image_token_id = getattr(model.config, "image_token_id", None)
     width = max(map(len, prompts))
-    # A repetition penalty also counts the padding, so that is a token which the prompt has anyway: its last.
+    # A repetition penalty also counts the padding, so each prompt is padded with its own last token.
     inputs: dict[str, Any] = {
         "input_ids": torch.tensor([prompt[-1:] * (width - len(prompt)) + prompt for prompt in prompts]),
         "attention_mask": torch.tensor([[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts]),
         **pixel_inputs,
     }
     if "image_grid_thw" in inputs:
-        inputs["mm_token_type_ids"] = (inputs["input_ids"] == verifier.image_token_id).int()
+        inputs["mm_token_type_ids"] = (inputs["input_ids"] == image_token_id).int()
     stop_ids = torch.tensor(decoding.stop, device=model.device)
 
     def far_enough(input_ids: torch.Tensor, scores: Any, **kwargs: Any) -> torch.Tensor:
         return torch.isin(input_ids[:, width : max(width, input_ids.shape[1] - look_ahead)], stop_ids).any(-1)
 
-    # transformers lacks these two. Unlike the repetition penalty, they count only the answer's tokens.
+    # transformers lacks these two penalties. Unlike the repetition penalty, they count only the answer's tokens.
     options = decoding.options
     presence, frequency = options.pop("presence_penalty", 0), options.pop("frequency_penalty", 0)
 
@@ -55,14 +109,14 @@ def answer(
         max_new_tokens=max_tokens + look_ahead,
         pad_token_id=0,
         # A placeholder in an answer would be taken for an image when the states are captured.
-        suppress_tokens=None if verifier.image_token_id is None else [verifier.image_token_id],
+        suppress_tokens=None if image_token_id is None else [image_token_id],
     )
     try:
         generated = model.generate(
-            **verifier.on_device(inputs),
+            **on_device(model, inputs),
             stopping_criteria=[far_enough],
             logits_processor=[penalise] if presence or frequency else [],
-            synced_gpus=bool(verifier.most),
+            synced_gpus=sharded,
         )
     finally:
         model.generation_config = published

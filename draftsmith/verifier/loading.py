@@ -1,28 +1,30 @@
 """A verifier's name -> a frozen transformers model on one device, or sharded over several."""
 
+from __future__ import annotations
+
 import sys
 from contextlib import redirect_stderr
 from copy import deepcopy
 from io import StringIO
-from typing import Any
+from typing import TYPE_CHECKING, Any
+from unittest.mock import patch
 
 import torch
 from safetensors import SafetensorError
+from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, PreTrainedConfig, PreTrainedModel
+from transformers.utils import is_compressed_tensors_available
 
 from draftsmith.devices import VERIFIER_TOO_LARGE, has_bfloat16, out_of_memory
 from draftsmith.downloads import loading
 from draftsmith.errors import UserError, first_line
-from draftsmith.recipe.schema import VerifierSettings
-from draftsmith.verifier.layers import sharded_class
-from draftsmith.verifier.precision import (
-    quantization,
-    require_dequantizer,
-    require_fp8_kernel,
-    stays_quantized,
-    verifier_dtype,
-)
+from draftsmith.verifier.config import checkpoint_dtype
+
+if TYPE_CHECKING:  # benchmarks/step.py imports this module on machines without pydantic
+    from draftsmith.recipe.schema import VerifierSettings
+
+OLDEST_DEQUANTIZER = "0.17"
 
 
 def model_class(config: PreTrainedConfig) -> Any:
@@ -30,7 +32,7 @@ def model_class(config: PreTrainedConfig) -> Any:
 
 
 def skeleton(settings: VerifierSettings, config: PreTrainedConfig) -> PreTrainedModel:
-    """The model's shapes, without memory."""
+    """A model whose weights have shapes and take no memory."""
     with torch.device("meta"):
         return model_class(config).from_config(deepcopy(config), trust_remote_code=settings.trust_remote_code)
 
@@ -38,7 +40,7 @@ def skeleton(settings: VerifierSettings, config: PreTrainedConfig) -> PreTrained
 def load_model(
     settings: VerifierSettings, config: PreTrainedConfig, device: torch.device, mesh: DeviceMesh | None = None
 ) -> PreTrainedModel:
-    """With a mesh, the decoder layers are sharded over it."""
+    """If there is a mesh, the decoder layers are sharded over its ranks."""
     # cuDNN's attention builds a plan for every new shape, and every conversation and image has its own.
     torch.backends.cuda.enable_cudnn_sdp(False)
     require_dequantizer(config)
@@ -48,7 +50,7 @@ def load_model(
         config.quantization_config["dequantize"] = not stays_quantized(settings, config)
     if stays_quantized(settings, config) and device.type == "cuda":
         require_fp8_kernel(device)
-    # compressed-tensors' progress bars obey no switch, and are noise in a log. transformers' logger still speaks.
+    # compressed-tensors' progress bars cannot be turned off, so in a log its stderr is dropped.
     has_bars = quantization(config) == "compressed-tensors" and not sys.stderr.isatty()
     with (
         loading(f"the weights of '{settings.name}'"),
@@ -70,7 +72,7 @@ def load_model(
             mend = "Download it again; in a git clone, run `git lfs pull`."
             raise UserError(f"A weights file of '{settings.name}' is damaged: {first_line(error)}\n{mend}") from None
         except RuntimeError as error:
-            # transformers hides whatever goes wrong while it merges the experts, and that is memory as a rule.
+            # transformers hides any error that it meets while merging the experts. Usually memory has run out.
             if "automatic conversion" in str(error) and device.type == "cuda":
                 raise torch.OutOfMemoryError from None
             raise
@@ -83,3 +85,97 @@ def load_model(
             + "\nExperts that transformers 5 has saved again can have this fault only when sharded." * bool(mesh)
         )
     return model.eval().requires_grad_(False)
+
+
+def verifier_dtype(settings: VerifierSettings, config: PreTrainedConfig, bfloat16: bool) -> torch.dtype:
+    if settings.dtype != "auto":
+        return getattr(torch, settings.dtype)
+    if not bfloat16:
+        return torch.float32
+    # vLLM, too, serves a float32 checkpoint in half precision.
+    return torch.float16 if checkpoint_dtype(config) == torch.float16 else torch.bfloat16
+
+
+def quantization(config: PreTrainedConfig) -> str | None:
+    return (getattr(config, "quantization_config", None) or {}).get("quant_method")
+
+
+def stays_quantized(settings: VerifierSettings, config: PreTrainedConfig) -> bool:
+    """Whether block FP8 weights stay as they are, on a device that can multiply them."""
+    return quantization(config) == "fp8" and not settings.dequantize
+
+
+def describe_precision(model: PreTrainedModel, config: PreTrainedConfig) -> str:
+    precision, method = str(model.dtype).removeprefix("torch."), quantization(config)
+    if not method:
+        return f"The verifier runs in {precision}"
+    matrices = [weight for name, weight in model.state_dict().items() if weight.ndim > 1 and "zero_point" not in name]
+    if all(weight.is_floating_point() and weight.element_size() > 1 for weight in matrices):
+        return f"The verifier's {method} weights were dequantized to {precision}"
+    return f"The verifier's {method} weights stay quantized"
+
+
+def require_dequantizer(config: PreTrainedConfig) -> None:
+    """transformers would ask for this package late, with a command whose `>=` a shell takes for a redirection."""
+    if quantization(config) == "compressed-tensors" and not is_compressed_tensors_available(OLDEST_DEQUANTIZER):
+        raise UserError(f"This verifier is quantized. Run `pip install 'compressed-tensors>={OLDEST_DEQUANTIZER}'`.")
+
+
+def require_fp8_kernel(device: torch.device) -> None:
+    """transformers would dequantize on an older GPU after all, and look for its kernel only at the first pass."""
+    if torch.cuda.get_device_capability(device) < (8, 9):
+        raise UserError("This GPU cannot multiply FP8 weights. Pass verifier.dequantize=true, or use the float model.")
+    with loading("the FP8 kernel (pip install 'transformers[kernels]', or pass verifier.dequantize=true)"):
+        from transformers.integrations.finegrained_fp8 import load_finegrained_fp8_kernel
+
+        load_finegrained_fp8_kernel()
+
+
+def decoder_layers(decoder: PreTrainedModel) -> nn.ModuleList:
+    for module in decoder.children():
+        if isinstance(module, nn.ModuleList) and len(module) == decoder.config.num_hidden_layers:
+            return module
+    raise UserError(f"Cannot find the decoder layers of {type(decoder).__name__}.")
+
+
+def tower_layers(model: PreTrainedModel) -> list[nn.Module]:
+    """The vision tower's layers, or none if the model has no tower that transformers can name."""
+    tower = model.get_encoder(modality="image")
+    lists = [] if tower is model else [module for module in tower.modules() if isinstance(module, nn.ModuleList)]
+    return list(max(lists, key=len, default=[]))
+
+
+def sharded_class(skeleton: PreTrainedModel, mesh: DeviceMesh) -> Any:
+    """The model's class, with its layers sharded while they are still empty.
+
+    `from_pretrained` reads only the local slice of a sharded weight, so no rank ever holds the whole model.
+    The vision tower stays whole: only the ranks that have images run it.
+    """
+    from torch.distributed.fsdp import fully_shard
+
+    plain: Any = type(skeleton)
+
+    def construct(model: PreTrainedModel, *arguments: Any, **keywords: Any) -> None:
+        plain.__init__(model, *arguments, **keywords)
+        decoder = model.requires_grad_(False).get_decoder()
+        layers = decoder_layers(decoder)
+        for layer in layers:
+            fully_shard(layer, mesh=mesh, reshard_after_forward=True)
+        # With the decoder as their root, FSDP gathers the next layer while one computes. The root shards no weights.
+        fully_shard(decoder, mesh=mesh, ignored_params=set(decoder.parameters()) - set(layers.parameters()))
+
+    def load(cls: Any, *arguments: Any, **keywords: Any) -> Any:
+        # This reserves the GPU's memory ahead of loading, and would count every sharded weight as a whole one.
+        with patch("transformers.modeling_utils.caching_allocator_warmup"):
+            return plain.from_pretrained.__func__(cls, *arguments, **keywords)
+
+    members = {"__init__": construct, "from_pretrained": classmethod(load)}
+    # transformers looks up how to convert a checkpoint by these two names.
+    return type(plain.__name__, (plain,), members | {"__module__": plain.__module__})
+
+
+def on_device(model: PreTrainedModel, inputs: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    return {
+        name: tensor.to(model.device, model.dtype if tensor.is_floating_point() else None, non_blocking=True)
+        for name, tensor in inputs.items()
+    }

@@ -20,8 +20,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import AttentionInterface, PreTrainedModel
 
-from draftsmith.verifier import flash
-from draftsmith.verifier.layers import decoder_layers
+from draftsmith.batch import flash
+from draftsmith.verifier.loading import decoder_layers
 
 DECODER_ATTENTION = "draftsmith_packed"
 # A vision tower hands over all its pictures at once only to an implementation with "flash" in its name.
@@ -38,7 +38,7 @@ class Sequences:
     longest: int
     lengths: Callable[[], Sequence[int]]  # a function, because a tower's would have to be fetched from the device
     causal: bool
-    window: int | None = None  # by the config, for the families that do not tell their attention function
+    window: int | None = None  # from the config, for the families that do not pass it to their attention function
     linear_attention: Callable[[Tensor], Tensor] | None = None
 
 

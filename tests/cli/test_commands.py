@@ -126,7 +126,7 @@ def test_a_long_silence_gets_signs_of_life_which_stay_out_of_json(flags, monkeyp
                 return
             time.sleep(0.01)
 
-    monkeypatch.setattr("draftsmith.cli.heartbeat.SILENT_SECONDS", 0.05)
+    monkeypatch.setattr("draftsmith.cli.entry.SILENT_SECONDS", 0.05)
     monkeypatch.setattr("draftsmith.cli.commands.prepare", wait_for_two)
     main(["prepare", *flags])
     out, err = map("".join, zip(*seen, strict=True))
@@ -135,6 +135,7 @@ def test_a_long_silence_gets_signs_of_life_which_stay_out_of_json(flags, monkeyp
     assert not other
 
 
+@pytest.mark.launch
 def test_a_terminal_gets_a_bar(words):
     command = [sys.executable, "-m", "draftsmith", "train", *words, "train.max_steps=2"]
     screen, terminal = pty.openpty()

@@ -6,11 +6,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from draftsmith import UserError
-from draftsmith.data import cache, readers
-from draftsmith.data.vocabulary import most_frequent
+from draftsmith import UserError, train
+from draftsmith.data import cache
+from draftsmith.data.read import files as readers
+from draftsmith.data.split import most_frequent
 from tests.support import rows as support
-from tests.support.rows import chat, random_rows, write_rows
+from tests.support.rows import chat, random_rows, small_recipe, write_rows
 from tests.support.verifiers import ID, TEMPLATES
 
 ROWS = [chat("What is 6 x 7?", "42"), chat("Name a café", "null"), chat("a\u2028b", "c", "d", "e")]
@@ -54,13 +55,17 @@ def test_a_file_as_people_save_it_gives_the_same_samples(text, samples_of, tmp_p
         (b'[{"messages": ', "not valid JSON.*line 1"),
         (json.dumps(chat("a")).encode(), "line 1: no assistant answer"),
         (json.dumps(chat("a" * 300, "b")).encode(), r"No row .* has an answer within data\.max_length"),
-        (LINES[0].encode(), "Nothing is left to train on"),
     ],
 )
 def test_unusable_data_stops_the_run(content, message, split_of, tmp_path):
     (tmp_path / "rows.jsonl").write_bytes(content)
     with pytest.raises(UserError, match=message):
         split_of(tmp_path / "rows.jsonl")
+
+
+def test_a_run_whose_only_conversation_is_held_out_is_refused(verifier_folder, tmp_path):
+    with pytest.raises(UserError, match="Nothing is left to train on"):
+        train(small_recipe(verifier_folder("qwen3"), write_rows(tmp_path / "rows.jsonl", ROWS[:1])))
 
 
 def test_a_missing_file_is_named(split_of, tmp_path):
@@ -167,7 +172,7 @@ def test_the_report_gives_lengths_losses_and_warnings(split_of, tmp_path):
     path = write_rows(tmp_path / "rows.jsonl", rows)
     assert list(split_of(path, "data.max_length=120").corpus.reports[0].lines()) == [
         f"{path}: kept 100 of 100 rows, 7,344 tokens, 5,144 (70%) of them in answers",
-        "  tokens in a sample: median 74, 90% within 114, 99% within 120, longest 120",
+        "  tokens in a sample: median 74, 90th percentile 114, 99th percentile 120, longest 120",
         "  data.max_length cut off 6 answer tokens (0.1%)",
         f"  Warning: rows such as {path} line 1 (1 in all) have reasoning, which this chat template does not write. "
         "Only their answers are trained on.",

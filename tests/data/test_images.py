@@ -14,8 +14,8 @@ import torch
 from PIL import Image, ImageFile
 
 from draftsmith import UserError
-from draftsmith.data.images import load_image
-from draftsmith.data.rows import BadRow
+from draftsmith.data.chat.media import load_image
+from draftsmith.data.read.rows import BadRow
 from tests.support.rows import chat, picture, write_rows
 from tests.support.verifiers import ID
 

@@ -2,9 +2,9 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from draftsmith.data.packs import Span, build_pack, plan_packs
-from draftsmith.data.sample import Sample
-from draftsmith.data.vocabulary import coverage, most_frequent
+from draftsmith.batch.packs import Sample, Span, build_pack
+from draftsmith.data.split import coverage, most_frequent
+from draftsmith.training.schedule import plan_packs
 from tests.support.heads import samples
 
 

@@ -7,10 +7,10 @@ import pytest
 from tokenizers import AddedToken
 
 from draftsmith import UserError
-from draftsmith.data.corpus import Corpus
-from draftsmith.data.rows import CANNOT_EXPRESS
-from draftsmith.data.template import recipe_template
-from draftsmith.spec import read_config
+from draftsmith.data.chat.template import data_template
+from draftsmith.data.corpus import load_corpus
+from draftsmith.data.read.rows import CANNOT_EXPRESS
+from draftsmith.verifier.config import read_config
 from tests.support.rows import small_recipe
 from tests.support.verifiers import CONFIGS, processor
 
@@ -48,13 +48,17 @@ def test_the_supervised_text_is_the_answers_and_nothing_else(name, file, referen
     settings = [f"data.chat_template={reference_dir}/verifiers/chat_templates/{name}.jinja", "data.max_length=32768"]
     settings += ["data.chat_template_kwargs.enable_thinking=false", "data.max_bad_share=0"]
     recipe = small_recipe(tokenizer_folder["qwen3_vl" if sees else "qwen3"], path, *settings)
-    template = recipe_template(recipe, read_config(recipe.verifier))
+    template = data_template(recipe.data, recipe.verifier, read_config(recipe.verifier))
     if file == "mllm_demo.json" and not sees:
         with pytest.raises(UserError, match="images, but the verifier takes only text"):
-            Corpus(recipe, template)
+            load_corpus(recipe.data, recipe.verifier, template)
         return
 
-    corpus, end, text = Corpus(recipe, template), "<|eot_id|>" if name == "llama3_1" else "<|im_end|>", path.read_text()
+    corpus, end, text = (
+        load_corpus(recipe.data, recipe.verifier, template),
+        "<|eot_id|>" if name == "llama3_1" else "<|im_end|>",
+        path.read_text(),
+    )
     rows = json.loads(text) if file.endswith(".json") else [json.loads(line) for line in text.splitlines()]
     dropped = 0
     for number, row in enumerate(rows):

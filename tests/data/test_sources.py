@@ -10,7 +10,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from draftsmith import UserError, load_recipe
-from draftsmith.data import readers
+from draftsmith.data.read import files as readers
 from tests.support.rows import chat, picture, random_rows, small_recipe, split_of, write_rows
 from tests.support.verifiers import ID
 

@@ -5,13 +5,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from draftsmith import UserError
-from draftsmith.data.conversation import parse_conversation
-from draftsmith.data.rows import BadRow
-from draftsmith.data.shapes import standard_row
-from draftsmith.data.template import Template
-from draftsmith.data.tokens import tokenize
+from draftsmith.data.chat.conversation import parse_conversation
+from draftsmith.data.chat.template import load_template
+from draftsmith.data.chat.tokens import tokenize
+from draftsmith.data.read.rows import BadRow, standard_row
 from draftsmith.recipe.schema import VerifierSettings
-from draftsmith.spec import read_config
+from draftsmith.verifier.config import read_config
 from tests.support.rows import chat
 from tests.support.verifiers import TEMPLATES
 
@@ -21,7 +20,7 @@ END = "<|im_end|>"
 @cache
 def template_of(name, **arguments):
     settings = VerifierSettings(name=str(name))
-    return Template(settings, read_config(settings), arguments)
+    return load_template(settings, read_config(settings), arguments)
 
 
 @pytest.fixture(scope="module")

@@ -4,7 +4,8 @@ import json
 
 import pytest
 
-from draftsmith import bundled, load_recipe, train
+from draftsmith import load_recipe, train
+from draftsmith.files import BUNDLED_DATA
 from tests.support import vllm
 from tests.support.jobs import launch, launched_as, succeed
 from tests.support.rows import read_metrics, read_rows, small_settings, write_rows
@@ -26,7 +27,7 @@ def assert_as_uncompiled(folder, uncompiled, fast_paths):
 
 
 def test_smollm2(tmp_path):
-    rows = read_rows(bundled.DATA["bundled:sample"])[-6:]
+    rows = read_rows(BUNDLED_DATA["bundled:sample"])[-6:]
     words = [f"data.validation={write_rows(tmp_path / 'held_out.jsonl', rows)}", "validation.max_tokens=48"]
     words += ["data.train={path: 'bundled:sample', rows: 60}"]
     for name, more in (("plain", []), ("compiled", COMPILED)):

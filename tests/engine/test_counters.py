@@ -4,7 +4,8 @@ import json
 
 import pytest
 
-from draftsmith import bundled, check, load_recipe, train
+from draftsmith import check, load_recipe, train
+from draftsmith.files import BUNDLED_DATA
 from tests.reference.decoder import PlainVerifier, speculate
 from tests.support import faults, vllm
 from tests.support.heads import flag_settings
@@ -19,7 +20,7 @@ SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 def test_a_real_verifier(tmp_path):
     """With other aux layers than the default, a pruned vocabulary, and a head that is rounded to bfloat16."""
-    rows = [json.loads(line) for line in bundled.DATA["bundled:sample"].read_text().splitlines()[-6:]]
+    rows = [json.loads(line) for line in BUNDLED_DATA["bundled:sample"].read_text().splitlines()[-6:]]
     rows += [chat("What is the capital of France?", "Paris."), chat("Say hello.", "Hello!")]  # these end by themselves
     settings = [f"data.validation={write_rows(tmp_path / 'held_out.jsonl', rows)}", f"output_dir={tmp_path / 'run'}"]
     settings += ["data.train={path: 'bundled:sample', rows: 40}", "train.epochs=3", "validation.max_tokens=48"]

@@ -6,9 +6,9 @@ from base64 import b64encode
 import pytest
 
 from draftsmith import regenerate
-from draftsmith.data.corpus import Corpus
-from draftsmith.data.template import recipe_template
-from draftsmith.spec import read_config
+from draftsmith.data.chat.template import data_template
+from draftsmith.data.corpus import load_corpus
+from draftsmith.verifier.config import read_config
 from tests.reference.decoder import PlainVerifier
 from tests.support import vllm
 from tests.support.rows import chat, picture, random_rows, read_rows, small_recipe, write_rows
@@ -68,7 +68,9 @@ def compare_prompts(server, verifier, template_text, folder):
     reply = {"choices": [{"message": {"content": "Done."}}]}
     data = write_rows(folder / "log.jsonl", [{"request": request, "response": reply} for request in asked.values()])
     recipe = small_recipe(verifier, data, f"data.chat_template={folder}/template.jinja", "data.max_length=2048")
-    corpus = Corpus(recipe, recipe_template(recipe, read_config(recipe.verifier)))
+    corpus = load_corpus(
+        recipe.data, recipe.verifier, data_template(recipe.data, recipe.verifier, read_config(recipe.verifier))
+    )
     decode = corpus.template.tokenizer.decode
     for index, (name, request) in enumerate(asked.items()):
         # Only the chat endpoint renames this field.

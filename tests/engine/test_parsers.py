@@ -7,13 +7,14 @@ import pytest
 from PIL import Image
 from speculators import SpeculatorModelConfig
 
-from draftsmith.data.images import load_image
+from draftsmith.data.chat.media import load_image
+from draftsmith.engine.support import EAGLE3_ARCHITECTURES, WITHOUT_EAGLE3
 from draftsmith.files import write_json
-from draftsmith.formats.config import Pairing, to_config
-from draftsmith.formats.vllm import EAGLE3_ARCHITECTURES, WITHOUT_EAGLE3
-from draftsmith.head.model import meta_head
+from draftsmith.formats.config import to_config
+from draftsmith.formats.folder import Pairing
+from draftsmith.heads.eagle3.model import meta_head
 from draftsmith.recipe.schema import HeadSettings, VerifierSettings
-from draftsmith.spec import derive_spec, read_config
+from draftsmith.verifier.config import derive_spec, read_config
 from tests.support import vllm
 from tests.support.rows import picture
 

@@ -8,11 +8,12 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from draftsmith import UserError, bundled, check, export, load_head, load_recipe
+from draftsmith import UserError, check, export, load_head, load_recipe
 from draftsmith.cli import main
-from draftsmith.formats.config import Pairing, to_config
-from draftsmith.formats.folder import read_folder
-from draftsmith.spec import derive_spec
+from draftsmith.files import BUNDLED_RECIPES
+from draftsmith.formats.config import to_config
+from draftsmith.formats.folder import Pairing, read_folder
+from draftsmith.verifier.config import derive_spec
 from tests.support import heads
 from tests.support.foreign import TOOLS, classic_head, edit_config, edit_tensors, save_as, save_with_speculators
 from tests.support.verifiers import CONFIGS
@@ -85,7 +86,7 @@ def test_a_round_trip_keeps_every_byte(dtype, verifier, tmp_path):
     assert tensors["midlayer.mlp.up_proj.weight"].dtype == getattr(torch, dtype)
 
 
-@pytest.mark.parametrize("name", bundled.RECIPES)
+@pytest.mark.parametrize("name", BUNDLED_RECIPES)
 def test_a_bundled_recipes_head_fits_both_formats(name):
     spec = derive_spec(CONFIGS["qwen3"](), load_recipe(name, ["verifier.name=a/b"]).head)
     assert all(to_config(spec, form, "bfloat16", Pairing("a/b", []))["fc_norm"] for form in ("plain", "speculators"))

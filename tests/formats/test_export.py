@@ -9,13 +9,12 @@ from speculators import SpeculatorModel
 from transformers import LlamaConfig
 
 from draftsmith import UserError, load_head, load_recipe
-from draftsmith.data.packs import build_pack
-from draftsmith.data.sample import Sample
+from draftsmith.batch.packs import Sample, build_pack
+from draftsmith.engine.support import serve_command
 from draftsmith.formats.record import Record
-from draftsmith.formats.serve import serve_command
 from draftsmith.recipe.schema import HeadSettings
-from draftsmith.spec import derive_spec
-from tests.support.heads import FLAG_SETS, SMALL, export, random_head, with_flags
+from draftsmith.verifier.config import derive_spec
+from tests.support.heads import FLAG_SETS, SMALL, export, random_head, unrolled, with_flags
 from tests.support.verifiers import CONFIGS
 
 
@@ -46,7 +45,7 @@ def test_speculators_loads_every_tensor_and_gives_our_logits(family, spec, verif
     theirs.lm_head.register_forward_hook(lambda module, args, output: logits.append(output[0]))
     with torch.no_grad(), torch.compiler.set_stance("force_eager"):
         theirs(aux[None, :-1], tokens[None, 1:], torch.zeros(1, 128, dtype=torch.long), ttt_steps=3)
-        ours = head.unroll(build_pack([Sample(tokens.tolist(), [(1, 129)])]), aux, theirs.embed_tokens(tokens), 3)
+        ours = unrolled(head, build_pack([Sample(tokens.tolist(), [(1, 129)])]), aux, theirs.embed_tokens(tokens), 3)
         for step, (state, wanted) in enumerate(zip(ours, logits, strict=True)):
             torch.testing.assert_close(head.lm_head(state)[: 127 - step], wanted[: 127 - step], atol=1e-3, rtol=0)
 

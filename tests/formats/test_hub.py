@@ -8,11 +8,11 @@ from huggingface_hub import ModelCard
 
 from draftsmith import UserError, check, export, load_head, push, train
 from draftsmith.cli import main
-from draftsmith.data.template import Template
+from draftsmith.data.chat.template import load_template
 from draftsmith.formats.record import Record, write_record
-from draftsmith.formats.verifier_files import weights_digest
-from draftsmith.spec import read_config
 from draftsmith.training import run
+from draftsmith.verifier.config import read_config
+from draftsmith.verifier.files import weights_digest
 from tests.support import heads
 from tests.support.foreign import classic_head, save_as
 from tests.support.hub import running_hub
@@ -81,7 +81,7 @@ def test_a_private_head_does_not_go_into_a_public_repository(hub, trained):
 
 def test_a_repository_with_another_model_is_left_alone(hub, trained, pushing_recipe, verifier_folder, monkeypatch):
     hub.publish("owner/base", verifier_folder("qwen3"))
-    monkeypatch.setattr(run, "set_up", None)
+    monkeypatch.setattr(run, "read_inputs", None)
     with pytest.raises(UserError, match="no Eagle3 head, and would lose it"):
         push(trained.head, "owner/base", base_model="owner/base", public=True)
     with pytest.raises(UserError, match="no Eagle3 head, and would lose it"):
@@ -122,7 +122,7 @@ def test_a_refused_token_stops_a_push_and_a_run_before_it_trains(
     token, message, hub, trained, pushing_recipe, monkeypatch
 ):
     monkeypatch.setenv("HF_TOKEN", token)
-    monkeypatch.setattr(run, "set_up", None)
+    monkeypatch.setattr(run, "read_inputs", None)
     hub.private["me/head"] = True
     with pytest.raises(UserError, match=message):
         push(trained.head, "me/head", base_model="owner/base")
@@ -139,7 +139,7 @@ def test_a_dropped_connection_loses_nothing(stage, hub, pushing_recipe, tmp_path
     assert hub.commits == 0
 
     hub.drop = None
-    monkeypatch.setattr(run, "Job", None)
+    monkeypatch.setattr(run, "_build_trainer", None)
     head = train(recipe).head
     assert hub.files["me/head"]["model.safetensors"] == (head / "model.safetensors").read_bytes()
 
@@ -173,7 +173,7 @@ def test_a_hub_that_cannot_be_reached_is_named_as_the_cause(hub, verifier_folder
     verifier = pushing_recipe("verifier.name=owner/base").verifier
     config, hub.drop = read_config(verifier), "/"
     with pytest.raises(UserError, match="HF_HUB_OFFLINE=1"):
-        Template(verifier, config, {})
+        load_template(verifier, config, {})
     with pytest.raises(UserError, match="HF_HUB_OFFLINE=1"):
         weights_digest(verifier)
     with pytest.raises(UserError, match="HF_HUB_OFFLINE=1"):

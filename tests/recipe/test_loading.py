@@ -1,6 +1,7 @@
 import pytest
 
-from draftsmith import UserError, bundled, load_recipe
+from draftsmith import UserError, load_recipe
+from draftsmith.files import BUNDLED_RECIPES
 from draftsmith.recipe.loading import recipe_yaml
 
 PLAIN = "verifier:\n  name: owner/model\ndata:\n  train: rows.jsonl\ntrain:\n  learning_rate: 2e-4\n"
@@ -12,7 +13,7 @@ def recipe_file(tmp_path, content):
     return path
 
 
-@pytest.mark.parametrize("name", bundled.RECIPES)
+@pytest.mark.parametrize("name", BUNDLED_RECIPES)
 def test_a_bundled_recipe_loads_and_survives_being_saved(name, tmp_path):
     recipe = load_recipe(name, ["verifier.name=owner/model"] if name == "default" else [])
     assert recipe.output_dir == f"runs/{name}"

@@ -1,6 +1,7 @@
 import pytest
 
-from draftsmith.scoring.counters import Counters, walk_rounds
+from draftsmith.engine.counters import Counters
+from draftsmith.scoring.replay import walk_rounds
 from draftsmith.verifier.answers import Answer
 
 TOKENS = list(range(10, 21))

@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch._dynamo.utils import counters
 
-from draftsmith.verifier import flash
+from draftsmith.batch import flash
 from tests.reference.flash import flash_on_the_cpu
 
 COMPILE = torch.compile

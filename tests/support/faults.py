@@ -4,8 +4,9 @@ from dataclasses import replace
 
 import torch
 
-from draftsmith.head.model import Head
-from draftsmith.verifier.capture import Verifier
+from draftsmith.heads.base import Head
+from draftsmith.heads.eagle3.model import Eagle3Head
+from draftsmith.verifier.hooks import Verifier
 from tests.support.foreign import edit_tensors
 from tests.support.verifiers import ID
 
@@ -26,13 +27,13 @@ def miss_deepstack(patch):
 
 def use_temporal_positions(patch):
     """Give all rows of an image one position, as M-RoPE's temporal row does."""
-    unroll = Head.unroll
+    forward = Head.forward
 
     def shifted(self, pack, *rest):
         in_image = [(ids == ID["<|image_pad|>"]).cumsum(0) for ids in pack.input_ids.split(pack.lengths)]
-        return unroll(self, replace(pack, positions=pack.positions - torch.cat(in_image)), *rest)
+        return forward(self, replace(pack, positions=pack.positions - torch.cat(in_image)), *rest)
 
-    patch.setattr(Head, "unroll", shifted)
+    patch.setattr(Eagle3Head, "forward", shifted)
 
 
 def make_attentive(head_folder):

@@ -6,7 +6,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from draftsmith.recipe.schema import HeadSettings
-from draftsmith.spec import derive_spec
+from draftsmith.verifier.config import derive_spec
 from tests.support.heads import export, random_head
 from tests.support.verifiers import CONFIGS
 

@@ -5,13 +5,12 @@ from dataclasses import replace
 import torch
 from hypothesis import strategies as st
 
-from draftsmith.data.sample import Sample
-from draftsmith.formats.config import Pairing
+from draftsmith.batch.packs import Sample
 from draftsmith.formats.convert import write_head
+from draftsmith.formats.folder import Pairing
 from draftsmith.formats.record import Record
 from draftsmith.formats.tensors import to_tensors
-from draftsmith.head.model import Head
-from draftsmith.spec import HeadSpec
+from draftsmith.heads.eagle3.model import Eagle3Head, HeadSpec
 
 FLAGS = ("norm_before_residual", "norm_before_fc", "fc_norm", "norm_output", "qk_norm")
 # No flag, each flag alone, and as many as go together.
@@ -34,11 +33,16 @@ def flag_settings(flags):
 
 def random_head(spec, seed=0):
     torch.manual_seed(seed)
-    head = Head(spec, torch.randperm(spec.vocab_size)[: spec.draft_vocab_size].sort().values)
+    head = Eagle3Head(spec, torch.randperm(spec.vocab_size)[: spec.draft_vocab_size].sort().values)
     with torch.no_grad():
         for weight in head.parameters():
             weight += torch.randn_like(weight) * (0.3 if weight.ndim == 1 else weight.shape[1] ** -0.5)
     return head
+
+
+def unrolled(head, pack, aux, embeddings, steps):
+    """For each draft step, the state [C, H] of each chain."""
+    return [states.roll(-step, dims=0) for step, states in enumerate(head(pack, aux, embeddings, steps).states)]
 
 
 def export(head, folder, verifier="owner/verifier", dtype="float32", form="speculators"):

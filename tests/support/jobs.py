@@ -128,14 +128,14 @@ def stop_after(step):
     """A fault: SIGTERM reaches only the last rank, so that the job stops after that step."""
     import signal
 
-    from draftsmith.training.watchdog import Watchdog
+    from draftsmith.training.faults import Watchdog
 
-    judge = Watchdog.judge
+    inspect = Watchdog.inspect
 
     def signalled(self, *arguments):
-        ranks = self.setup.ranks
+        ranks = self.ranks
         if self.progress.step == step - (ranks.size > 1) and ranks.rank == ranks.size - 1:
             os.kill(os.getpid(), signal.SIGTERM)
-        return judge(self, *arguments)
+        return inspect(self, *arguments)
 
-    Watchdog.judge = signalled
+    Watchdog.inspect = signalled

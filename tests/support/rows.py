@@ -7,9 +7,10 @@ import numpy as np
 from PIL import Image
 
 from draftsmith import load_recipe
-from draftsmith.data.split import prepare
-from draftsmith.data.template import recipe_template
-from draftsmith.spec import read_config
+from draftsmith.data.chat.template import data_template
+from draftsmith.data.corpus import load_corpus
+from draftsmith.data.split import split_corpus
+from draftsmith.verifier.config import read_config
 
 WORDS = ["red", "stone", "river", "why", "seven", "lamp", "under", "quick", "tea", "north", "glass", "echo"]
 
@@ -64,7 +65,9 @@ def small_recipe(verifier, data, *overrides):
 
 
 def split_of(recipe):
-    return prepare(recipe, recipe_template(recipe, read_config(recipe.verifier)))
+    template = data_template(recipe.data, recipe.verifier, read_config(recipe.verifier))
+    corpus = load_corpus(recipe.data, recipe.verifier, template)
+    return split_corpus(corpus, recipe.data, prompts=recipe.validation.prompts, seed=recipe.data_seed)
 
 
 def read_rows(path):

@@ -5,11 +5,9 @@ from dataclasses import replace
 import pytest
 import torch
 
-from draftsmith.data.packs import build_pack
-from draftsmith.data.sample import Sample
-from draftsmith.head.loss import Objective
-from draftsmith.recipe.schema import TrainSettings
-from draftsmith.verifier.teacher import OutputHead, States
+from draftsmith.batch.packs import Sample, build_pack
+from draftsmith.batch.states import OutputHead, States
+from draftsmith.heads.loss import Objective
 from tests.reference.dense import dense_loss
 from tests.support.heads import SMALL, random_head, with_flags
 
@@ -17,13 +15,13 @@ from tests.support.heads import SMALL, random_head, with_flags
 class Step:
     """A head, a pack and made-up verifier states."""
 
-    def __init__(self, conversations, flags=(), steps=3, dtype=torch.float32, device="cpu", window=None, **settings):
+    def __init__(self, conversations, flags=(), steps=3, dtype=torch.float32, device="cpu", window=None, compile=False):
         self.steps, self.device = steps, device
         self.head = random_head(replace(with_flags(SMALL, flags), sliding_window=window)).to(device)
         self.take(conversations)
         self.teacher = OutputHead(torch.randn(SMALL.vocab_size, SMALL.hidden_size).to(device) / 2)
-        settings = TrainSettings(ttt_steps=steps, step_decay=0.7, teacher_temperature=0.6, **settings)
-        self.objective = Objective(self.head, self.teacher, settings, dtype)
+        settings = {"steps": steps, "step_decay": 0.7, "temperature": 0.6}
+        self.objective = Objective(self.head, self.teacher, **settings, dtype=dtype, compile=compile)
 
     def take(self, conversations):
         self.conversations, self.pack = conversations, build_pack(conversations).to(self.device)

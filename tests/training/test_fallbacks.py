@@ -7,10 +7,14 @@ import pytest
 import torch
 
 from draftsmith import load_recipe, train
-from draftsmith.fast_paths import FastPath
-from draftsmith.training.engine import Engine
-from draftsmith.verifier import flash
+from draftsmith.batch import flash
+from draftsmith.batch.fast_paths import FastPath
+from draftsmith.batch.states import OutputHead, VerifierIO
+from draftsmith.heads.loss import Objective
+from draftsmith.heads.proofs import prove_compiled_step
+from draftsmith.training.step import TrainStep
 from tests.support.fast_paths import compile_with, cudas_attention, miscompiling
+from tests.support.heads import SMALL, random_head
 from tests.support.jobs import fork, launched_as
 from tests.support.rows import random_rows, read_metrics, small_settings, write_rows
 
@@ -150,6 +154,7 @@ def test_a_broken_compiler(path, marker, change, said, run, monkeypatch):
     assert taken == {VERIFIER: [PICTURES, TOWER], TOWER: [VERIFIER, PICTURES], HEAD: [PICTURES]}[path]
 
 
+@pytest.mark.launch
 def test_a_machine_without_a_cpp_compiler(short, tmp_path):
     words = [*short[0], "verifier.compile=true", "train.compile=true"]
     job = fork(words, tmp_path / "run", fault=lose_the_compiler, TORCHINDUCTOR_CACHE_DIR=str(tmp_path / "cache"))
@@ -168,8 +173,8 @@ def lose_the_compiler():
 
 
 def test_a_fast_path_that_fails_in_the_middle_of_a_run(run, monkeypatch):
-    update, rates = Engine.update, []
-    monkeypatch.setattr(Engine, "update", lambda *args, **kwargs: rates.append(args) or update(*args, **kwargs))
+    update, rates = TrainStep.update, []
+    monkeypatch.setattr(TrainStep, "update", lambda *args, **kwargs: rates.append(args) or update(*args, **kwargs))
     compile_with(miscompiling(DECODER_LAYER, lambda results: crash() if len(rates) == 3 else results), monkeypatch)
     (warning,), taken = run("verifier.compile=true")
     assert warning.startswith(f"Warning: {VERIFIER} has failed")
@@ -181,6 +186,7 @@ def break_the_compiler_on_rank_1():
     compile_with(miscompiling(DECODER_LAYER, change), pytest.MonkeyPatch())
 
 
+@pytest.mark.launch
 def test_a_sharded_verifier_keeps_in_step_when_only_one_rank_can_compile_it(short, tmp_path):
     words = [*short[0], "verifier.compile=true", "verifier.shard=true"]
     (warning,) = warnings_in(fork(words, tmp_path / "run", 2, break_the_compiler_on_rank_1).succeed())
@@ -207,3 +213,25 @@ def test_running_out_of_memory_is_not_blamed_on_a_fast_path():
     with pytest.raises(torch.OutOfMemoryError):
         path.run(exhaust, list)
     assert path.on
+
+
+def halved_gradients(results):
+    return [results[0], *(gradient / 2 for gradient in results[1:])]
+
+
+@pytest.mark.parametrize(
+    ("change", "fault"),
+    [(list, None), (halved_gradients, "by 50.0% in the own keys' gradient")],
+    ids=["sound", "wrong"],
+)
+def test_bfloat16s_wider_tolerance_still_tells_a_wrong_gradient_from_rounding(change, fault, monkeypatch):
+    """The gradients of a chain's own keys are a small part of each weight's gradient."""
+    compile_with(miscompiling("addcmul", change), monkeypatch)
+    table, head = torch.randn(SMALL.vocab_size, SMALL.hidden_size).bfloat16(), random_head(SMALL)
+    verifier_io = VerifierIO(table, OutputHead(table))
+    objective = Objective(
+        head, verifier_io.output_head, steps=3, step_decay=0.8, temperature=1, dtype=torch.bfloat16, compile=True
+    )
+    prove_compiled_step(objective, head, verifier_io)
+    assert objective.compiled_step.on == (fault is None)
+    assert fault is None or objective.compiled_step.fault.endswith(fault)

@@ -3,29 +3,31 @@ import pytest
 import torch
 
 from draftsmith import UserError, load_recipe, train
-from draftsmith.head.loss import Objective
+from draftsmith.heads.loss import Objective
 from draftsmith.recipe.schema import TrainSettings
-from draftsmith.training import supply
-from draftsmith.training.preflight import require_compiler
-from draftsmith.training.timetable import Timetable
+from draftsmith.training.ranks import require_compiler
+from draftsmith.training.schedule import UpdatePlan
+from draftsmith.verifier.hooks import Verifier
 from tests.support.jobs import fork, last_state, launched_as, state_error, steps_logged, zero
 from tests.support.rows import read_metrics, split_of
+from tests.support.verifiers import ID, byte_tokenizer
 
 
 def overflow_on_row_8():
     """The verifier's states are infinite for the row that says "7 "."""
-    states = supply.Supply.states
+    capture, marker = Verifier.capture, [ID["<|vision_end|>"], *byte_tokenizer(None).encode("7 ")]
 
-    def overflowing(self, key, pack, stored):
-        found, decode = states(self, key, pack, stored), self.setup.split.corpus.template.tokenizer.decode
+    def overflowing(self, pack):
+        found = capture(self, pack)
         for ids, aux in zip(pack.input_ids.split(pack.lengths), found.aux.split(pack.lengths), strict=True):
-            if "<|vision_end|>7 " in decode(ids):
+            if len(ids) > 2 and marker in ids.unfold(0, 3, 1).tolist():
                 aux.fill_(torch.inf)
         return found
 
-    supply.Supply.states = overflowing
+    Verifier.capture = overflowing
 
 
+@pytest.mark.launch
 def test_a_loss_that_is_not_finite_skips_the_update_on_all_ranks_and_names_the_row(words, tmp_path):
     launches = {
         "alone": (1, None, None),
@@ -43,14 +45,17 @@ def test_a_loss_that_is_not_finite_skips_the_update_on_all_ranks_and_names_the_r
 
 
 def test_a_run_that_diverges_stops(words, tmp_path):
-    with pytest.raises(UserError, match=r"not finite at step 4, on .*\nThat makes 3 of the last.*learning_rate"):
+    with pytest.raises(
+        UserError,
+        match=r"not finite at step 4, on .*\nThe run stops: it has skipped 3 of its last 4 updates.*learning_rate",
+    ):
         train(load_recipe("smollm2_135m", [*words, "train.learning_rate=1e30", f"output_dir={tmp_path}"]))
 
 
 def test_the_largest_pack_runs_first_and_running_out_of_memory_names_the_setting(words, tmp_path, monkeypatch):
     recipe = load_recipe("smollm2_135m", [*words, "train.tokens_per_update=256", f"output_dir={tmp_path}"])
     split = split_of(recipe)
-    packs, forward = Timetable(split, recipe).packs, Objective.forward
+    packs, forward = UpdatePlan(split.corpus, split.train, recipe).packs, Objective.forward
     largest = max(split.corpus.lengths[pack].sum() + 3 * split.corpus.chains[pack].sum() for pack in packs)
 
     def limited(self, pack, *rest):
@@ -73,8 +78,9 @@ def test_a_dead_loader_worker_ends_the_job(words, tmp_path):
     assert job.until(lambda: steps_logged(tmp_path / "run"))
     first, second = psutil.Process(job.ranks[0].pid).children()
     first.kill()
-    assert job.wait()[0] in (1, 2)
-    assert "has died" in job.log.read_text() or "DataLoader worker" in job.log.read_text()
+    assert job.wait() == [2]
+    assert "error: A process that loads data has died." in job.log.read_text()
+    assert "Traceback" not in job.log.read_text()
     assert not second.is_running() or second.status() == psutil.STATUS_ZOMBIE
 
 

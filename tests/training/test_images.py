@@ -9,8 +9,8 @@ import torch
 
 from draftsmith import UserError, load_head, load_recipe, train
 from draftsmith.data.corpus import Corpus
-from draftsmith.training.supply import Supply
-from draftsmith.verifier.capture import Verifier
+from draftsmith.verifier.hooks import Verifier
+from draftsmith.verifier.sources import HookSource
 from tests.support.processes import ROOT
 from tests.support.rows import random_rows, read_metrics, small_recipe, write_rows
 
@@ -21,6 +21,7 @@ def recipe_of(verifier_folder, tmp_path):
     return lambda *overrides: small_recipe(verifier_folder("qwen3_vl"), data, *overrides)
 
 
+@pytest.mark.launch
 def test_the_qwen3vl_8b_command_with_a_small_verifier(recipe_of, tmp_path):
     small = recipe_of()
     command = [Path(sys.executable).parent / "accelerate", "launch", ROOT / "train" / "eagle3.py", "recipe=qwen3vl_8b"]
@@ -49,13 +50,15 @@ def test_pixels_are_decoded_in_workers_and_only_until_the_states_are_stored(reci
 
 
 def test_pixels_leave_the_workers_in_the_verifiers_dtype(recipe_of, monkeypatch):
-    states, arrived = Supply.states, set()
+    states, arrived = HookSource.states, set()
 
-    def noted(self, key, pack, stored):
-        arrived.update((name, tensor.dtype) for name, tensor in pack.pixel_inputs.items())
-        return states(self, key, pack, stored)
+    def noted(self, requests):
+        for request in requests:
+            if request.key:  # not the validation prompts, which no worker reads
+                arrived.update((name, tensor.dtype) for name, tensor in request.pack.pixel_inputs.items())
+        return states(self, requests)
 
-    monkeypatch.setattr(Supply, "states", noted)
+    monkeypatch.setattr(HookSource, "states", noted)
     train(recipe_of("data.workers=1", "verifier.dtype=bfloat16", "train.max_steps=2"))
     assert arrived == {("pixel_values", torch.bfloat16), ("image_grid_thw", torch.int64)}
 
@@ -87,5 +90,5 @@ def test_the_loss_falls_on_real_pictures_with_a_real_verifier(reference_dir, tmp
     train(load_recipe("qwen3vl_2b", words))
     printed, losses = capsys.readouterr().out, [line["loss"] for line in read_metrics(tmp_path)]
     print(printed, losses)
-    assert printed.startswith("Warning: vLLM 0.32 is not known to serve an Eagle3 head for Idefics3")
+    assert printed.startswith("Warning: vLLM 0.32 will not start: it has no Eagle3 support for Idefics3")
     assert losses[-1] < losses[0] / 2

@@ -3,7 +3,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from draftsmith.training.optimizer import Muon, schedule, share_out
+from draftsmith.training.optimizer import Muon, share_out
+from draftsmith.training.schedule import schedule
 
 
 @pytest.mark.parametrize("shape", [(24, 40), (40, 24)])

@@ -13,11 +13,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from draftsmith import UserError, load_recipe, train
-from draftsmith.data import prompt_batches
-from draftsmith.training import engine, optimizer, supply
-from draftsmith.training.preflight import zero_stage
-from draftsmith.training.ranks import Ranks
-from draftsmith.training.timetable import EMPTY, Timetable, slots_for
+from draftsmith.data import prompts
+from draftsmith.training import optimizer, states
+from draftsmith.training import step as train_step
+from draftsmith.training.ranks import join_ranks, zero_stage
+from draftsmith.training.schedule import EMPTY_PACK, UpdatePlan, per_rank
+from draftsmith.training.step import TrainStep
+from draftsmith.verifier import sources
 from tests.support.jobs import (
     ON_CPU,
     fork,
@@ -45,7 +47,10 @@ def assert_same_run(folder, alone):
     assert state_error(folder, alone) < ROUNDING
 
 
-@pytest.mark.parametrize(("config", "wrapper", "stage"), [("ddp.yaml", DDP, None), ("zero2.yaml", ZERO, 2)])
+@pytest.mark.parametrize(
+    ("config", "wrapper", "stage"),
+    [("ddp.yaml", DDP, None), pytest.param("zero2.yaml", ZERO, 2, marks=pytest.mark.launch)],
+)
 def test_two_ranks_train_as_one_process_does(config, wrapper, stage, words, alone, tmp_path):
     printed = succeed(launch(config, [*words, f"output_dir={tmp_path}"]))
     assert launched_as(tmp_path) == (2, wrapper, stage, 1)
@@ -67,12 +72,13 @@ def test_one_pack_two_accumulated_halves_and_two_ranks_reach_the_same_weights(wo
     fork([*whole, "train.pack_tokens=2400"], tmp_path / "one").succeed()
     for name, ranks, wrapper in (("halves", 1, None), ("ranks", 2, DDP)):
         printed = fork([*whole, "train.pack_tokens=1200"], tmp_path / name, ranks).succeed()
-        assert "an update is 2 x 1,200 tokens" in printed
+        assert "Each update has 2 packs of up to 1,200 tokens" in printed
         assert launched_as(tmp_path / name) == (ranks, wrapper, None, 1)
         assert_same_run(tmp_path / name, tmp_path / "one")
 
 
 @pytest.mark.parametrize("stage", [1, 2])
+@pytest.mark.launch
 def test_deepspeed_resumes_exactly(stage, words, alone, tmp_path):
     fork(words, tmp_path / "unbroken", 2, **zero(stage)).succeed()
     assert fork(words, tmp_path / "run", 2, partial(stop_after, 2), **zero(stage)).wait() == [128 + signal.SIGTERM] * 2
@@ -82,6 +88,7 @@ def test_deepspeed_resumes_exactly(stage, words, alone, tmp_path):
     assert_same_run(tmp_path / "run", alone)
 
 
+@pytest.mark.launch
 def test_a_run_resumes_at_another_world_size_and_under_another_wrapper(words, alone, tmp_path):
     folder = tmp_path / "run"
     for step, ranks, wrapper, stage in ((2, 3, DDP, None), (3, 1, None, None), (5, 2, ZERO, 2)):
@@ -105,10 +112,11 @@ def count_orthogonalisations():
 
 
 def leave_all_matrices_to_every_rank():
-    build = engine.build_optimizers
-    engine.build_optimizers = lambda module, kind, dtype, world_size: build(module, kind, dtype, 1)
+    build = train_step.build_optimizers
+    train_step.build_optimizers = lambda module, kind, dtype, world_size: build(module, kind, dtype, 1)
 
 
+@pytest.mark.launch
 def test_ranks_share_out_muons_matrices_and_reach_the_same_checkpoint(words, tmp_path):
     words = [*words, "train.optimizer=muon", "train.max_steps=4"]
     printed = fork(words, tmp_path / "shared", 2, count_orthogonalisations).succeed()
@@ -125,6 +133,7 @@ def test_ranks_share_out_muons_matrices_and_reach_the_same_checkpoint(words, tmp
     assert state_error(tmp_path / "resumed", tmp_path / "shared") < ROUNDING
 
 
+@pytest.mark.launch
 def test_two_nodes_with_disks_of_their_own_finish_and_resume(words, alone, tmp_path):
     def start(*more):
         flags = ["--num_machines=2", "--main_process_ip=127.0.0.1", f"--main_process_port={free_port()}"]
@@ -157,7 +166,7 @@ def watch_the_shards():
     from torch.distributed.tensor import DTensor
     from transformers import core_model_loading, modeling_utils
 
-    load, place = supply.load_model, core_model_loading.set_param_for_module
+    load, place = sources.load_model, core_model_loading.set_param_for_module
     read, modeling_utils.caching_allocator_warmup = {}, None  # on a GPU it would reserve room for the whole model
 
     def placed(model, name, value, *rest):
@@ -172,15 +181,16 @@ def watch_the_shards():
             assert read[name] == weight.numel() // (2 if id(weight) in in_layers else 1), name
         return model
 
-    supply.load_model, core_model_loading.set_param_for_module = loaded, placed
+    sources.load_model, core_model_loading.set_param_for_module = loaded, placed
 
 
 def too_little_memory():
-    supply.device_bytes = lambda device: 1e9
+    states.device_bytes = lambda device: 1e9
     watch_the_shards()
 
 
 @pytest.mark.parametrize(("wrapper", "stage"), [(DDP, None), (ZERO, 2)])
+@pytest.mark.launch
 def test_a_verifier_that_does_not_fit_is_sharded(wrapper, stage, words, alone, tmp_path):
     fork(words, tmp_path / "run", 2, too_little_memory, **(zero(stage) if stage else {})).succeed()
     assert launched_as(tmp_path / "run") == (2, wrapper, stage, 2)
@@ -188,6 +198,7 @@ def test_a_verifier_that_does_not_fit_is_sharded(wrapper, stage, words, alone, t
 
 
 @pytest.mark.parametrize("family", ["qwen3_moe", "qwen3_vl_moe", "llama", "lfm2"])
+@pytest.mark.launch
 def test_other_families_are_sharded_too(family, verifier_folder, tmp_path):
     """Experts that are merged on loading, tied weights, and a family that runs one conversation at a time."""
     rows = random_rows(20)
@@ -203,14 +214,14 @@ def test_other_families_are_sharded_too(family, verifier_folder, tmp_path):
 
 
 def break_rank_1():
-    update = engine.Engine.update
+    update = TrainStep.update
 
     def broken(self, batches, chains, learning_rate):
         if self.ranks.rank == 1 and learning_rate:
             raise ZeroDivisionError("only here")
         return update(self, batches, chains, learning_rate)
 
-    engine.Engine.update = broken
+    TrainStep.update = broken
 
 
 def test_one_ranks_error_ends_the_job_without_a_launcher(words, tmp_path):
@@ -242,6 +253,7 @@ def test_ranks_that_were_started_for_different_runs_are_refused(key, words, tmp_
         (zero(3), [], "ZeRO stage 3 is not supported"),
     ],
 )
+@pytest.mark.launch
 def test_what_deepspeed_cannot_do_is_refused(variables, more, message, words, tmp_path):
     job = fork([*words, *more], tmp_path / "run", 2, **variables)
     assert job.wait() == [2, 2]
@@ -264,6 +276,7 @@ def test_a_launch_that_would_not_train_as_one_job_is_refused(variables, message,
         train(load_recipe("smollm2_135m", words))
 
 
+@pytest.mark.launch
 def test_a_launcher_that_silently_starts_one_process_is_refused(words):
     printed = launch("ddp.yaml", words, "--cpu").communicate(timeout=300)[0]
     assert "error: This launch asks for several processes, and has started one" in printed
@@ -288,15 +301,15 @@ def test_the_slurm_script_starts_one_launcher_on_each_node(tmp_path):
 
 @given(st.lists(st.integers(1, 100), min_size=1, max_size=40), st.integers(1, 8))
 def test_every_pack_goes_to_one_rank_and_the_ranks_get_near_equal_work(work, world_size):
-    packs, slots, timetable = (
+    packs, slots, plan = (
         list(range(len(work))),
-        slots_for(len(work), world_size),
+        per_rank(len(work), world_size),
         SimpleNamespace(work=np.array(work)),
     )
-    shares = [Timetable.share(timetable, packs, slots, rank, world_size) for rank in range(world_size)]
-    assert sorted(number for share in shares for number in share if number != EMPTY) == packs
+    shares = [UpdatePlan.share(plan, packs, slots, rank, world_size) for rank in range(world_size)]
+    assert sorted(number for share in shares for number in share if number != EMPTY_PACK) == packs
     assert {len(share) for share in shares} == {slots}
-    loads = [sum(work[number] for number in share if number != EMPTY) for share in shares]
+    loads = [sum(work[number] for number in share if number != EMPTY_PACK) for share in shares]
     assert max(loads) - min(loads) <= max(work) - (min(work) if len(work) % world_size == 0 else 0)
 
 
@@ -305,7 +318,7 @@ def test_more_ranks_than_gpus_are_refused(monkeypatch):
     for name in ("WORLD_SIZE", "LOCAL_WORLD_SIZE"):
         monkeypatch.setenv(name, "2")
     with pytest.raises(UserError, match="2 processes for 1 GPUs"):
-        Ranks()
+        join_ranks()
 
 
 def test_a_default_accelerate_config_changes_nothing(words, alone, tmp_path):
@@ -316,6 +329,7 @@ def test_a_default_accelerate_config_changes_nothing(words, alone, tmp_path):
     assert state_error(tmp_path / "run", alone) == 0
 
 
+@pytest.mark.launch
 def test_a_mistake_that_all_ranks_meet_is_said_once_and_ends_the_launchers_report():
     printed = launch("ddp.yaml", ["train.epoch=1"]).communicate(timeout=200)[0]
     assert printed.count("error: Unknown setting 'train.epoch'") == 1
@@ -323,7 +337,7 @@ def test_a_mistake_that_all_ranks_meet_is_said_once_and_ends_the_launchers_repor
 
 
 def a_batch_for_each_prompt():
-    prompt_batches.BATCH_TOKENS = 1
+    prompts.BATCH_TOKENS = 1
 
 
 def test_two_ranks_share_three_validation_rows_and_one_gets_an_empty_pack(words, tmp_path):
@@ -331,8 +345,8 @@ def test_two_ranks_share_three_validation_rows_and_one_gets_an_empty_pack(words,
     words = [*words, f"data.validation={held_out}", "train.max_steps=2"]
     fork(words, tmp_path / "one", fault=a_batch_for_each_prompt).succeed()
     printed = fork(words, tmp_path / "two", 2, fault=a_batch_for_each_prompt).succeed()
-    assert "On 3 held-out prompts" in printed and "greedily: 2 of 2" in printed
-    assert "an update is 3 x" in printed and "Some ranks will idle" in printed
+    assert "On 3 held-out prompts" in printed and "greedily: batch 2 of 2" in printed
+    assert "Each update has 3 packs" in printed and "Some ranks will idle" in printed
     assert read_metrics(tmp_path / "two")[-1]["validation"] == read_metrics(tmp_path / "one")[-1]["validation"]
 
 

@@ -6,18 +6,18 @@ import shutil
 import signal
 import time
 from functools import partial
-from itertools import count
 from pathlib import Path
 
 import pytest
 import torch
 
 from draftsmith import UserError, check, export, load_head, load_recipe, train
+from draftsmith.engine.counters import Counters
 from draftsmith.errors import Stopped
-from draftsmith.scoring.counters import Counters
-from draftsmith.training import checkpoint, clocks, engine, run
-from draftsmith.training.validation import Validation
-from draftsmith.training.watchdog import Watchdog
+from draftsmith.training import checkpoints, run, schedule
+from draftsmith.training.faults import Watchdog
+from draftsmith.training.step import TrainStep
+from draftsmith.training.validation import Validator
 from tests.support.jobs import fork, last_state, state_error, steps_logged, stop_after
 from tests.support.rows import chat, random_rows, read_metrics, read_rows, small_recipe, write_rows
 
@@ -45,7 +45,7 @@ def stopped(monkeypatch):
 
     def until(step, recipe):
         with monkeypatch.context() as patch, pytest.raises(Stopped):
-            patch.setattr(Watchdog, "judge", Watchdog.judge)
+            patch.setattr(Watchdog, "inspect", Watchdog.inspect)
             stop_after(step)
             train(recipe)
 
@@ -54,10 +54,11 @@ def stopped(monkeypatch):
 
 def slow_saves():
     """So that a kill can land between any two files of a checkpoint."""
-    write = checkpoint.write_tensors
-    checkpoint.write_tensors = lambda *arguments: (time.sleep(0.02), write(*arguments), time.sleep(0.02))
+    write = checkpoints.write_tensors
+    checkpoints.write_tensors = lambda *arguments: (time.sleep(0.02), write(*arguments), time.sleep(0.02))
 
 
+@pytest.mark.launch
 def test_ten_kills_at_random_moments_change_no_bit(words, tmp_path):
     words = [*words, "train.optimizer=muon", "train.epochs=14", "train.save_every=2", "validation.every=7"]
     folder, staged, chance = tmp_path / "run", tmp_path / "run" / "checkpoints" / ".partial", random.Random(0)
@@ -125,7 +126,7 @@ def test_a_resume_takes_the_same_content_at_other_paths_and_names_any_difference
 
 def test_the_last_few_and_the_best_are_kept_and_each_can_be_exported(recipe_of, tmp_path, monkeypatch):
     scores = iter([3, 9, 4, 2])
-    monkeypatch.setattr(Validation, "score", lambda *arguments: {0: Counters(10, (next(scores), 0, 0))})
+    monkeypatch.setattr(Validator, "count", lambda *arguments: {0: Counters(10, (next(scores), 0, 0))})
     settings = ["validation.every=2", "train.max_steps=8", "train.save_every=1", "train.keep_checkpoints=2"]
     head, folder = train(recipe_of(*settings)).head, tmp_path / "run" / "checkpoints"
     assert saved_steps(tmp_path / "run") == [4, 7, 8]
@@ -150,12 +151,10 @@ def test_small_updates_survive_a_resume_though_the_export_is_bfloat16(recipe_of,
 
 def test_time_triggers_saves_and_max_hours_fits_the_schedule(recipe_of, stopped, tmp_path, monkeypatch):
     """By a clock on which an update takes a minute."""
-    minutes, update = [0], engine.Engine.update
-    monkeypatch.setattr(
-        engine.Engine, "update", lambda *a, **k: minutes.append(minutes[-1] + (not k)) or update(*a, **k)
-    )
-    clock = type("Clock", (), {"monotonic": lambda: 60.0 * minutes[-1], "perf_counter": count().__next__})
-    monkeypatch.setattr(clocks, "time", clock)
+    minutes, update = [0], TrainStep.update
+    monkeypatch.setattr(TrainStep, "update", lambda *a, **k: minutes.append(minutes[-1] + (not k)) or update(*a, **k))
+    clock = type("Clock", (), {"monotonic": lambda: 60.0 * minutes[-1]})
+    monkeypatch.setattr(schedule, "time", clock)
     monkeypatch.setattr(run, "time", clock)
     settings = ["train.epochs=100", "train.max_hours=0.25", "train.save_minutes=4", "train.keep_checkpoints=9"]
     stopped(6, recipe_of(*settings))

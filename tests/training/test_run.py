@@ -7,14 +7,15 @@ from safetensors.torch import load_file
 from transformers import GenerationConfig
 
 from draftsmith import UserError, load_head, load_recipe, regenerate, train
-from draftsmith.head.start import new_head
+from draftsmith.engine.counters import Counters
+from draftsmith.heads.eagle3.first_weights import new_head
 from draftsmith.recipe.schema import VerifierSettings
-from draftsmith.scoring.counters import Counters
-from draftsmith.spec import read_config
-from draftsmith.training import start, supply
-from draftsmith.training.validation import Validation
-from draftsmith.verifier.capture import Verifier
-from draftsmith.verifier.decoding import greedy_decoding, read_generation_config
+from draftsmith.training import run
+from draftsmith.training.validation import Validator
+from draftsmith.verifier import sources
+from draftsmith.verifier.answers import greedy_decoding, read_generation_config
+from draftsmith.verifier.config import read_config
+from draftsmith.verifier.hooks import hook_verifier
 from tests.reference.decoder import PlainVerifier, speculate
 from tests.support.foreign import edit_config, edit_tensors
 from tests.support.rows import chat, random_rows, read_metrics, small_recipe, write_rows
@@ -71,8 +72,10 @@ def test_every_trainable_tensor_moves_and_the_verifier_does_not(optimizer, recip
         before.update({name: tensor.clone() for name, tensor in head.state_dict().items()})
         return head
 
-    monkeypatch.setattr(start, "new_head", remember)
-    monkeypatch.setattr(supply, "Verifier", lambda *arguments: verifiers.append(Verifier(*arguments)) or verifiers[0])
+    monkeypatch.setattr(run, "new_head", remember)
+    monkeypatch.setattr(
+        sources, "hook_verifier", lambda *arguments: verifiers.append(hook_verifier(*arguments)) or verifiers[0]
+    )
     overrides = ["train.freeze_output_head=false", "head.qk_norm=true", "verifier.dtype=bfloat16", "train.max_steps=3"]
     # An update this small vanishes in a bfloat16 weight of 1. The verifier's output layer is its embedding table.
     recipe = recipe_of(*overrides, f"train.optimizer={optimizer}", "train.learning_rate=1e-4", family="llama")
@@ -80,17 +83,17 @@ def test_every_trainable_tensor_moves_and_the_verifier_does_not(optimizer, recip
     assert [name for name in before if torch.equal(before[name], after[name])] == []
     assert after["lm_head.weight"].shape == (200, 64)
     table = load_file(f"{recipe.verifier.name}/model.safetensors")["model.embed_tokens.weight"]
-    assert torch.equal(verifiers[0].ends.embed(torch.arange(320)), table.bfloat16())
+    assert torch.equal(verifiers[0].io.embed(torch.arange(320)), table.bfloat16())
 
 
 def test_the_best_head_by_acceptance_is_the_one_on_disk(recipe_of, monkeypatch):
     scores, weights = iter([3, 9, 4]), []
 
-    def scripted(self, head, supply):
+    def scripted(self, head, prompt_set):
         weights.append(head.fc.weight.detach().clone())
         return {0: Counters(10, (next(scores), 0, 0))}
 
-    monkeypatch.setattr(Validation, "score", scripted)
+    monkeypatch.setattr(Validator, "count", scripted)
     result = train(recipe_of("validation.every=1", "train.max_steps=3"))
     assert result.counters == Counters(10, (9, 0, 0))
     assert [torch.equal(load_head(result.head).fc.weight, weight) for weight in weights] == [False, True, False]
@@ -129,7 +132,7 @@ def test_training_says_how_often_the_verifier_agrees_with_the_data(recipe_of, tm
     own = regenerate(recipe_of(), tmp_path / "own.jsonl", transformers=True, max_tokens=8).file
     rewritten = read_metrics(train(recipe_of(f"data.train={own}", f"output_dir={tmp_path}/own")).head.parent)
     printed = capsys.readouterr().out
-    assert "The verifier's own choice is 100% of the first" in printed
+    assert "100% of the data's answer tokens are what the verifier would have written" in printed
     assert "draftsmith regenerate" not in printed
     assert max(line["agreement"] for line in foreign) < 0.2
     assert {line["agreement"] for line in rewritten} == {1}
@@ -159,14 +162,17 @@ def test_a_verifier_that_was_tuned_again_does_not_get_the_old_head(verifier_fold
         train(recipe)
 
 
-def test_acceptance_is_also_reported_at_the_verifiers_own_temperature(verifier_folder, tmp_path, capsys):
+@pytest.mark.parametrize(("published", "temperature"), [({"temperature": 0.7}, 0.7), ({}, 1.0)])
+def test_acceptance_is_also_reported_at_the_verifiers_own_temperature(
+    published, temperature, verifier_folder, tmp_path, capsys
+):
     folder = shutil.copytree(verifier_folder("qwen3"), tmp_path / "verifier")
     # With one token to choose from, sampling is greedy.
-    GenerationConfig.from_pretrained(folder, do_sample=True, temperature=0.7, top_k=1).save_pretrained(folder)
+    GenerationConfig.from_pretrained(folder, do_sample=True, top_k=1, **published).save_pretrained(folder)
     trained = train_on_own_answers(folder, tmp_path)
     last = read_metrics(trained.head.parent)[-1]
-    assert last["sampled_validation"] == last["validation"] | {"temperature": 0.7}
-    assert "Sampled at temperature 0.7: acceptance length" in capsys.readouterr().out
+    assert last["sampled_validation"] == last["validation"] | {"temperature": temperature}
+    assert f"Sampled at temperature {temperature}: acceptance length" in capsys.readouterr().out
 
 
 @pytest.mark.gpu
@@ -195,13 +201,13 @@ def test_the_exported_position_limit_is_the_verifiers_and_not_the_training_lengt
     assert (
         json.loads((head / "config.json").read_text())["transformer_layer_config"]["max_position_embeddings"] == 40960
     )
-    assert "The draft vocabulary of 200 covers" in capsys.readouterr().out
+    assert "The draft vocabulary of 200 tokens covers" in capsys.readouterr().out
 
 
-def test_published_penalties_reach_the_decoding_and_min_p_does_not_beside_a_head(verifier_folder):
+def test_published_penalties_reach_the_decoding_and_min_p_does_not_sampled_with_a_head(verifier_folder):
     verifier = VerifierSettings(name=str(verifier_folder("mistral")))
     published = read_generation_config(verifier, read_config(verifier))
     published.min_p, penalties = 0.1, {"presence_penalty": 0.1, "frequency_penalty": 0.05}
     greedy = greedy_decoding(published, byte_tokenizer(None), 8, 3)
-    assert greedy.options == greedy.beside_a_head(0.6).options == penalties
+    assert greedy.options == greedy.sampled_with_a_head(0.6).options == penalties
     assert greedy.published == penalties | {"min_p": 0.1}

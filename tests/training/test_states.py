@@ -8,9 +8,10 @@ from PIL import Image, ImageOps
 
 from draftsmith import UserError, load_recipe, train
 from draftsmith.cli import main
-from draftsmith.training import supply
 from draftsmith.training.run import store_states
-from draftsmith.verifier.capture import Verifier
+from draftsmith.verifier import sources
+from draftsmith.verifier.hooks import Verifier
+from draftsmith.verifier.sources import HookSource, stored_bytes
 from tests.support.foreign import edit_tensors
 from tests.support.jobs import fork, launched_as, state_error
 from tests.support.rows import random_rows, read_metrics, small_recipe, small_settings, write_rows
@@ -27,13 +28,13 @@ def results(result):
 @pytest.fixture
 def captures(monkeypatch):
     """The packs that the verifier has run on."""
-    seen, states = [], supply.Supply.states
+    seen, states = [], HookSource.states
 
-    def counted(self, key, pack, stored):
-        seen.extend([key] if key and stored is None else [])
-        return states(self, key, pack, stored)
+    def counted(self, requests):
+        seen.extend(request.key for request in requests if request.key)
+        return states(self, requests)
 
-    monkeypatch.setattr(supply.Supply, "states", counted)
+    monkeypatch.setattr(HookSource, "states", counted)
     return seen
 
 
@@ -62,7 +63,7 @@ def test_training_from_kept_states_loads_no_layers_and_equals_online(family, ver
     online = train(load_recipe("smollm2_135m", [*trial, "train.state_budget_gb=0", f"output_dir={tmp_path}/online"]))
     main(["prepare", "--states", "recipe=smollm2_135m", *words, f"train.states_dir={tmp_path}/kept"])
 
-    monkeypatch.setattr(supply, "load_model", None)
+    monkeypatch.setattr(sources, "load_model", None)
     assert results(train(load_recipe("smollm2_135m", [*trial, f"train.states_dir={tmp_path}/kept"]))) == results(online)
     assert list((tmp_path / "kept").glob("*/pack-*"))
 
@@ -104,11 +105,13 @@ def test_states_of_another_verifier_or_other_layers_or_images_are_never_used(rec
 
 
 def test_the_size_is_stated_first_and_refused_if_it_does_not_fit(recipe_of, tmp_path, monkeypatch):
-    sizes, measure = [], supply.stored_bytes
-    monkeypatch.setattr(supply, "stored_bytes", lambda *arguments: sizes.append(measure(*arguments)) or sizes[-1])
+    sizes, measure = [], stored_bytes
+    monkeypatch.setattr(
+        "draftsmith.training.states.stored_bytes", lambda *arguments: sizes.append(measure(*arguments)) or sizes[-1]
+    )
     with monkeypatch.context() as patch, pytest.raises(UserError, match=r"states would take 0\.00 GB, and .* has room"):
         patch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=500_000))
-        patch.setattr(supply, "load_model", None)
+        patch.setattr(sources, "load_model", None)
         store_states(recipe_of())
     store_states(recipe_of())
     written = sum(f.stat().st_size for f in (tmp_path / "kept").glob("*/*") if f.name.startswith(("pack", "answers")))

@@ -1,13 +1,16 @@
 import json
 from functools import partial
+from types import SimpleNamespace
 
 import psutil
 import pytest
+import wandb
 from PIL import Image
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from wandb.proto.wandb_internal_pb2 import Record
 
 from draftsmith import UserError, load_recipe, train
+from draftsmith.training import metrics
 from tests.support.jobs import fork, steps_logged, stop_after
 from tests.support.processes import free_port
 from tests.support.rows import read_metrics
@@ -59,10 +62,28 @@ def test_wandb_records_a_run_and_its_resume(words, home, tmp_path):
 
 
 @pytest.mark.parametrize("login", [{}, {"WANDB_API_KEY": "a" * 40}], ids=["no login", "no server"])
+@pytest.mark.launch
 def test_wandb_records_offline_where_it_cannot_connect(login, words, home, tmp_path):
     printed = fork([*words, "tracking.to=wandb", "train.max_steps=1"], tmp_path / "run", **home, **login).succeed()
     assert "Weights & Biases records offline" in printed
     assert [len(history) for _, history in wandb_runs(tmp_path / "run")] == [1]
+
+
+@pytest.mark.parametrize(
+    ("machine", "base_url", "found"),
+    [
+        ("api.wandb.ai", None, True),
+        ("wandb.example.invalid:8080", "https://wandb.example.invalid:8080", True),
+        ("api.wandb.ai", "https://wandb.example.invalid", False),
+        ("git.example.invalid", None, False),
+    ],
+)
+def test_a_login_counts_only_for_the_server_that_wandb_would_use(machine, base_url, found, tmp_path, monkeypatch):
+    (tmp_path / "netrc").write_text(f"machine {machine}\n  login user\n  password {'a' * 40}\n")
+    monkeypatch.setenv("NETRC", str(tmp_path / "netrc"))
+    settings = wandb.Settings(**{"base_url": base_url} if base_url else {})
+    monkeypatch.setattr(wandb, "setup", lambda: SimpleNamespace(settings=settings))
+    assert metrics._has_wandb_login() == found
 
 
 def test_another_of_accelerates_trackers(words, tmp_path):
@@ -81,6 +102,7 @@ def test_without_a_tracker_there_are_metrics_and_a_plot(alone):
     assert max(verifier) > 0 == verifier[-1]  # by then the states come from the store
 
 
+@pytest.mark.launch
 def test_a_signal_that_also_ends_wandbs_service_still_leaves_a_checkpoint(words, home, tmp_path):
     folder = tmp_path / "run"
     job = fork([*words, "train.epochs=500"], folder, 2, WANDB_MODE="offline", **home)
@@ -93,6 +115,7 @@ def test_a_signal_that_also_ends_wandbs_service_still_leaves_a_checkpoint(words,
     assert (folder / "checkpoints" / f"step-{steps_logged(folder):06}").exists()
 
 
+@pytest.mark.launch
 def test_wandbs_own_settings_hold_and_a_stopped_run_is_not_called_finished(words, tmp_path):
     """As `wandb login --host` and `wandb offline` leave them."""
     host, settings = f"127.0.0.1:{free_port()}", tmp_path / "config" / "settings"

@@ -6,12 +6,12 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from draftsmith import UserError
-from draftsmith.data.corpus import Corpus
-from draftsmith.data.packs import build_pack
-from draftsmith.data.template import Template
+from draftsmith.batch.packs import build_pack
+from draftsmith.data.chat.template import load_template
+from draftsmith.data.corpus import load_corpus
 from draftsmith.recipe.schema import VerifierSettings
-from draftsmith.spec import read_config
-from draftsmith.verifier.capture import Verifier
+from draftsmith.verifier.config import read_config
+from draftsmith.verifier.hooks import hook_verifier
 from draftsmith.verifier.loading import load_model
 from tests.reference.decoder import PlainVerifier
 from tests.support.rows import random_rows, small_recipe, write_rows
@@ -22,7 +22,7 @@ LAYERS = (0, 2, 5, 8)  # the embeddings, a layer after DeepStack features, a pla
 
 def load(folder, layers=LAYERS):
     settings = VerifierSettings(name=str(folder))
-    return Verifier(load_model(settings, read_config(settings), torch.device("cpu")), layers)
+    return hook_verifier(load_model(settings, read_config(settings), torch.device("cpu")), layers)
 
 
 @pytest.fixture(scope="module")
@@ -35,7 +35,9 @@ def captured(verifier_folder, tmp_path_factory):
         rows = random_rows(4, image_folder=folder if family in VISION_FAMILIES else None)
         rows[3]["messages"] = rows[3]["messages"][:2]
         recipe = small_recipe(verifier_folder(family), write_rows(folder / "rows.jsonl", rows))
-        corpus = Corpus(recipe, Template(recipe.verifier, read_config(recipe.verifier), {}))
+        corpus = load_corpus(
+            recipe.data, recipe.verifier, load_template(recipe.verifier, read_config(recipe.verifier), {})
+        )
         samples = [corpus[index] for index in corpus.usable]
         pack, verifier = build_pack(samples, corpus.pixel_inputs(corpus.usable, samples)), load(verifier_folder(family))
         return rows, samples, pack, verifier.capture(pack), verifier
@@ -59,10 +61,11 @@ def test_a_conversation_in_a_pack_has_the_states_and_logits_that_it_has_alone(fa
 
     logits = torch.cat(logits)
     np.testing.assert_allclose(states.aux, np.concatenate(aux), atol=1e-4)
-    torch.testing.assert_close(verifier.ends.output_head(states.final), logits, atol=1e-4, rtol=0)
+    torch.testing.assert_close(verifier.io.output_head(states.final), logits, atol=1e-4, rtol=0)
     torch.testing.assert_close(states.logsumexp, logits.logsumexp(-1))
     assert states.argmax.tolist() == logits.argmax(-1).tolist()
-    assert verifier.packs == (family != "lfm2")
+    # Newer transformers runs Gemma 2 only with eager attention, because sdpa cannot cap the scores.
+    assert verifier.can_pack == (family != "lfm2" and verifier.model._supports_sdpa)
     assert not any(weight.requires_grad for weight in verifier.model.parameters())
 
 
@@ -82,20 +85,20 @@ def test_states_at_image_rows_include_the_deepstack_features(captured):
 
 def test_the_head_gets_the_bare_embedding_table(captured, verifier_folder):
     table = load_file(verifier_folder("gemma2") / "model.safetensors")["model.embed_tokens.weight"]
-    assert torch.equal(captured("gemma2")[-1].ends.embed(torch.tensor([3, 9])), table[[3, 9]])
+    assert torch.equal(captured("gemma2")[-1].io.embed(torch.tensor([3, 9])), table[[3, 9]])
 
 
 def test_a_teacher_that_differs_from_the_verifier_is_refused_at_start_up():
     model = build_model("llama")
     model.lm_head.register_forward_hook(lambda module, args, logits: logits * 1.5)
     with pytest.raises(UserError, match="teacher's logits differ"):
-        Verifier(model, LAYERS)
+        hook_verifier(model, LAYERS)
 
 
 def test_a_layer_that_leaks_between_conversations_is_noticed_at_start_up():
     model = build_model("llama")
     model.model.layers[3].mlp.register_forward_hook(lambda module, args, output: output.cumsum(1))
-    assert not Verifier(model, LAYERS).packs
+    assert not hook_verifier(model, LAYERS).can_pack
 
 
 def test_a_checkpoint_with_a_missing_tensor_is_refused(tmp_path):

@@ -3,13 +3,12 @@
 import pytest
 import torch
 
-from draftsmith.data.packs import build_pack
-from draftsmith.data.sample import Sample
-from draftsmith.data.vision import Vision
-from draftsmith.fast_paths import relative_error
-from draftsmith.verifier import flash
-from draftsmith.verifier.capture import Verifier
-from draftsmith.verifier.layers import tower_layers
+from draftsmith.batch import flash
+from draftsmith.batch.fast_paths import relative_error
+from draftsmith.batch.packs import Sample, build_pack
+from draftsmith.data.chat.media import Vision
+from draftsmith.verifier.hooks import hook_verifier
+from draftsmith.verifier.loading import tower_layers
 from tests.support.fast_paths import compile_with, cudas_attention, graphs_compiled
 from tests.support.rows import picture
 from tests.support.verifiers import FAMILIES, VISION_FAMILIES, build_model, processor
@@ -20,7 +19,7 @@ QUICK = ["qwen2_sliding", "qwen2_5_vl", "qwen3_vl_moe", "qwen3_5", "llava"]
 
 
 def frozen(family, dtype=torch.float32, device="cpu", compile=False):
-    verifier = Verifier(build_model(family).requires_grad_(False).to(device, dtype), (0, 2, 5, 8), compile=compile)
+    verifier = hook_verifier(build_model(family).requires_grad_(False).to(device, dtype), (0, 2, 5, 8), compile=compile)
     if family in VISION_FAMILIES:
         verifier.check_vision(Vision(processor(family), {}).example)
     return verifier
@@ -101,7 +100,7 @@ def test_a_layer_whose_graph_would_depend_on_the_length_is_not_compiled(monkeypa
     model = build_model("llama").requires_grad_(False)
     for layer in model.model.layers:
         layer.mlp.register_forward_hook(lambda module, args, out: torch.stack(out.unbind(1), dim=1))
-    verifier = Verifier(model, [2], compile=True)
+    verifier = hook_verifier(model, [2], compile=True)
     assert not verifier.compiled_decoder.on
     assert "ConstraintViolation" in verifier.compiled_decoder.fault
 

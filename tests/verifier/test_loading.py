@@ -11,8 +11,8 @@ from safetensors.torch import load_file
 
 from draftsmith import UserError, train
 from draftsmith.recipe.schema import VerifierSettings
-from draftsmith.spec import read_config
-from draftsmith.verifier.decoding import read_generation_config
+from draftsmith.verifier.answers import read_generation_config
+from draftsmith.verifier.config import read_config
 from draftsmith.verifier.loading import load_model
 from tests.support.foreign import edit_config
 from tests.support.quantized import save_quantized
@@ -43,7 +43,7 @@ def test_a_quantized_verifier_trains_as_its_float_twin_does(method, name, overri
 
 def test_a_dequantizer_is_asked_for_before_the_data_is_read(tmp_path, monkeypatch):
     folder, _ = save_quantized("w4a16", tmp_path)
-    monkeypatch.setattr("draftsmith.verifier.precision.OLDEST_DEQUANTIZER", "999")
+    monkeypatch.setattr("draftsmith.verifier.loading.OLDEST_DEQUANTIZER", "999")
     mend = "`pip install 'compressed-tensors>=999'`"
     for more in ([], [f"train.states_dir={tmp_path}/states"]):
         with pytest.raises(UserError, match=mend):
@@ -59,6 +59,7 @@ def test_a_weights_file_that_was_never_fetched_is_explained(verifier_folder, tmp
         load(folder)
 
 
+@pytest.mark.launch
 def test_an_adapter_is_refused_with_a_command_that_merges_it(verifier_folder, tmp_path):
     lora = peft.LoraConfig(target_modules=["q_proj", "v_proj"], init_lora_weights=False)
     tuned = peft.get_peft_model(load(verifier_folder("qwen3_vl")), lora)

@@ -1,0 +1,1 @@
+"""What passes between the verifier and a head: packs of tokens and their states. It needs only torch."""

@@ -1,0 +1,108 @@
+"""Faster ways to compute the same thing: a kernel, or compiled code. Each gives way to the plain way if it fails.
+
+A run must not die, or learn the wrong thing, because a kernel or the compiler misbehaves on the user's device.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves
+
+from draftsmith.errors import first_line
+
+T = TypeVar("T")
+
+# On CUDA this fusion is chosen by the number of rows, so a longer or shorter pack would compile another graph.
+INDUCTOR_OPTIONS: dict[str, Any] = {"triton.mix_order_reduction": False}
+
+
+@dataclass
+class FastPath:
+    """The switch of one fast path."""
+
+    name: str  # as the log calls it
+    on: bool = False
+    fault: str | None = None  # why it was turned off
+    reported: bool = False  # whether the log has told of the fault
+
+    def run(self, fast: Callable[[], T], plain: Callable[[], T]) -> T:
+        """The result of `fast`. From its first error on, the result of `plain`."""
+        if self.on:
+            try:
+                return fast()
+            except torch.OutOfMemoryError:
+                raise  # the plain way needs no less memory
+            except Exception as error:
+                cause = getattr(error, "inner_exception", error)  # the compiler wraps what went wrong
+                self.give_up(f"{type(cause).__name__}: {first_line(cause)}")
+        return plain()
+
+    def give_up(self, fault: str) -> None:
+        self.on, self.fault = False, self.fault or fault
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        was_on, self.on = self.on, False
+        try:
+            yield
+        finally:
+            self.on = was_on
+
+    def prove(self, compute: Callable[[], dict[str, Tensor]], tolerance: float) -> None:
+        """Turn this path on, unless `compute` then raises an error or gives other results than without it.
+
+        `compute` runs twice even if the path has failed before, because ranks that share a verifier must keep in step.
+        """
+        with self.paused():
+            wanted = compute()
+        self.on = self.fault is None
+        for name, got in self.run(compute, compute).items():
+            error = relative_error(got, wanted[name])
+            if self.on and not error <= tolerance:
+                self.give_up(f"it differs from the plain path by {error:.1%} in {name}")
+
+
+def relative_error(got: Tensor, wanted: Tensor) -> float:
+    """The mean over rows. A norm of the whole tensor would see only the few huge states that every verifier has."""
+    got, wanted = got.float(), wanted.float()
+    return float(((got - wanted).norm(dim=-1) / wanted.norm(dim=-1).clamp(min=1e-12)).mean())
+
+
+def rounding_tolerance(dtype: torch.dtype, layers: int) -> float:
+    """How far two correct passes through so many layers may differ, when they round at different places.
+
+    In bfloat16 the errors add up like a random walk. After 36 random layers they are about 5% of a float32 result.
+    """
+    return 1e-3 if dtype == torch.float32 else 0.03 * max(layers, 1) ** 0.5
+
+
+def compiles_on(device: torch.device, setting: bool | str) -> bool:
+    """What `train.compile` or `verifier.compile` means on this device."""
+    return device.type == "cuda" if setting == "auto" else bool(setting)
+
+
+def compiled(function: Callable[..., T], path: FastPath, row_dim: int = 0) -> Callable[..., T]:
+    """`function` through `torch.compile` while `path` is on, as one graph for any number of rows.
+
+    The rows lie along `row_dim` of its first tensor. In each other tensor they are the first dimension of that size.
+    """
+    graph = torch.compile(function, fullgraph=True, dynamic=False, options=INDUCTOR_OPTIONS)
+
+    def run_graph(*args: Any, **kwargs: Any) -> T:
+        tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
+        rows = tensors[0].shape[row_dim]
+        if rows < 2:  # 0 and 1 would each get a graph of their own
+            return function(*args, **kwargs)
+        for tensor in tensors:
+            if rows in tensor.shape:
+                torch._dynamo.mark_dynamic(tensor, tensor.shape.index(rows))
+        # DDP would have each graph cut at its buckets, which cannot help where a weight is used at every step.
+        with torch._dynamo.config.patch(optimize_ddp=False):
+            return graph(*args, **kwargs)
+
+    return lambda *args, **kwargs: path.run(partial(run_graph, *args, **kwargs), partial(function, *args, **kwargs))

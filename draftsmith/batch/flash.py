@@ -1,0 +1,69 @@
+"""CUDA's flash attention over packed conversations, for the verifier and the head.
+
+Tensors are [rows, heads, d], with fewer heads for keys and values, and a log-sum-exp is [rows, heads]. Causal attention
+puts a conversation's last query at its last key.
+"""
+
+from functools import cache
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from draftsmith.batch.fast_paths import FastPath
+
+# One switch for the process: a kernel that has failed the verifier is not trusted with the head, nor the reverse.
+KERNEL = FastPath("flash attention", on=True)
+DTYPES = (torch.bfloat16, torch.float16)
+
+
+class Layout(NamedTuple):
+    """Where the conversations lie in a kernel call, and which keys a query sees."""
+
+    query_bounds: Tensor  # [conversations + 1], int32
+    key_bounds: Tensor
+    longest: int
+    window: int | None  # how many keys a query sees, its own included
+    scale: float | None = None
+    causal: bool = True
+
+    @property
+    def arguments(self) -> tuple[Any, ...]:
+        dropout = 0.0
+        return self.query_bounds, self.key_bounds, self.longest, self.longest, dropout, self.causal
+
+    @property
+    def options(self) -> dict[str, Any]:
+        if self.window is None or self.window >= self.longest:
+            return {"scale": self.scale}
+        return {"scale": self.scale, "window_size_left": self.window - 1, "window_size_right": 0}
+
+
+def is_available(query: Tensor) -> bool:
+    return runs_on(query.device, query.dtype) and query.shape[-1] % 8 == 0 and query.shape[-1] <= 256
+
+
+def runs_on(device: torch.device, dtype: torch.dtype) -> bool:
+    return dtype in DTYPES and device.type == "cuda" and _has_kernel(device)
+
+
+@cache
+def _has_kernel(device: torch.device) -> bool:
+    # ROCm's has another layout of the log-sum-exp in some versions.
+    return not torch.version.hip and torch.cuda.get_device_capability(device) >= (8, 0)
+
+
+def forward(query: Tensor, key: Tensor, value: Tensor, layout: Layout) -> tuple[Tensor, Tensor]:
+    out, lse, *_ = torch.ops.aten._flash_attention_forward(
+        query, key, value, *layout.arguments, False, **layout.options
+    )
+    return out, lse.T
+
+
+def backward(
+    grad: Tensor, query: Tensor, key: Tensor, value: Tensor, out: Tensor, lse: Tensor, layout: Layout
+) -> tuple[Tensor, Tensor, Tensor]:
+    unused = torch.empty(2, dtype=torch.uint64, device=query.device)  # the state of a dropout
+    return torch.ops.aten._flash_attention_backward(
+        grad, query, key, value, out, lse.T.contiguous(), *layout.arguments, unused, unused, **layout.options
+    )

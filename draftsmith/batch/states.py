@@ -1,0 +1,94 @@
+"""What a head learns from: the verifier's hidden states, its embeddings and its output head."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import NamedTuple, Self
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+# The number of logits that exist at a time.
+LOGITS_PER_CHUNK = {"cpu": 1 << 23}
+LOGITS_PER_ACCELERATOR_CHUNK = 1 << 26
+
+
+class States(NamedTuple):
+    """The verifier's states for one pack. `final[i]` is its state at `chain_rows[i] + 1`, called teacher row i."""
+
+    aux: Tensor  # [T, n H], the residual streams that enter the n aux layers
+    final: Tensor  # [C, H], after the verifier's final norm
+    argmax: Tensor  # [C], of the logits over the full vocabulary
+    logsumexp: Tensor  # [C], of the same logits
+
+    def to(self, device: torch.device) -> "States":
+        return States(*(tensor.to(device, non_blocking=tensor.is_cpu) for tensor in self))
+
+
+@dataclass(frozen=True)
+class OutputHead:
+    """The verifier's map from a final state to logits."""
+
+    weight: Tensor  # [vocabulary, H]
+    bias: Tensor | None = None
+    scale: float = 1.0
+    cap: float | None = None
+
+    def __call__(self, final: Tensor) -> Tensor:
+        logits = F.linear(final, self.weight, self.bias).float()
+        if self.scale != 1:
+            logits *= self.scale
+        return logits if self.cap is None else torch.tanh(logits / self.cap) * self.cap
+
+    def restricted_to(self, token_ids: Tensor) -> Self:
+        return replace(self, weight=self.weight[token_ids], bias=None if self.bias is None else self.bias[token_ids])
+
+    def summarise(self, final: Tensor, of_chunk: Callable | None = None) -> tuple[Tensor, Tensor]:
+        """Each row's argmax and log-sum-exp, a chunk of logits at a time. `of_chunk` replaces `summarise_chunk`."""
+        summaries = map(of_chunk or self.summarise_chunk, final.split(chunk_rows(self.weight)))
+        argmax, logsumexp = zip(*summaries, strict=True)
+        return torch.cat(argmax), torch.cat(logsumexp)
+
+    def summarise_chunk(self, final: Tensor) -> tuple[Tensor, Tensor]:
+        """When compiled, all that follows the matrix product is one pass, and no float32 logits reach the memory."""
+        logits = self(final)
+        # In this form the compiler finds the maximum and the sum together. For `logsumexp` it reads the logits twice.
+        largest = logits.amax(-1, keepdim=True)
+        total = (logits - largest).exp_().sum(-1, keepdim=True)
+        return logits.argmax(-1), (largest + total.log())[:, 0]
+
+
+@dataclass(frozen=True)
+class VerifierIO:
+    """The verifier's input embeddings and output head. Beside its states, training needs nothing else of it."""
+
+    embeddings: Tensor  # [vocabulary, H], the bare table, which is what vLLM shares with the head
+    output_head: OutputHead
+
+    def embed(self, input_ids: Tensor) -> Tensor:
+        """An image's tokens get the embedding of the image placeholder, as they do for a head in vLLM."""
+        return self.embeddings[input_ids]
+
+    def empty_states(self, aux_count: int) -> States:
+        """The states of an empty pack, which has one token and no chain."""
+        final = self.embeddings[:0]
+        return States(final.new_zeros(1, aux_count * final.shape[1]), final, *self.output_head.summarise(final))
+
+    def as_tensors(self) -> dict[str, Tensor]:
+        head = self.output_head
+        numbers = {"scale": head.scale, "cap": head.cap}
+        tensors = {name: torch.tensor(value, dtype=torch.float64) for name, value in numbers.items() if value}
+        tensors |= {} if head.bias is None else {"bias": head.bias}
+        tensors |= {} if head.weight is self.embeddings else {"weight": head.weight}
+        return tensors | {"embeddings": self.embeddings}
+
+    @classmethod
+    def from_tensors(cls, tensors: dict[str, Tensor]) -> Self:
+        numbers = {name: tensors[name].item() for name in ("scale", "cap") if name in tensors}
+        weight = tensors.get("weight", tensors["embeddings"])
+        return cls(tensors["embeddings"], OutputHead(weight, tensors.get("bias"), **numbers))
+
+
+def chunk_rows(weight: Tensor) -> int:
+    """For how many rows at a time to make logits with this [vocabulary, H] matrix."""
+    return max(1, LOGITS_PER_CHUNK.get(weight.device.type, LOGITS_PER_ACCELERATOR_CHUNK) // len(weight))

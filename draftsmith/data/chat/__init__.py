@@ -1,0 +1,1 @@
+"""A row -> the tokens and pixels that vLLM would build for it."""

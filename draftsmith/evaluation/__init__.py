@@ -1,0 +1,1 @@
+"""`evaluate`: a head's acceptance and speed-up, measured in vLLM."""

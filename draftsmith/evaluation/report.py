@@ -1,0 +1,129 @@
+"""report.json -> tables for the terminal, and a Markdown report with plots."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from matplotlib.figure import Figure
+from matplotlib.ticker import PercentFormatter
+
+from draftsmith.errors import counted
+from draftsmith.files import write_json
+from draftsmith.formats.card import markdown_table, markdown_text
+
+Report = dict[str, Any]
+PLOTS = {"speed.png": "Output speed with and without the head", "acceptance.png": "Acceptance by draft position"}
+
+
+class Table(NamedTuple):
+    title: str
+    header: list[str]
+    rows: list[list[str]]
+
+
+def write_report(report: Report, folder: Path) -> None:
+    write_json(folder / "report.json", report)
+    _plot_speed(report).savefig(folder / "speed.png", dpi=120)
+    _plot_acceptance(report).savefig(folder / "acceptance.png", dpi=120)
+    parts = ["# Evaluation in vLLM", markdown_text(method(report))]
+    parts.append("\n".join(f"- {markdown_text(advice['text'])}" for advice in report["advice"].values()))
+    parts += [f"![{title}]({name})" for name, title in PLOTS.items()]
+    for table in tables(report):
+        parts += [f"## {table.title}", markdown_table(table.header, table.rows)]
+    (folder / "report.md").write_text("\n\n".join(parts) + "\n", encoding="utf-8")
+
+
+def method(report: Report) -> str:
+    decoding = f"sampled at temperature {report['temperature']}" if report["temperature"] else "greedy"
+    notes = f" The server refused {report['refused_prompts']} more." if report["refused_prompts"] else ""
+    if report["servers_by_url"]:
+        notes += " The servers were given by URL, so what they served was not verified."
+    elif report["other_verifier"]:
+        notes += " The verifier was given with --verifier, and is not the one that the head names."
+    return (
+        f"vLLM {report['vllm_version']}; {counted(report['requests'], 'request')} from {report['prompts']}, "
+        f"{decoding}, of at most {report['max_tokens']} output tokens; "
+        f"{counted(report['repeats'], 'timed repeat')} after a warm-up.{notes}"
+    )
+
+
+def tables(report: Report) -> Iterator[Table]:
+    heads = report["heads"]
+    rows = []
+    for concurrency in report["baseline"]:
+        for drafts, speeds in _series(report):
+            speed = speeds[concurrency]
+            rate, same = speed["tokens_per_second"], speed.get("identical_outputs")
+            rows.append(
+                [
+                    *(concurrency, drafts, f"{rate['median']:.1f} ({rate['min']:.1f}-{rate['max']:.1f})"),
+                    _number(speed.get("speed_up"), 2),
+                    *(" / ".join(map(_number, speed[key].values())) for key in ("first_token_ms", "per_token_ms")),
+                    str(speed["failed_requests"]),
+                    "-" if same is None else f"{same} of {report['requests']}",
+                ]
+            )
+    header = ["concurrency", "draft tokens", "output tokens/s (range)", "speed-up", "first token ms, median / p99"]
+    yield Table("Speed", [*header, "ms per token, median / p99", "failed", "same output as the verifier"], rows)
+
+    columns = ["draft tokens", "requests", "acceptance length", "accepted by position", "given the previous"]
+    yield Table("Acceptance", columns, [_acceptance(head, head["acceptance"]) for head in heads])
+    rows = [[name, *_acceptance(h, group)] for h in heads for name, group in h["acceptance"]["by_category"].items()]
+    yield Table("By category", ["category", *columns], rows)
+
+    rows, lowest = [], next(iter(report["baseline"]))
+    for head in heads:
+        for name, group in head["acceptance"]["by_prompt_length"].items():
+            times = [run[lowest]["per_token_ms_by_prompt_length"][name] for run in (head["speed"], report["baseline"])]
+            rows.append([name, *_acceptance(head, group), " / ".join(map(_number, times))])
+    yield Table(
+        "By prompt length", ["prompt tokens", *columns, f"ms per token at concurrency {lowest}, with / without"], rows
+    )
+
+
+def _series(report: Report) -> list[tuple[str, Report]]:
+    return [("no head", report["baseline"]), *((str(head["draft_tokens"]), head["speed"]) for head in report["heads"])]
+
+
+def _acceptance(head: Report, figures: Report) -> list[str]:
+    rates = (", ".join(f"{rate:.0%}" for rate in figures[key]) for key in ("rates", "conditional"))
+    return [str(head["draft_tokens"]), str(figures["requests"]), f"{figures['acceptance_length']:.3f}", *rates]
+
+
+def _number(value: float | None, digits: int = 1) -> str:
+    return "-" if value is None else f"{value:.{digits}f}"
+
+
+def _plot_speed(report: Report) -> Figure:
+    figure = Figure(figsize=(7, 4), layout="constrained")
+    axes, series = figure.subplots(), _series(report)
+    width = 0.8 / len(series)
+    for index, (drafts, speeds) in enumerate(series):
+        rates = [speed["tokens_per_second"] for speed in speeds.values()]
+        bars = axes.bar(
+            [slot + (index - (len(series) - 1) / 2) * width for slot in range(len(rates))],
+            [rate["median"] for rate in rates],
+            width,
+            yerr=[[rate["median"] - rate["min"] for rate in rates], [rate["max"] - rate["median"] for rate in rates]],
+            label=f"draft length {drafts}" if index else drafts,
+            color=f"C{index - 1}" if index else "0.65",
+        )
+        axes.bar_label(bars, [f"{speed['speed_up']:.2f}x" if index else "" for speed in speeds.values()], fontsize=8)
+    axes.set_xticks(range(len(report["baseline"])), list(report["baseline"]))
+    axes.set(title=PLOTS["speed.png"], xlabel="concurrent requests", ylabel="output tokens/s (median and range)")
+    axes.margins(y=0.1)
+    figure.legend(loc="outside right upper")
+    return figure
+
+
+def _plot_acceptance(report: Report) -> Figure:
+    figure = Figure(figsize=(7, 4), layout="constrained")
+    axes = figure.subplots()
+    for head in report["heads"]:
+        label = f"draft length {head['draft_tokens']}: acceptance length {head['acceptance']['acceptance_length']:.2f}"
+        axes.plot(range(1, head["draft_tokens"] + 1), head["acceptance"]["rates"], marker="o", label=label)
+    axes.set_xticks(range(1, max(head["draft_tokens"] for head in report["heads"]) + 1))
+    axes.yaxis.set_major_formatter(PercentFormatter(1))
+    axes.set(title=PLOTS["acceptance.png"], xlabel="draft position", ylabel="rounds accepted this far", ylim=(0, 1.03))
+    axes.legend()
+    return figure

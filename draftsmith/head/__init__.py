@@ -1,1 +1,0 @@
-"""The Eagle3 layer, its test-time-training unroll and its loss, in plain torch."""

@@ -1,0 +1,1 @@
+"""The Eagle3 head: its shape, its model and its first weights."""

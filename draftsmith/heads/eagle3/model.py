@@ -1,0 +1,216 @@
+"""The Eagle3 head, as vLLM runs it: its shape and its model."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from draftsmith.batch.fast_paths import FastPath, compiled
+from draftsmith.batch.packs import Pack
+from draftsmith.batch.states import chunk_rows
+from draftsmith.heads.attention import ChainAttention
+from draftsmith.heads.base import MLP, DraftStates, Head, RMSNorm, rope_frequencies, rotate
+
+HEAD_FLAGS = ("norm_before_residual", "norm_before_fc", "fc_norm", "norm_output", "qk_norm")
+
+
+@dataclass(frozen=True)
+class HeadSpec:
+    """The shape of an Eagle3 head."""
+
+    hidden_size: int
+    intermediate_size: int
+    num_heads: int
+    num_kv_heads: int
+    head_dim: int
+    vocab_size: int
+    draft_vocab_size: int
+    max_positions: int
+    rms_norm_eps: float
+    rope: dict[str, Any]  # in the form of transformers' `rope_parameters`
+    aux_layers: tuple[int, ...]  # id k is the residual stream that enters the verifier's layer k
+    norm_before_residual: bool
+    norm_before_fc: bool
+    fc_norm: bool
+    norm_output: bool
+    qk_norm: bool
+    sliding_window: int | None = None  # how many positions a query sees, its own included
+
+    @property
+    def is_classic(self) -> bool:
+        """Whether it is the head of the Eagle3 paper, which every engine and version knows."""
+        return not any(getattr(self, flag) for flag in HEAD_FLAGS)
+
+    def rope_frequencies(self) -> tuple[Tensor, float]:
+        return rope_frequencies(self.rope, self.head_dim, self.max_positions)
+
+
+class Eagle3Head(Head):
+    """Fuses the verifier's aux states into one state, and then drafts token by token with a single decoder layer."""
+
+    def __init__(self, spec: HeadSpec, draft_ids: Tensor) -> None:
+        super().__init__()
+        self.spec = spec
+        hidden, aux_count, eps = spec.hidden_size, len(spec.aux_layers), spec.rms_norm_eps
+        self.input_norm = RMSNorm(aux_count * hidden, eps) if spec.norm_before_fc else nn.Identity()
+        self.fc_norm = nn.ModuleList(RMSNorm(hidden, eps) for _ in range(aux_count if spec.fc_norm else 0))
+        self.fc = nn.Linear(aux_count * hidden, hidden, bias=False)
+        self.layer = DraftLayer(spec)
+        self.attend = ChainAttention(spec.sliding_window)
+        self.norm = RMSNorm(hidden, eps)
+        self.lm_head = nn.Linear(hidden, spec.draft_vocab_size, bias=False)
+        self.register_buffer("draft_ids", draft_ids, persistent=False)
+        self.own_embeddings: Tensor | None  # some other trainers' heads have a table that is not the verifier's
+        self.register_buffer("own_embeddings", None, persistent=False)
+
+    def forward(self, pack: Pack, aux: Tensor, embeddings: Tensor, steps: int) -> DraftStates:
+        """Training-time test: from every chain's row t, draft `steps` tokens as vLLM would.
+
+        Step j reads the previous step's state and token t + 1 + j, at position t + j, and drafts token t + 2 + j.
+        It is fed the true token, because vLLM goes on only where the draft before was that token.
+        """
+        layer, rows = self.layer, pack.chain_rows
+        if self.own_embeddings is not None:
+            embeddings = self.own_embeddings[pack.input_ids]
+
+        # The context: every row pairs the verifier's fused state with the next token, and offers a key and a value.
+        tokens = embeddings.roll(-1, dims=0)
+        token_query, token_key_value = layer.token_query(tokens[rows]), layer.token_key_value(tokens)
+        normed, residual = self.fuse(aux)
+        key, value = layer.key_value(token_key_value, normed, pack.positions)
+        keys, values = [key], [value]
+
+        # The drafts: from here on, only the C rows that start a chain are computed.
+        token_key_value, normed, residual = token_key_value[rows], normed[rows], residual[rows]
+        positions, outputs = pack.positions[rows], []
+        for step in range(steps):
+            if step:
+                # A chain's next token is the one that the next chain has just read, so its projections are reused.
+                token_query, token_key_value = token_query.roll(-1, dims=0), token_key_value.roll(-1, dims=0)
+                positions = positions + 1
+                key, value = layer.key_value(token_key_value, normed, positions)
+                keys, values = [*keys, key], [*values, value]
+            query = layer.query(token_query, normed, positions)
+            output, normed, residual = self.finish_step(residual, self.attend(query, keys, values, pack))
+            outputs.append(output)
+
+        # Step j of chain i drafts the token that teacher row i + j predicts, so it moves to that column. The last j
+        # chains of an answer have run past its end by then, and land in columns of the next answer, as not live.
+        states = torch.stack([output.to(query.dtype).roll(step, dims=0) for step, output in enumerate(outputs)])
+        live = pack.chain_depths >= torch.arange(steps, device=states.device)[:, None]
+        return DraftStates(states, teacher_rows=slice(None), live=live)
+
+    def draft(self, pack: Pack, aux: Tensor, embeddings: Tensor, steps: int) -> Tensor:
+        by_teacher_row = self(pack, aux, embeddings, steps).states
+        by_chain = torch.stack([states.roll(-step, dims=0) for step, states in enumerate(by_teacher_row)], dim=1)
+        chunks = by_chain.flatten(0, 1).split(chunk_rows(self.lm_head.weight))
+        return self.draft_ids[torch.cat([self.lm_head(chunk).argmax(-1) for chunk in chunks])].view(-1, steps)
+
+    def fuse(self, aux: Tensor) -> tuple[Tensor, Tensor]:
+        """The aux states [T, n H] -> the first state, as attention's input and as the residual."""
+        norms = self._aux_norms
+        weight = self.fc.weight * torch.cat([norm.weight for norm in norms]) if norms else self.fc.weight
+        return self.layer.norm_and_residual(F.linear(self.normed_aux(aux), weight))
+
+    def normed_aux(self, aux: Tensor) -> Tensor:
+        """The norms' weights are left out, because `fuse` folds them into `fc`."""
+        norms = self._aux_norms
+        return norms[0].unweighted(aux.unflatten(1, (len(norms), -1))).flatten(1) if norms else aux.float()
+
+    @property
+    def _aux_norms(self) -> list[Any]:
+        return [self.input_norm] if self.spec.norm_before_fc else list(self.fc_norm)
+
+    def finish_step(self, residual: Tensor, attended: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The state that `lm_head` reads, and the next step's state as attention's input and as the residual."""
+        hidden = self.layer.after_attention(residual, attended)
+        output = self.norm(hidden)
+        return output, *self.layer.norm_and_residual(output if self.spec.norm_output else hidden)
+
+    def compile_parts(self, path: FastPath) -> None:
+        """These parts treat every row alike. The attention kernel runs between them."""
+        for owner, names in (
+            (self, ("fuse", "finish_step")),
+            (self.layer, ("token_query", "token_key_value", "query", "key_value")),
+            (self.attend, ("merge_key", "key_gradients")),
+        ):
+            for name in names:
+                setattr(owner, name, compiled(getattr(owner, name), path))
+
+
+class DraftLayer(nn.Module):
+    """A decoder layer whose attention reads concat(token's embedding, state).
+
+    Projecting a concatenation is the sum of projecting its halves, so a token's half is computed once for all steps.
+    """
+
+    def __init__(self, spec: HeadSpec) -> None:
+        super().__init__()
+        self.width, self.norm_before_residual = spec.hidden_size, spec.norm_before_residual
+        self.input_layernorm = RMSNorm(spec.hidden_size, spec.rms_norm_eps)
+        self.hidden_norm = RMSNorm(spec.hidden_size, spec.rms_norm_eps)
+        self.self_attn = AttentionWeights(spec)
+        self.post_attention_layernorm = RMSNorm(spec.hidden_size, spec.rms_norm_eps)
+        self.mlp = MLP(spec.hidden_size, spec.intermediate_size)
+
+    def norm_and_residual(self, hidden: Tensor) -> tuple[Tensor, Tensor]:
+        normed = self.hidden_norm(hidden)
+        return normed, normed if self.norm_before_residual else hidden.float()
+
+    def token_query(self, embeddings: Tensor) -> Tensor:
+        return self._token_half(embeddings, self.self_attn.q_proj.weight)
+
+    def token_key_value(self, embeddings: Tensor) -> Tensor:
+        return self._token_half(embeddings, self._key_value_weight())
+
+    def query(self, token_half: Tensor, normed: Tensor, positions: Tensor) -> Tensor:
+        state_half = F.linear(normed, self.self_attn.q_proj.weight[:, self.width :])
+        return self.self_attn.queries(token_half + state_half, positions)
+
+    def key_value(self, token_half: Tensor, normed: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
+        state_half = F.linear(normed, self._key_value_weight()[:, self.width :])
+        return self.self_attn.keys_and_values(token_half + state_half, positions)
+
+    def after_attention(self, residual: Tensor, attended: Tensor) -> Tensor:
+        hidden = residual + self.self_attn.o_proj(attended.flatten(1))
+        return hidden + self.mlp(self.post_attention_layernorm(hidden))
+
+    def _token_half(self, embeddings: Tensor, weight: Tensor) -> Tensor:
+        norm = self.input_layernorm
+        return F.linear(norm.unweighted(embeddings), weight[:, : self.width] * norm.weight)
+
+    def _key_value_weight(self) -> Tensor:
+        return torch.cat([self.self_attn.k_proj.weight, self.self_attn.v_proj.weight])
+
+
+class AttentionWeights(nn.Module):
+    """Attention's projections, norms and RoPE. `ChainAttention` does the attending."""
+
+    def __init__(self, spec: HeadSpec) -> None:
+        super().__init__()
+        self.head_dim = spec.head_dim
+        self.q_proj = nn.Linear(2 * spec.hidden_size, spec.num_heads * spec.head_dim, bias=False)
+        self.k_proj = nn.Linear(2 * spec.hidden_size, spec.num_kv_heads * spec.head_dim, bias=False)
+        self.v_proj = nn.Linear(2 * spec.hidden_size, spec.num_kv_heads * spec.head_dim, bias=False)
+        self.o_proj = nn.Linear(spec.num_heads * spec.head_dim, spec.hidden_size, bias=False)
+        self.q_norm = RMSNorm(spec.head_dim, spec.rms_norm_eps) if spec.qk_norm else nn.Identity()
+        self.k_norm = RMSNorm(spec.head_dim, spec.rms_norm_eps) if spec.qk_norm else nn.Identity()
+        frequencies, self.rope_factor = spec.rope_frequencies()
+        self.frequencies: Tensor
+        self.register_buffer("frequencies", frequencies, persistent=False)
+
+    def queries(self, projected: Tensor, positions: Tensor) -> Tensor:
+        query = projected.unflatten(-1, (-1, self.head_dim))  # [rows, heads, d]
+        return rotate(self.q_norm(query), positions, self.frequencies, self.rope_factor).to(query.dtype)
+
+    def keys_and_values(self, projected: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
+        key, value = projected.unflatten(-1, (-1, self.head_dim)).chunk(2, dim=1)  # each [rows, kv_heads, d]
+        return rotate(self.k_norm(key), positions, self.frequencies, self.rope_factor).to(key.dtype), value.contiguous()
+
+
+def meta_head(spec: HeadSpec) -> Eagle3Head:
+    """A head whose weights have shapes and take no memory."""
+    with torch.device("meta"):
+        return Eagle3Head(spec, torch.arange(spec.draft_vocab_size))

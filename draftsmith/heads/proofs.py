@@ -1,0 +1,79 @@
+"""At start-up, the head's fast paths must give the plain path's results on a small pack of random states."""
+
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from draftsmith.batch import flash
+from draftsmith.batch.fast_paths import rounding_tolerance
+from draftsmith.batch.packs import Pack, Sample, build_pack
+from draftsmith.batch.states import States, VerifierIO
+from draftsmith.heads.attention import ChainAttention
+from draftsmith.heads.eagle3.model import Eagle3Head, HeadSpec
+from draftsmith.heads.loss import Objective
+
+KERNEL_TOLERANCE = 0.02  # one call in bfloat16 rounds by about 0.004
+SHORT_WINDOW = 40  # shorter than the small pack's conversations, so that a window has an effect
+
+
+def prove_flash_kernel(spec: HeadSpec, device: torch.device, dtype: torch.dtype) -> None:
+    """Compare the kernel's output and gradients, at the head's shape, with and without a window."""
+    if flash.runs_on(device, dtype):
+        for window in (None, SHORT_WINDOW):
+            flash.KERNEL.prove(partial(_attend, ChainAttention(window), spec, device, dtype), KERNEL_TOLERANCE)
+
+
+def prove_compiled_step(objective: Objective, head: Eagle3Head, verifier_io: VerifierIO) -> None:
+    """Compare the losses and every weight's gradient. This also compiles the graphs that the run will use."""
+    path, device, generator = objective.compiled_step, head.draft_ids.device, torch.Generator().manual_seed(0)
+    if not path.on:
+        return
+    pack = _small_pack(head.spec).to(device)
+
+    def random(rows: int, width: int) -> Tensor:
+        return torch.randn(rows, width, generator=generator).to(verifier_io.embeddings)
+
+    aux, final = random(len(pack.input_ids), head.fc.in_features), random(len(pack.chain_rows), head.spec.hidden_size)
+    states = States(aux, final, *verifier_io.output_head.summarise(final))
+    weights = {name: weight for name, weight in head.named_parameters() if weight.requires_grad}
+
+    def step() -> dict[str, Tensor]:
+        losses = objective(pack, states, verifier_io.embed(pack.input_ids))
+        gradients = zip(weights, torch.autograd.grad(losses.total, list(weights.values())), strict=True)
+        return {"the losses": losses.divergence} | {f"the gradient of {name}": g.flatten() for name, g in gradients}
+
+    steps = len(objective.step_weights)
+    path.prove(step, rounding_tolerance(objective.dtype, layers=steps))
+    if steps > 1:
+        # A chain's own key is one among hundreds, so the weights' gradients would hardly show a fault in its merge.
+        path.prove(partial(_attend, head.attend, head.spec, device, objective.dtype), KERNEL_TOLERANCE)
+
+
+def _attend(attend: ChainAttention, spec: HeadSpec, device: torch.device, dtype: torch.dtype) -> dict[str, Tensor]:
+    """The output and the gradients of a second draft step, on random tensors that are the same at every call."""
+    pack, generator = _small_pack(spec).to(device), torch.Generator().manual_seed(0)
+    tokens, chains = len(pack.input_ids), len(pack.chain_rows)
+
+    def random(rows: int, heads: int, scale: float = 1.0) -> Tensor:
+        return (scale * torch.randn(rows, heads, spec.head_dim, generator=generator)).to(device, dtype).requires_grad_()
+
+    query, grad, kv_heads = random(chains, spec.num_heads), random(chains, spec.num_heads), spec.num_kv_heads
+    keys = [random(tokens, kv_heads), random(chains, kv_heads, scale=3)]  # so that the chain's own key often matters
+    values = [random(tokens, kv_heads), random(chains, kv_heads)]
+    out = attend(query, keys, values, pack)
+    results = out.detach(), *torch.autograd.grad(out, (query, *keys, *values), grad)
+    inputs = "queries", "keys", "own keys", "values", "own values"
+    names = "the output", *(f"the {name}' gradient" for name in inputs)
+    return {name: result.flatten() for name, result in zip(names, results, strict=True)}
+
+
+def _small_pack(spec: HeadSpec) -> Pack:
+    """Two answers with a prompt between them, a conversation without an answer, and one that is all answer.
+
+    The compiler tunes its kernels for the first pack that it sees, so this one has a few hundred chains.
+    """
+    tokens = [token % spec.vocab_size for token in range(40, 440)]
+    return build_pack(
+        [Sample(tokens, [(30, 150), (170, 400)]), Sample(tokens[:18], []), Sample(tokens[:151], [(1, 151)])]
+    )

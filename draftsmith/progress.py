@@ -1,0 +1,52 @@
+"""How far a long job has got: a bar in a terminal, and plain lines in a log."""
+
+import math
+import time
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Self
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
+
+SECONDS_BETWEEN_LINES = 5
+HALF_LIFE_SECONDS = 20  # old work fades from the speed, which jumps once a run's states come from the store
+
+
+class Meter:
+    """Counts `total` items, such as steps, which together are `work` units, such as tokens."""
+
+    def __init__(
+        self, item: str, total: int, *, work: int, unit: str, say: Callable[[str], None], bar: bool = False
+    ) -> None:
+        self.item, self.total, self.work_left, self.unit, self.say = item, total, work, unit, say
+        console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)  # users' text passes through it
+        columns = BarColumn(), MofNCompleteColumn(), TextColumn("{task.description}")
+        self.bar = Progress(*columns, console=console, disable=not (bar and console.is_terminal))
+        self.task = self.bar.add_task("", total=total)
+        self.advanced_at, self.said_at = time.monotonic(), -math.inf
+        self.recent_work = self.recent_seconds = 0.0
+
+    def __enter__(self) -> Self:
+        if not self.bar.disable:
+            self.bar.start()
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        if not self.bar.disable:
+            self.bar.stop()
+
+    def advance(self, done: int, work: int, note: str = "", seconds_allowed: float = math.inf) -> None:
+        """`done` items are finished in all, and `work` units since the last call."""
+        now = time.monotonic()
+        fade = 0.5 ** ((now - self.advanced_at) / HALF_LIFE_SECONDS)
+        self.recent_work = fade * self.recent_work + work
+        self.recent_seconds = fade * self.recent_seconds + now - self.advanced_at
+        self.advanced_at, self.work_left = now, self.work_left - work
+        speed = self.recent_work / self.recent_seconds
+        left = timedelta(seconds=round(max(0, min(self.work_left / speed, seconds_allowed))))
+        status = f"{note}  {speed:,.{0 if speed >= 10 else 2}f} {self.unit}/s  {left} left".strip()
+        self.bar.update(self.task, completed=done, description=status)
+        if self.bar.disable and (now - self.said_at >= SECONDS_BETWEEN_LINES or done == self.total):
+            self.said_at = now
+            self.say(f"{self.item} {done}/{self.total}  {status}")

@@ -1,0 +1,1 @@
+"""`regenerate`: the verifier writes the data's answers."""

@@ -1,0 +1,90 @@
+"""`check`: the findings on a head, and with prompts the counters that vLLM would report for it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from draftsmith.data.chat.conversation import Conversation
+from draftsmith.data.chat.template import Template, load_template
+from draftsmith.data.prompts import PromptRow, answer_in_turns, read_prompt_rows, request_batches
+from draftsmith.data.read.rows import BadRow
+from draftsmith.devices import default_device, out_of_memory
+from draftsmith.engine.counters import Counters
+from draftsmith.engine.support import Finding
+from draftsmith.errors import UserError
+from draftsmith.formats.check import check_files
+from draftsmith.formats.convert import import_head
+from draftsmith.formats.folder import read_folder
+from draftsmith.formats.tensors import from_tensors
+from draftsmith.heads.base import Head
+from draftsmith.recipe.arguments import DEFAULT_DRAFT_TOKENS, Count, DraftTokens, checked
+from draftsmith.scoring.replay import answer_and_capture
+from draftsmith.verifier.answers import Decoding, greedy_decoding, read_generation_config
+from draftsmith.verifier.sources import HookSource, StateSource
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """The result of `check`."""
+
+    findings: list[Finding]
+    counters: Counters | None = None
+
+    @property
+    def ok(self) -> bool:
+        return all(finding.level != "error" for finding in self.findings)
+
+
+@checked
+def check(
+    head: str | Path,
+    verifier: str | Path | None = None,
+    *,
+    tensor_parallel_size: Count = 1,
+    prompts: str | Path | None = None,
+    draft_tokens: DraftTokens = DEFAULT_DRAFT_TOKENS,
+    max_tokens: Count = 256,
+    trust_remote_code: bool = False,
+) -> Verdict:
+    """Say whether vLLM will serve the pair well. With `prompts`, also predict its greedy counters."""
+    files = read_folder(head)
+    settings, config = files.read_verifier(verifier, trust_remote_code=trust_remote_code)
+    prompt_rows = read_prompt_rows(str(prompts)) if prompts else []
+    verdict = Verdict(check_files(files, settings, config, tensor_parallel_size))
+    if not (prompt_rows and all(map(_allows_prediction, verdict.findings))):
+        return verdict
+
+    # vLLM obeys the config's `norm_output`, whatever the head's trainer meant by it.
+    spec, tensors = import_head(files, config, norm_output=bool(files.config.get("norm_output")))
+    template = load_template(settings, config, files.record.chat_template_kwargs, files.record.chat_template)
+    source = HookSource(settings, config, aux_layers=spec.aux_layers, vision=template.vision, device=default_device())
+    source.load(with_images=any(row.conversation.images for row in prompt_rows))
+    decoding = greedy_decoding(read_generation_config(settings, config), template.tokenizer, max_tokens, draft_tokens)
+    counters = _predict(from_tensors(spec, tensors).to(source.device), source, template, prompt_rows, decoding)
+    return Verdict(verdict.findings, counters)
+
+
+def _allows_prediction(finding: Finding) -> bool:
+    return finding.still_drafts or not (finding.level == "error" or finding.blocks_import)
+
+
+@out_of_memory("answering the prompts", "Lower --max-tokens, or use shorter prompts or a larger device.")
+def _predict(
+    head: Head, source: StateSource, template: Template, prompt_rows: Sequence[PromptRow], decoding: Decoding
+) -> Counters:
+    scores: list[Counters] = []
+
+    def refuse(number: int, problem: BadRow) -> None:
+        raise UserError(f"{prompt_rows[number].place}: {problem}") from None
+
+    def reply(asked: dict[int, Conversation]) -> dict[int, str]:
+        requests, texts = {number: (prompt_rows[number], request) for number, request in asked.items()}, {}
+        for batch in request_batches(requests, template, decoding.max_tokens, refuse):
+            replay, states = answer_and_capture(source, batch, decoding)
+            scores.extend(replay.score(head, source.io, states))
+            for number, answer in zip(batch.keys, replay.answers, strict=True):
+                texts[number] = template.tokenizer.decode(answer.tokens[: answer.length], skip_special_tokens=True)
+        return texts
+
+    answer_in_turns(prompt_rows, reply)
+    return sum(scores, Counters.zero(decoding.draft_tokens))

@@ -1,1 +1,0 @@
-"""A vLLM server and its client, and the evaluation that runs through them."""

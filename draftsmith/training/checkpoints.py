@@ -1,0 +1,174 @@
+"""A run's checkpoints, and the identity that tells whether a later start is the same run.
+
+A checkpoint is a head's folder in float32, with the optimizer's state and the run's progress beside it. It holds only
+safetensors and JSON, and is the same under DDP and DeepSpeed and at any world size.
+"""
+
+import json
+import re
+import shutil
+from collections.abc import Callable
+from dataclasses import asdict, dataclass
+from operator import attrgetter
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel
+from safetensors import SafetensorError
+from safetensors.torch import load_file
+from torch import Tensor
+
+from draftsmith.data.corpus import Corpus
+from draftsmith.errors import UserError, first_line
+from draftsmith.files import digest, flush_to_disk, read_json, write_json, write_tensors
+from draftsmith.formats.check import require_importable
+from draftsmith.formats.record import Record, Scores
+from draftsmith.formats.tensors import read_tensors
+from draftsmith.heads.eagle3.model import HeadSpec
+from draftsmith.recipe.loading import setting_names
+from draftsmith.recipe.schema import Recipe
+from draftsmith.training.initial_head import InitialHead
+
+FORMAT_VERSION = 1
+STATE, OPTIMIZER = "checkpoint.json", "optimizer.safetensors"
+# These settings do not change what is learned, or `run_identity` compares their effect in their place.
+NOT_COMPARED = (
+    *("output_dir", "head.", "tracking.", "push.", "validation.every"),
+    *("verifier.name", "verifier.revision", "verifier.shard", "verifier.compile", "verifier.trust_remote_code"),
+    *("data.train", "data.validation", "data.image_root", "data.max_bad_share", "data.workers", "data.seed"),
+    *("train.save_", "train.keep_checkpoints", "train.state", "train.max_hours", "train.optimizer", "train.compile"),
+)
+CONTENT = "the content of "
+
+
+class Progress(BaseModel):
+    """How far a run has got. It needs no random state, because everything follows from the seed and the step."""
+
+    step: int = 0
+    position: float = 0.0  # on the learning-rate schedule; ahead of `step` if train.max_hours is short
+    seconds: float = 0.0
+    ended: bool = False
+    skipped: list[int] = []  # the steps whose loss was not finite
+    best: Record | None = None  # the record of the best head so far
+    tracker_run: str | None = None  # the id under which a resumed run goes on in Weights & Biases
+
+    def is_beaten_by(self, scores: Scores) -> bool:
+        """Acceptance can peak while the loss still falls, so the last head need not be the one to serve."""
+        to_beat = self.best.validation.acceptance_length if self.best and self.best.validation else 0
+        return scores.validation is not None and scores.validation.acceptance_length >= to_beat
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    folder: Path
+
+    def read_state(self) -> tuple[dict[str, Any], Progress]:
+        """The run's identity, and how far it had got."""
+        try:
+            state = read_json(self.folder / STATE)
+            if state["format_version"] > FORMAT_VERSION:
+                raise UserError(f"{self.folder} was written by a newer draftsmith. Upgrade to resume it.")
+            return state["identity"], Progress.model_validate(state["progress"])
+        except (OSError, ValueError, KeyError, TypeError) as error:
+            raise self._damaged(error) from None
+
+    def read_head(self, spec: HeadSpec) -> dict[str, Tensor]:
+        tensors, findings = read_tensors(spec, self._read("model.safetensors"))
+        require_importable(findings)
+        return tensors
+
+    def read_optimizer(self) -> dict[str, Tensor]:
+        return self._read(OPTIMIZER)
+
+    def _read(self, name: str) -> dict[str, Tensor]:
+        try:
+            return load_file(self.folder / name)
+        except (OSError, SafetensorError) as error:
+            raise self._damaged(error) from None
+
+    def _damaged(self, error: Exception) -> UserError:
+        return UserError(f"{self.folder} is damaged: {first_line(error)}\nRemove it to resume from the one before.")
+
+
+@dataclass(frozen=True)
+class Checkpoints:
+    """The folder that holds a run's checkpoints."""
+
+    folder: Path
+
+    def steps(self) -> list[int]:
+        return sorted(int(p.name[5:]) for p in self.folder.glob("step-*") if re.fullmatch(r"step-\d{6,}", p.name))
+
+    def __getitem__(self, step: int) -> Checkpoint:
+        return Checkpoint(self.folder / f"step-{step:06}")
+
+    def save(
+        self,
+        identity: dict[str, Any],
+        progress: Progress,
+        write_head: Callable[[Path], None],
+        optimizer: dict[str, Tensor],
+    ) -> None:
+        """A checkpoint gets its name only when all of it is on the disk."""
+        staged = self.folder / ".partial"
+        state = {"identity": identity, "progress": progress.model_dump(mode="json", exclude_none=True)}
+        try:
+            write_head(staged)
+            write_tensors(staged / OPTIMIZER, optimizer)
+            write_json(staged / STATE, {"format_version": FORMAT_VERSION} | state)
+            flush_to_disk(*staged.iterdir(), staged)
+            staged.rename(self[progress.step].folder)
+            flush_to_disk(self.folder)
+        finally:
+            self.tidy()
+
+    def remove(self, steps: list[int]) -> None:
+        for step in steps:
+            self[step].folder.rename(self.folder / ".partial")
+            self.tidy()
+
+    def tidy(self) -> None:
+        shutil.rmtree(self.folder / ".partial", ignore_errors=True)
+
+
+def run_identity(
+    recipe: Recipe, *, initial: InitialHead, corpus: Corpus, weights_digest: str, optimizer: str
+) -> dict[str, Any]:
+    """All that decides what a run learns. The data, the verifier and a template count by content, not by path.
+
+    A cause is listed before its effects, because an error names the first difference. Checkpoints store these names
+    and values, so neither may ever change: a renamed entry would no longer be compared.
+    """
+    warm = initial.tensors
+    identity: dict[str, Any] = {CONTENT + "the verifier's weights": weights_digest}
+    identity |= {f"the head's {name}": value for name, value in asdict(initial.spec).items()}
+    identity[CONTENT + "head.init_from"] = warm and digest([warm[n].flatten()[:256].tolist() for n in sorted(warm)])
+    identity |= {name: attrgetter(name)(recipe) for name in setting_names() if not name.startswith(NOT_COMPARED)}
+    identity |= {"data.seed": recipe.data_seed, "train.optimizer": optimizer}
+    del identity["data.chat_template"]
+    identity[CONTENT + "data.chat_template"] = digest(corpus.template.custom)
+    identity["the weights of data.train's sources"] = [source.weight for source in recipe.data.train]
+    identity["the number of data.validation's sources"] = len(recipe.data.validation or [])
+    for number in range(len(corpus.sources)):
+        samples = corpus.usable[corpus.source_of[corpus.usable] == number]
+        identity[f"{CONTENT}data source {number + 1}"] = digest(corpus.contents[samples].tolist())
+    return json.loads(json.dumps(identity))
+
+
+def lockstep_settings(recipe: Recipe) -> dict[str, Any]:
+    """Settings that may change at a resume, but that decide when the ranks of one job wait for each other."""
+    names = (
+        *("validation.every", "verifier.shard", "verifier.compile"),
+        *("train.save_every", "train.save_minutes", "train.max_hours"),
+    )
+    given = {"whether train.states_dir is set": bool(recipe.train.states_dir), "push.repo_id": recipe.push.repo_id}
+    return {name: attrgetter(name)(recipe) for name in names} | given
+
+
+def difference(earlier: dict[str, Any], now: dict[str, Any]) -> str | None:
+    """The first entry that differs. An entry that only one side has is from another release, and is ignored."""
+    for name, value in earlier.items():
+        if now.get(name, value) != value:
+            values = f"was {json.dumps(value)}, and is now {json.dumps(now[name])}"
+            return f"{name} {'differs' if name.startswith(CONTENT) else values}"
+    return None

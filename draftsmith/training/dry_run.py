@@ -1,0 +1,72 @@
+"""`train --dry-run`: what a run would build and need, from the verifier's config alone."""
+
+from collections.abc import Iterator
+
+from transformers import PreTrainedConfig
+
+from draftsmith.data.cache import last_tokenized
+from draftsmith.data.read.sources import Source
+from draftsmith.engine.support import engine_findings, kv_shape
+from draftsmith.errors import counted
+from draftsmith.heads.eagle3.model import HeadSpec, meta_head
+from draftsmith.recipe.schema import Recipe
+from draftsmith.training.initial_head import plan_initial_head
+from draftsmith.verifier.config import read_config
+from draftsmith.verifier.loading import decoder_layers, quantization, skeleton, stays_quantized, verifier_dtype
+
+# The CUDA context, a chunk of logits, the verifier's layer in flight, and the allocator's slack.
+WORKSPACE_BYTES = 5e9
+WORTH_SHARDING_BYTES = 10e9
+
+
+def describe_plan(recipe: Recipe) -> Iterator[str]:
+    config = read_config(recipe.verifier)
+    spec = plan_initial_head(recipe.head, recipe.verifier, config).spec
+    text, (kv_heads, head_dim) = config.get_text_config(), kv_shape(config)
+    memory = estimate_memory(recipe, config, spec)
+    parameters = sum(weight.numel() for weight in meta_head(spec).parameters())
+
+    yield f"Verifier     {recipe.verifier.name} ({config.model_type}, {text.num_hidden_layers} layers)"
+    yield f"Aux layers   {', '.join(map(str, spec.aux_layers))}"
+    yield (
+        f"Head         {parameters:,} parameters: width {spec.hidden_size}, MLP {spec.intermediate_size}, "
+        f"{spec.num_heads} query heads, {spec.draft_vocab_size:,} of {spec.vocab_size:,} tokens"
+    )
+    yield f"KV shape     head {spec.num_kv_heads} x {spec.head_dim}, verifier {kv_heads} x {head_dim}"
+    yield f"Update       {counted(recipe.packs_per_update, 'pack')} of up to {recipe.pack_tokens:,} tokens"
+    parts = ", ".join(f"{name} {size / 1e9:.1f}" for name, size in memory.items())
+    yield f"Memory       an estimated {sum(memory.values()) / 1e9:.1f} GB on each GPU: {parts}"
+    if memory["verifier"] > WORTH_SHARDING_BYTES and not quantization(config):
+        sizes = {shards: sum(estimate_memory(recipe, config, spec, shards).values()) / 1e9 for shards in (2, 4, 8)}
+        yield "Sharded      " + ", ".join(f"{size:.1f} GB on each of {shards} GPUs" for shards, size in sizes.items())
+    for settings in recipe.data.train:
+        table = last_tokenized(Source(settings, recipe.data.image_root), recipe.data, recipe.verifier)
+        tokens = None if table is None else table.data["length"].to_numpy().sum()
+        size = "not prepared; `draftsmith prepare` counts its tokens" if tokens is None else f"{tokens:,} tokens"
+        yield f"Data         {settings.path}: {size}"
+    yield from (f"Warning: {finding.text}" for finding in engine_findings(spec, config))
+
+
+def estimate_memory(recipe: Recipe, config: PreTrainedConfig, spec: HeadSpec, shards: int = 1) -> dict[str, float]:
+    """The bytes on one GPU in bfloat16, without ZeRO, for a full pack in which every token belongs to an answer."""
+    verifier = skeleton(recipe.verifier, config)
+    size = verifier_dtype(recipe.verifier, config, bfloat16=True).itemsize
+    layers = decoder_layers(verifier.get_decoder())
+    in_layers, in_all = (sum(weight.numel() for weight in module.parameters()) for module in (layers, verifier))
+    # Beside its shards, a rank holds the layer at work, the next one, and the buffer in which that arrives.
+    held = min(1, 1 / shards + 3 / len(layers))
+    weights = (in_all - in_layers) * size + in_layers * held * (1 if stays_quantized(recipe.verifier, config) else size)
+
+    # A weight takes 4 bytes and 2 for its bfloat16 copy. Training adds a gradient, DDP's copy of it, and two moments.
+    head = 0
+    for name, weight in meta_head(spec).named_parameters():
+        head += weight.numel() * (6 if name == "lm_head.weight" and recipe.train.freeze_output_head else 22)
+    activations = activation_bytes(spec, recipe.pack_tokens, recipe.train.ttt_steps)
+    return {"verifier": weights, "head and optimizer": head, "activations": activations, "workspace": WORKSPACE_BYTES}
+
+
+def activation_bytes(spec: HeadSpec, tokens: int, steps: int) -> int:
+    """What a step keeps for its backward pass under bfloat16 autocast."""
+    attention = spec.head_dim * (spec.num_heads + spec.num_kv_heads)
+    per_step = 36 * spec.hidden_size + 8 * spec.intermediate_size + (8 if spec.qk_norm else 4) * attention
+    return tokens * (4 * len(spec.aux_layers) * spec.hidden_size + steps * per_step)

@@ -1,0 +1,147 @@
+"""What a run keeps in `output_dir`. Only rank 0 reads or writes it."""
+
+import json
+import platform
+import shutil
+from dataclasses import dataclass
+from importlib.metadata import distributions
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import PreTrainedConfig
+
+from draftsmith.data.corpus import Corpus
+from draftsmith.errors import UserError
+from draftsmith.files import flush_to_disk, read_json, replacing, write_json
+from draftsmith.formats.convert import write_head
+from draftsmith.formats.folder import Pairing
+from draftsmith.formats.record import Record, Scores, SourceUse, Training, read_record
+from draftsmith.formats.tensors import rounded
+from draftsmith.heads.eagle3.model import HeadSpec
+from draftsmith.recipe.loading import recipe_yaml
+from draftsmith.recipe.schema import Recipe
+from draftsmith.training.checkpoints import Checkpoints, Progress, difference
+from draftsmith.training.metrics import draw_curves
+from draftsmith.verifier.files import fingerprint
+
+LIBRARIES = ("draftsmith", "torch", "transformers", "tokenizers", "accelerate", "deepspeed", "datasets")
+UNPUBLISHED = {"compile", "state_budget_gb", "states_dir", "save_every", "save_minutes", "keep_checkpoints"}
+
+
+def unscored_record(recipe: Recipe, *, config: PreTrainedConfig, spec: HeadSpec, corpus: Corpus) -> Record:
+    """The record of this run's heads, without their scores. It is published, so it holds no path."""
+    data = [
+        SourceUse(hub_id=source.hub_id, rows=report.kept, tokens=report.tokens, weight=settings.weight)
+        for settings, source, report in zip(recipe.data.train, corpus.sources, corpus.reports, strict=False)
+    ]
+    settings = {f"train.{key}": value for key, value in recipe.train.model_dump(exclude=UNPUBLISHED).items()}
+    settings |= {"data.max_length": recipe.data.max_length, "seed": recipe.seed}
+    record = Record(
+        verifier_fingerprint=fingerprint(recipe.verifier, config),
+        mm_processor_kwargs=recipe.verifier.mm_processor_kwargs,
+        chat_template=corpus.template.custom,
+        chat_template_kwargs=recipe.data.chat_template_kwargs,
+        training=Training(data=data, settings=settings | {"warm start": recipe.head.init_from is not None}),
+    )
+    return record.served_with(spec, "speculators", recipe.verifier, config)
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunFolder:
+    path: Path
+    identity: dict[str, Any]
+    spec: HeadSpec
+    pairing: Pairing
+    record: Record  # without scores
+    export_dtype: torch.dtype
+    keep_checkpoints: int
+
+    @property
+    def head(self) -> Path:
+        return self.path / "head"
+
+    @property
+    def metrics(self) -> Path:
+        return self.path / "metrics.jsonl"
+
+    @property
+    def checkpoints(self) -> Checkpoints:
+        return Checkpoints(self.path / "checkpoints")
+
+    def earlier_run(self) -> tuple[Progress, bool]:
+        """How far an earlier start of this run has got, and whether it has finished. Another run is refused."""
+        steps, has_head = self.checkpoints.steps(), (self.head / "config.json").exists()
+        run = read_json(self.path / "run.json") if (self.path / "run.json").exists() else {}
+        if steps == [0] or not (steps or has_head):
+            return Progress(), False  # nothing has been learned here, so any settings may start afresh
+        if steps:
+            identity, progress = self.checkpoints[steps[-1]].read_state()
+        elif "identity" in run and (best := read_record(self.head)).validation:
+            identity, progress = run["identity"], Progress(best=best)
+        else:
+            raise UserError(f"{self.head} holds a head. Pass another output_dir=, or remove that folder.")
+        if change := difference(identity, self.identity):
+            raise UserError(
+                f"{self.path} holds another run: {change}.\nTo resume it, go back to what it had. For a new run, "
+                "pass another output_dir=, and head.init_from= to start from this one's head."
+            )
+        return progress, has_head and run.get("finished", False) and (progress.ended or not steps)
+
+    def begin(self, progress: Progress, *, recipe: Recipe, launch: dict[str, Any]) -> None:
+        """Restore the folder to what it was at `progress`, removing whatever a kill has left of later steps."""
+        self.checkpoints.tidy()
+        for partial in (*self.path.glob(".*.partial"), *self.head.glob(".*.partial")):
+            partial.unlink()
+        if not progress.step:
+            if self.checkpoints.steps() and self.head.exists():
+                shutil.rmtree(self.head)  # the head of an earlier warm start that never made an update
+            self.checkpoints.remove(self.checkpoints.steps())
+        elif (best := progress.best) and best.step is not None and best.step in self.checkpoints.steps():
+            self._publish(self.checkpoints[best.step].read_head(self.spec), best)
+        kept = [line for line in self._logged() if progress.step and line["step"] <= progress.step]
+        with replacing(self.metrics) as partial:
+            partial.write_text("".join(json.dumps(line) + "\n" for line in kept))
+
+        installed = {dist.name: dist.version for dist in distributions() if dist.name in LIBRARIES}
+        versions = {"python": platform.python_version()} | installed
+        run = {"launch": launch, "versions": versions, "finished": False, "identity": self.identity}
+        write_json(self.path / "run.json", run)
+        with replacing(self.path / "recipe.yaml") as partial:
+            partial.write_text(recipe_yaml(recipe), encoding="utf-8")
+
+    def log(self, line: dict[str, Any]) -> None:
+        # JSON has no NaN.
+        plain = json.loads(json.dumps(line), parse_constant=lambda name: None)
+        with self.metrics.open("a") as file:
+            file.write(json.dumps(plain) + "\n")
+
+    def draw(self) -> None:
+        draw_curves(self._logged(), self.path / "curves.png")
+
+    def save(
+        self, progress: Progress, head: dict[str, torch.Tensor], optimizer: dict[str, torch.Tensor], scores: Scores
+    ) -> None:
+        """The checkpoint is written first, because after a kill `begin` can rebuild everything else from it."""
+        record, best = self.record.replace(**dict(scores)), progress.best
+        flush_to_disk(self.metrics)
+        self.checkpoints.save(self.identity, progress, lambda folder: self._write(folder, head, record), optimizer)
+        if best and best.step == progress.step:
+            self._publish(head, best)
+        older = self.checkpoints.steps()[: -self.keep_checkpoints]
+        self.checkpoints.remove([step for step in older if not best or step != best.step])
+
+    def finish(self) -> None:
+        flush_to_disk(*self.head.iterdir(), self.head)
+        write_json(self.path / "run.json", read_json(self.path / "run.json") | {"finished": True})
+
+    def _publish(self, head: dict[str, torch.Tensor], record: Record) -> None:
+        self._write(self.head, rounded(head, self.export_dtype), record)
+
+    def _write(self, folder: Path, tensors: dict[str, torch.Tensor], record: Record) -> None:
+        write_head(folder, self.spec, tensors, "speculators", self.pairing, record)
+
+    def _logged(self) -> list[dict[str, Any]]:
+        lines = self.metrics.read_text().splitlines(keepends=True) if self.metrics.exists() else []
+        # A kill can tear the last line, and a lost machine can leave zeros in place of the last few.
+        return [json.loads(line) for line in lines if line.endswith("}\n") and "\0" not in line]

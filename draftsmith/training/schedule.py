@@ -1,0 +1,132 @@
+"""Which packs make each update, which rank gets them, and the learning rate of each update."""
+
+import math
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import islice
+
+import numpy as np
+
+from draftsmith.data.corpus import Corpus
+from draftsmith.files import digest
+from draftsmith.recipe.schema import Recipe, TrainSettings
+from draftsmith.training.checkpoints import Progress
+
+OPEN_PACKS = 32  # how many packs are being filled at a time
+EMPTY_PACK = -1  # the number of the pack that pads an update, so that every rank gets equally many
+
+
+@dataclass(frozen=True)
+class Update:
+    epoch: int
+    packs: list[int]
+    tokens: int
+    chains: int
+
+
+class UpdatePlan:
+    """Packs are fixed once and each epoch permutes them, so an update is the same at any world size.
+
+    A checkpoint therefore stores only the step's number, and any change to this order would break old checkpoints.
+    """
+
+    def __init__(self, corpus: Corpus, samples: np.ndarray, recipe: Recipe) -> None:
+        planned = plan_packs(corpus.lengths[samples], recipe.pack_tokens, recipe.data_seed)
+        self.packs = [samples[members] for members in planned]  # each pack's sample numbers
+        self.tokens = np.array([corpus.lengths[pack].sum() for pack in self.packs])
+        self.chains = np.array([corpus.chains[pack].sum() for pack in self.packs])
+        self.keys = [f"pack-{digest(corpus.contents[pack].tolist())}" for pack in self.packs]  # in the state store
+        self.work = self.tokens + recipe.train.ttt_steps * self.chains  # the rows that the head computes and keeps
+        self.packs_per_update = recipe.packs_per_update
+        updates = (update for epoch in range(recipe.train.epochs) for update in self._epoch(epoch, recipe.seed))
+        self.updates = list(islice(updates, recipe.train.max_steps))
+
+    def samples_of(self, pack: int) -> list[int]:
+        return [] if pack == EMPTY_PACK else self.packs[pack].tolist()
+
+    def remaining(self, progress: Progress) -> list[Update]:
+        return [] if progress.ended else self.updates[progress.step :]
+
+    def share(self, packs: list[int], count: int, rank: int, world_size: int) -> list[int]:
+        """This rank's `count` packs. They are dealt from the largest down, back and forth, to even out the work."""
+        ranked = sorted(packs, key=lambda number: -self.work[number])
+        ranked += [EMPTY_PACK] * (count * world_size - len(packs))
+        return [ranked[turn * world_size + (world_size - 1 - rank if turn % 2 else rank)] for turn in range(count)]
+
+    def _epoch(self, epoch: int, seed: int) -> Iterator[Update]:
+        order = np.random.default_rng([seed, epoch]).permutation(len(self.packs)).tolist()
+        if epoch == 0:
+            # The packs that need most memory, in the head and for images, come first, so that a lack shows at once.
+            largest = [int(self.work.argmax()), int((self.tokens - self.chains).argmax())]
+            order = list(dict.fromkeys(largest + order))
+        for start in range(0, len(order), self.packs_per_update):
+            packs = order[start : start + self.packs_per_update]
+            yield Update(epoch, packs, int(self.tokens[packs].sum()), int(self.chains[packs].sum()))
+
+
+def plan_packs(lengths: np.ndarray, capacity: int, seed: int) -> list[list[int]]:
+    """Group indices of `lengths` into packs: in random order, each into the fullest open pack that has room."""
+    packs: list[list[int]] = []
+    room: dict[int, int] = {}  # open pack -> free tokens
+    for index in np.random.default_rng(seed).permutation(len(lengths)).tolist():
+        length = int(lengths[index])
+        pack = min((pack for pack in room if room[pack] >= length), key=room.__getitem__, default=len(packs))
+        if pack == len(packs):
+            if len(room) == OPEN_PACKS:
+                del room[min(room, key=room.__getitem__)]
+            packs.append([])
+            room[pack] = capacity
+        packs[pack].append(index)
+        room[pack] -= length
+    return packs
+
+
+def per_rank(count: int, world_size: int) -> int:
+    return math.ceil(count / world_size)
+
+
+class LearningRateClock:
+    """Moves a run along its learning-rate schedule: an update at a time, or faster if `train.max_hours` would run out.
+
+    It also knows when a checkpoint is due. `started` is when this process began the run, by `time.monotonic`.
+    """
+
+    def __init__(self, settings: TrainSettings, *, updates: int, progress: Progress, started: float) -> None:
+        self.settings, self.updates, self.progress = settings, updates, progress
+        self.origin = started - progress.seconds  # the time before a resume counts too
+
+    def start(self) -> None:
+        self.saved_at = self.advanced_at = self.seconds
+
+    @property
+    def seconds(self) -> float:
+        return time.monotonic() - self.origin
+
+    @property
+    def seconds_left(self) -> float:
+        return 3600 * (self.settings.max_hours or math.inf) - self.advanced_at
+
+    @property
+    def learning_rate(self) -> float:
+        position = min(self.progress.position, self.updates - 1)
+        return self.settings.learning_rate * schedule(position, self.updates, self.settings.warmup_share)
+
+    def save_is_due(self, unsaved_seconds: float) -> bool:
+        by_count = self.progress.step % self.settings.save_every == 0
+        return by_count or unsaved_seconds >= 60 * self.settings.save_minutes or self.progress.ended
+
+    def advance(self, now: float) -> None:
+        """Count one update. `now` is the value of `seconds` on which the ranks have agreed."""
+        progress, took, left = self.progress, now - self.advanced_at, self.seconds_left
+        progress.step, progress.seconds, self.advanced_at = progress.step + 1, now, now
+        no_time_for_another = 2 * took > left
+        progress.ended = no_time_for_another or progress.step == self.updates
+        if not progress.ended:
+            progress.position = max(progress.step, progress.position + (self.updates - progress.position) * took / left)
+
+
+def schedule(update: float, updates: int, warmup_share: float) -> float:
+    """The share of the peak learning rate for an update, counted from 0: a linear rise, then a linear fall."""
+    warmup = int(updates * warmup_share)
+    return (update + 1) / (warmup + 1) if update < warmup else (updates - update) / (updates - warmup)

@@ -1,0 +1,135 @@
+"""Opens a run's source of states: decides what to store, whether the verifier is needed, and whether to shard it."""
+
+import shutil
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from transformers import PreTrainedConfig
+
+from draftsmith.batch import flash
+from draftsmith.batch.fast_paths import compiles_on
+from draftsmith.batch.states import VerifierIO
+from draftsmith.devices import compute_dtype, device_bytes
+from draftsmith.errors import UserError, counted
+from draftsmith.files import user_path, write_json
+from draftsmith.heads.eagle3.model import HeadSpec
+from draftsmith.heads.proofs import prove_flash_kernel
+from draftsmith.recipe.schema import Recipe
+from draftsmith.training.dry_run import estimate_memory
+from draftsmith.training.faults import report_fallbacks
+from draftsmith.training.ranks import Ranks
+from draftsmith.training.schedule import UpdatePlan
+from draftsmith.training.validation import PromptSet
+from draftsmith.verifier.loading import quantization
+from draftsmith.verifier.sources import IO_KEY, HookSource, StateSource, StateStore, StoredStates, stored_bytes
+
+USABLE_DISK = 0.95
+USABLE_MEMORY = 0.85  # the rest is for NCCL's buffers, and for what the estimate misses
+
+
+def open_store(recipe: Recipe, origin: dict[str, Any]) -> StateStore:
+    kept = recipe.train.states_dir
+    store = StateStore(user_path(kept) if kept else _scratch_folder(recipe), origin)
+    store.folder.mkdir(parents=True, exist_ok=True)
+    return store
+
+
+def remove_scratch_states(recipe: Recipe) -> None:
+    """They stay if the user has made their folder `train.states_dir` in order to keep them."""
+    scratch, kept = _scratch_folder(recipe), recipe.train.states_dir
+    if not (kept and user_path(kept).resolve().is_relative_to(scratch.resolve())):
+        shutil.rmtree(scratch, ignore_errors=True)
+
+
+def _scratch_folder(recipe: Recipe) -> Path:
+    return user_path(recipe.output_dir) / "captured-states"
+
+
+def open_source(
+    recipe: Recipe,
+    *,
+    hooks: HookSource,
+    store: StateStore,
+    spec: HeadSpec,
+    plan: UpdatePlan,
+    packs: Sequence[int],
+    prompt_sets: Sequence[PromptSet],
+    with_images: bool,
+    ranks: Ranks,
+) -> StateSource:
+    """A source for `packs`, which may repeat, and for validation. The verifier loads only if the store lacks any."""
+    is_kept = recipe.train.states_dir is not None
+    missing = [number for number in set(packs) if plan.keys[number] not in store]
+    own_answers = sum(prompts.max_tokens(key) for prompts in prompt_sets for key in prompts.own if key not in store)
+    answers = sum(ranks.gather(own_answers))
+    tokens, chains = int(plan.tokens[missing].sum()) + answers, int(plan.chains[missing].sum()) + answers
+    size = stored_bytes(spec, hooks.dtype, tokens, chains)
+    if is_kept:
+        size += (IO_KEY not in store) * 2 * spec.vocab_size * spec.hidden_size * hooks.dtype.itemsize
+        _require_room(store, size / 1e9, len(missing), ranks)
+    repeats = len(packs) > len(set(packs))
+    writes = is_kept or (repeats and _fits_budget(store, size / 1e9, recipe.train.state_budget_gb, ranks))
+
+    # The kernel is proven first, so that no state that a faulty kernel has made is ever stored.
+    prove_flash_kernel(spec, ranks.device, compute_dtype(ranks.device))
+    if ranks.any(bool(missing or answers) or IO_KEY not in store):
+        hooks.load(
+            with_images=with_images,
+            compile=compiles_on(ranks.device, recipe.verifier.compile),
+            mesh=_shard_mesh(recipe, hooks.config, spec, ranks),
+            max_over_ranks=lambda count: int(ranks.max(count)[0]),
+            say=ranks.say,
+        )
+        if is_kept and IO_KEY not in store and ranks.is_first_on_node:
+            write_json(store.folder / "origin.json", store.origin | {"verifier": recipe.verifier.name})
+            store.put(IO_KEY, hooks.io.as_tensors())
+        source = StoredStates(store, hooks, hooks.io, writes=writes)
+    else:
+        ranks.say(f"All states are in {store.folder}, so the verifier's layers are not loaded")
+        io = VerifierIO.from_tensors({name: tensor.to(ranks.device) for name, tensor in store.get(IO_KEY).items()})
+        source = StoredStates(store, None, io, writes=writes)
+    report_fallbacks([flash.KERNEL, *source.fast_paths], ranks)
+    return source
+
+
+def _free_gb(store: StateStore) -> float:
+    return USABLE_DISK * shutil.disk_usage(store.folder).free / 1e9
+
+
+def _require_room(store: StateStore, size_gb: float, packs: int, ranks: Ranks) -> None:
+    if ranks.any(size_gb > (free := _free_gb(store))):
+        raise UserError(
+            f"The states would take {size_gb:,.2f} GB, and {store.root} has room for {free:,.2f} GB.\n"
+            "Use fewer rows or another train.states_dir, or unset it to run the verifier during training."
+        )
+    if size_gb:
+        ranks.say(f"The states of {counted(packs, 'more pack')} will take {size_gb:,.2f} GB in {store.folder}")
+
+
+def _fits_budget(store: StateStore, size_gb: float, budget_gb: float, ranks: Ranks) -> bool:
+    if ranks.any(size_gb > (allowed := min(budget_gb, _free_gb(store)))):
+        ranks.say(
+            f"Captured states would take {size_gb:,.2f} GB, and train.state_budget_gb and the disk allow "
+            f"{allowed:,.2f} GB, so the verifier runs in every epoch"
+        )
+        return False
+    ranks.say(f"Captured states will take {size_gb:,.2f} GB in {store.root} until the run ends")
+    return True
+
+
+def _shard_mesh(recipe: Recipe, config: PreTrainedConfig, spec: HeadSpec, ranks: Ranks) -> DeviceMesh | None:
+    """The ranks of this node, if the verifier is to be sharded over them."""
+    if not recipe.verifier.shard or not ranks.any(ranks.on_node > 1):
+        return None
+    if recipe.verifier.shard == "auto":
+        usable = USABLE_MEMORY * device_bytes(ranks.device)
+        if quantization(config) or not ranks.any(sum(estimate_memory(recipe, config, spec).values()) > usable):
+            return None
+    if quantization(config):
+        raise UserError("A quantized verifier cannot be sharded. Train on the model that it was made from.")
+    if set(ranks.gather(ranks.on_node)) != {ranks.on_node}:
+        raise UserError("To shard the verifier, every node needs the same number of ranks.")
+    shape = (ranks.size // ranks.on_node, ranks.on_node)
+    return init_device_mesh(ranks.device.type, shape, mesh_dim_names=("node", "shard"))["shard"]

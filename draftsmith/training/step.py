@@ -1,0 +1,176 @@
+"""One update on one process, under DDP or under DeepSpeed, with the same result."""
+
+import math
+import warnings
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from draftsmith.errors import UserError
+from draftsmith.heads.base import Head
+from draftsmith.heads.loss import Objective
+from draftsmith.training.batches import Batch
+from draftsmith.training.optimizer import Muon, build_optimizers
+from draftsmith.training.ranks import Ranks
+
+ZERO_BUCKET = 50_000_000  # values; DeepSpeed's default would take 2 GB, which is more than ZeRO saves for a head
+
+
+@dataclass(frozen=True)
+class UpdateMetrics:
+    loss: float
+    step_losses: list[float]
+    step_accuracies: list[float]  # on the training text, so only an estimate of acceptance
+    agreement: float  # the share of the data's answer tokens that are the verifier's own greedy choice
+    grad_norm: float
+    non_finite_samples: list[int]  # the samples whose loss is not finite
+
+    @property
+    def skipped(self) -> bool:
+        return not math.isfinite(self.grad_norm)
+
+
+def choose_optimizer(setting: str, zero_stage: int | None) -> str:
+    if zero_stage is None:
+        return "muon" if setting == "auto" else setting
+    if setting == "muon":
+        raise UserError("DeepSpeed flattens the matrices that Muon needs. Use train.optimizer=adamw, or launch DDP.")
+    return "adamw"
+
+
+def build_train_step(
+    objective: Objective, *, optimizer: str, max_grad_norm: float, packs_per_rank: int, empty: Batch, ranks: Ranks
+) -> "TrainStep":
+    """Wrap the objective in DDP or DeepSpeed, as the launcher asks, and allocate the optimizer's state."""
+    accelerator, optimizers = ranks.accelerator, build_optimizers(objective, optimizer, objective.dtype, ranks.size)
+    accelerator.gradient_accumulation_steps = packs_per_rank
+    if ranks.zero_stage:
+        # DeepSpeed clips and steps inside `backward`, by its own config.
+        config = accelerator.state.deepspeed_plugin.deepspeed_config
+        config["zero_optimization"]["reduce_bucket_size"] = ZERO_BUCKET
+        config.update(
+            train_micro_batch_size_per_gpu=1,
+            train_batch_size=packs_per_rank * ranks.size,
+            gradient_accumulation_steps=packs_per_rank,
+            gradient_clipping=max_grad_norm,
+            bf16={"enabled": False},
+            fp16={"enabled": False},
+        )
+        warnings.filterwarnings("ignore", ".*all_gather_into_tensor")  # DeepSpeed's own use of an old name
+        module, _ = accelerator.prepare(objective, optimizers[0])
+        module.optimizer.check_grad_overflow = True  # it then skips a step whose gradients are not finite
+    else:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".*broadcast_buffers")  # torch 2.11 lacks its new name
+            module = accelerator.prepare(objective)
+    step = TrainStep(module, objective.head, optimizers, max_grad_norm, packs_per_rank, ranks)
+    # This update changes no weight. It allocates the optimizer's state, so that the first real update needs as much
+    # memory as any, and so that a checkpoint can be restored into that state.
+    step.update([empty] * packs_per_rank, chains=1, learning_rate=0.0)
+    step.set_updates_made(0)
+    return step
+
+
+class TrainStep:
+    """`module` is the head's objective, wrapped in DDP or DeepSpeed if there are several ranks."""
+
+    def __init__(
+        self,
+        module: Any,
+        head: Head,
+        optimizers: list[torch.optim.Optimizer],
+        max_grad_norm: float,
+        packs_per_rank: int,
+        ranks: Ranks,
+    ) -> None:
+        self.module, self.optimizers, self.ranks = module, optimizers, ranks
+        self.max_grad_norm, self.packs_per_rank = max_grad_norm, packs_per_rank
+        self.weights = {name: weight for name, weight in head.named_parameters() if weight.requires_grad}
+
+    def update(self, batches: Iterable[Batch], chains: int, learning_rate: float) -> UpdateMetrics:
+        """`batches` are this rank's packs. The loss is divided by `chains`, the number of chains on all ranks."""
+        accelerator = self.ranks.accelerator
+        for optimizer in self.optimizers:
+            for group in optimizer.param_groups:
+                group["lr"] = learning_rate
+
+        # Gradients are averaged over ranks and accumulated packs, and this turns that mean back into a sum.
+        scale = self.ranks.size * self.packs_per_rank / chains
+        sums, checks = [], []
+        for samples, pack, states, embeddings in batches:
+            with accelerator.accumulate(self.module):
+                losses = self.module(pack, states, embeddings)
+                total = losses.total.detach()
+                # If the loss is not finite, 0 x total is NaN, which reaches every rank, so that all skip the update.
+                accelerator.backward(losses.total * (scale + 0 * total))
+            agreeing = (states.argmax == pack.input_ids[pack.chain_rows + 2]).sum()
+            parts = (total, agreeing, losses.divergence, losses.correct, losses.live)
+            sums.append(torch.stack(torch.broadcast_tensors(*parts)))
+            checks.append((samples, pack.lengths, pack.chain_rows, losses.finite))
+
+        grad_norm = self._step()
+        total, agreeing, divergence, correct, live = accelerator.reduce(torch.stack(sums).sum(0), "sum").cpu()
+        faulty = (
+            [] if math.isfinite(grad_norm) else self.ranks.gather([s for c in checks for s in _non_finite_samples(*c)])
+        )
+        return UpdateMetrics(
+            loss=float(total[0]) / chains,
+            step_losses=(divergence / live.clamp(min=1)).tolist(),
+            step_accuracies=(correct / live.clamp(min=1)).tolist(),
+            agreement=float(agreeing[0]) / chains,
+            grad_norm=grad_norm,
+            non_finite_samples=sorted({sample for samples in faulty for sample in samples}),
+        )
+
+    def optimizer_state(self) -> dict[str, Tensor]:
+        """The optimizer's state as whole tensors, by weight name. Every rank must call this, and rank 0 gets it."""
+        tensors = {}
+        for name, weight, key, own in self._moments():
+            if own is None:
+                from deepspeed.utils import safe_get_full_optimizer_state
+
+                own = safe_get_full_optimizer_state(weight, key)
+            if self.ranks.is_main:
+                tensors[f"{name}.{key}"] = own.cpu()
+        return tensors
+
+    def restore(self, tensors: dict[str, Tensor], updates_made: int) -> None:
+        for name, weight, key, own in self._moments():
+            if own is None:
+                from deepspeed.utils import safe_set_full_optimizer_state
+
+                safe_set_full_optimizer_state(weight, tensors[f"{name}.{key}"], key)
+            else:
+                own.copy_(tensors[f"{name}.{key}"])
+        self.set_updates_made(updates_made)
+
+    def _step(self) -> float:
+        """Clip and step, unless the gradients' norm, which is the same on every rank, is not finite."""
+        if self.ranks.zero_stage:
+            return math.nan if self.module.optimizer.overflow else float(self.module.get_global_grad_norm())
+        grad_norm = float(torch.nn.utils.clip_grad_norm_(self.weights.values(), self.max_grad_norm))
+        for optimizer in self.optimizers:
+            if math.isfinite(grad_norm):
+                optimizer.step()
+            optimizer.zero_grad()
+        return grad_norm
+
+    def _moments(self) -> Iterable[tuple[str, Tensor, str, Tensor | None]]:
+        """Each weight's running averages. Under ZeRO a rank has only pieces of them, and gets None."""
+        for name, weight in self.weights.items():
+            owner = next((optimizer for optimizer in self.optimizers if weight in optimizer.state), None)
+            for key in ("momentum",) if isinstance(owner, Muon) else ("exp_avg", "exp_avg_sq"):
+                yield name, weight, key, owner.state[weight][key] if owner else None
+
+    def set_updates_made(self, count: int) -> None:
+        """AdamW's bias correction depends on this count."""
+        for state in self.optimizers[0].state.values():
+            state["step"].fill_(count)
+
+
+def _non_finite_samples(samples: list[int], lengths: tuple[int, ...], chain_rows: Tensor, finite: Tensor) -> list[int]:
+    owners = torch.searchsorted(torch.tensor(lengths).cumsum(0), chain_rows[~finite].cpu(), right=True)
+    return [samples[owner] for owner in owners.unique().tolist()]

@@ -1,0 +1,107 @@
+"""A verifier's config, and the head's shape that follows from it. No weights are read."""
+
+from __future__ import annotations
+
+import shlex
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import torch
+from transformers import AutoConfig, PreTrainedConfig
+from transformers.utils import find_adapter_config_file
+
+from draftsmith.downloads import loading
+from draftsmith.engine.support import default_aux_layers, inherited_window, kv_shape
+from draftsmith.errors import UserError
+from draftsmith.files import read_json
+from draftsmith.heads.base import ROPE_KEYS
+from draftsmith.heads.eagle3.model import HEAD_FLAGS, HeadSpec
+
+if TYPE_CHECKING:  # benchmarks/step.py imports this module on machines without pydantic
+    from draftsmith.recipe.schema import HeadSettings, VerifierSettings
+
+MERGE_ADAPTER = (
+    "import sys, peft, transformers as t; base, adapter, out = sys.argv[1:]; "
+    "model = getattr(t, t.AutoConfig.from_pretrained(base).architectures[0]).from_pretrained(base); "
+    "peft.PeftModel.from_pretrained(model, adapter).merge_and_unload().save_pretrained(out); "
+    "t.AutoProcessor.from_pretrained(base).save_pretrained(out)"
+)
+
+
+def read_config(verifier: VerifierSettings) -> PreTrainedConfig:
+    if verifier.name.startswith(("/", ".")) and not verifier.is_local:
+        raise UserError(f"There is no model folder {verifier.name}. Check the verifier's name.")
+    mend = "Check the verifier's name and revision; a gated or private model needs `hf auth login`."
+    with loading(f"the config of '{verifier.name}'", mend):
+        _refuse_adapter(verifier)
+        if verifier.is_local and not (Path(verifier.name) / "config.json").is_file():
+            raise UserError(f"{verifier.name} is not a model folder: it has no config.json. Check the verifier's name.")
+        return AutoConfig.from_pretrained(verifier.name, **verifier.hub_arguments)
+
+
+def _refuse_adapter(verifier: VerifierSettings) -> None:
+    if adapter_config := find_adapter_config_file(verifier.name, revision=verifier.revision):
+        base = read_json(Path(adapter_config)).get("base_model_name_or_path") or "BASE_MODEL"
+        command = shlex.join(["python", "-c", MERGE_ADAPTER, base, verifier.name, "./merged"])
+        raise UserError(
+            f"'{verifier.name}' is a PEFT adapter. Merge it, with peft installed, then train and serve "
+            f"verifier.name=./merged:\n{command}"
+        )
+
+
+def checkpoint_dtype(config: PreTrainedConfig) -> torch.dtype:
+    return config.dtype or config.get_text_config().dtype or torch.float32
+
+
+def derive_spec(config: PreTrainedConfig, settings: HeadSettings) -> HeadSpec:
+    """Everything about the head that the verifier determines."""
+    text = config.get_text_config().per_layer_config[0]
+    rope = head_rope(getattr(text, "rope_parameters", None), f"The {config.model_type} verifier")
+    hidden, heads = text.hidden_size, text.num_attention_heads
+    kv_heads, head_dim = kv_shape(config)
+    # An expert's MLP is far too narrow for a dense layer.
+    has_experts = any(getattr(text, key, None) for key in ("num_experts", "num_local_experts", "n_routed_experts"))
+    return HeadSpec(
+        hidden_size=hidden,
+        intermediate_size=3 * hidden if has_experts else getattr(text, "intermediate_size", 3 * hidden),
+        num_heads=_query_heads(hidden, heads, kv_heads),
+        num_kv_heads=kv_heads,
+        head_dim=head_dim,
+        vocab_size=text.vocab_size,
+        draft_vocab_size=min(settings.draft_vocab_size or text.vocab_size, text.vocab_size),
+        max_positions=text.max_position_embeddings,
+        rms_norm_eps=getattr(text, "rms_norm_eps", 1e-6),
+        rope=rope,
+        aux_layers=_aux_layers(settings.aux_layers, text.num_hidden_layers),
+        sliding_window=inherited_window(config),
+        **{flag: getattr(settings, flag) and not settings.classic for flag in HEAD_FLAGS},
+    )
+
+
+def head_rope(parameters: dict[str, Any] | None, owner: str) -> dict[str, Any]:
+    """A head takes over the verifier's theta and static scaling, but neither M-RoPE nor a partial rotary factor."""
+    parameters = parameters or {}
+    parameters = parameters.get("full_attention", parameters)
+    if not parameters.get("rope_theta"):
+        raise UserError(f"{owner} states no RoPE theta, and an Eagle3 head needs one. Its config must set rope_theta.")
+    kind = parameters.get("rope_type", parameters.get("type"))
+    kind = kind if kind in ROPE_KEYS else "default"
+    scaling = {key: parameters[key] for key in ROPE_KEYS[kind] if parameters.get(key) is not None}
+    return {"rope_type": kind, "rope_theta": float(parameters["rope_theta"]), **scaling}
+
+
+def _query_heads(hidden: int, heads: int, kv_heads: int) -> int:
+    if hidden % heads == 0:
+        return heads
+    # LlamaConfig wants a count that divides the width. Powers of two keep every tensor-parallel size possible.
+    counts = [kv_heads << shift for shift in range(8) if hidden % (kv_heads << shift) == 0]
+    if not counts:
+        raise UserError(f"vLLM cannot load a head with {kv_heads} KV heads and a width of {hidden}: it must divide.")
+    return min(counts, key=lambda count: abs(count - heads))
+
+
+def _aux_layers(chosen: list[int] | None, layers: int) -> tuple[int, ...]:
+    ids = tuple(sorted(set(chosen or default_aux_layers(layers))))
+    if ids[-1] > layers:
+        raise UserError(f"head.aux_layers has {ids[-1]}, but this verifier's ids run from 0 to {layers}.")
+    return ids

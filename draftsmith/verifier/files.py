@@ -1,0 +1,116 @@
+"""A verifier's weight files: digests of them, and single tensors that are read without fetching the rest."""
+
+import hashlib
+import re
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache, cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+from huggingface_hub import get_session, hf_hub_url, parse_safetensors_file_metadata, try_to_load_from_cache
+from huggingface_hub.utils import build_hf_headers, hf_raise_for_status
+from safetensors import safe_open
+from transformers import PreTrainedConfig
+from transformers.utils import cached_file
+from transformers.utils.hub import cached_files
+
+from draftsmith.downloads import OFFLINE_MEND, UNLOADABLE, loading
+from draftsmith.errors import UserError
+from draftsmith.files import digest, file_digest, read_json
+from draftsmith.recipe.schema import VerifierSettings
+
+FLOATS = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
+WEIGHTS_FILES = [name + index for name in ("model.safetensors", "pytorch_model.bin") for index in ("", ".index.json")]
+FINGERPRINT_TENSORS, FINGERPRINT_VALUES = 12, 1024
+
+
+def fingerprint(verifier: VerifierSettings, config: PreTrainedConfig) -> str | None:
+    """A hash of a few values from the last decoder layer, which fine-tuning changes. None if they cannot be read."""
+    last_layer = rf"^(?!.*(vis|mtp)).*\.layers\.{config.get_text_config().num_hidden_layers - 1}\."
+    weights, sampled = _Weights(verifier), hashlib.sha256()
+    try:
+        # Saving a model again can change its prefix, its experts' layout and its dtype. The hash must stay the same.
+        names = {re.sub(last_layer, "", name): name for name in weights.files if re.match(last_layer, name)}
+        chosen = sorted((short for short in names if "experts" not in short), reverse=True)[:FINGERPRINT_TENSORS]
+        for short in chosen:
+            if (values := weights.values(names[short], FINGERPRINT_VALUES)) is not None:
+                sampled.update(values.bfloat16().float().numpy().tobytes())
+    except UNLOADABLE:
+        return None
+    return sampled.hexdigest()[:16] if chosen else None
+
+
+def weights_digest(verifier: VerifierSettings) -> str:
+    """A digest of every byte of the weights and the config. It downloads them if need be."""
+    options = {"revision": verifier.revision, "_raise_exceptions_for_missing_entries": False}
+    with loading(f"the weights of '{verifier.name}'"):
+        for name in WEIGHTS_FILES:
+            if found := cached_file(verifier.name, name, **options):
+                names = sorted(set(read_json(Path(found))["weight_map"].values())) if "index" in name else [name]
+                paths = cached_files(verifier.name, ["config.json", *names], revision=verifier.revision)
+                with ThreadPoolExecutor(8) as pool:
+                    return digest(list(pool.map(file_digest, map(Path, paths))))
+        # transformers gives the same answer for a file that is not there and for a Hub that it cannot reach.
+        mend = "" if verifier.is_local else f"\n{OFFLINE_MEND}"
+        raise UserError(f"Found neither model.safetensors nor pytorch_model.bin for '{verifier.name}'.{mend}")
+
+
+def embedding_table(verifier: VerifierSettings, config: PreTrainedConfig) -> torch.Tensor:
+    weights = _Weights(verifier)
+    with loading(f"the embeddings of '{verifier.name}'"):
+        names = [name for name in weights.files if name.endswith("embed_tokens.weight") and "mtp" not in name]
+        if not names or (values := weights.values(names[0])) is None:
+            raise ValueError("it has no float embed_tokens.weight")
+    return values.view(-1, config.get_text_config().hidden_size)
+
+
+class _Weights:
+    """A verifier's safetensors files. One that is neither local nor cached is read from the Hub, in parts."""
+
+    def __init__(self, verifier: VerifierSettings) -> None:
+        self.verifier, self.name, self.revision = verifier, verifier.name, verifier.revision
+        self._remote_layout = cache(self._fetch_layout)
+
+    @cached_property
+    def files(self) -> dict[str, str]:
+        """The file of each tensor."""
+        try:
+            index = cached_file(self.name, "model.safetensors.index.json", revision=self.revision)
+        except OSError:
+            file = "model.safetensors"
+            path = self._local_path(file)
+            return dict.fromkeys(safe_open(path, "pt").keys() if path else self._remote_layout(file)[1], file)
+        return read_json(Path(index))["weight_map"]
+
+    def values(self, name: str, limit: int | None = None) -> torch.Tensor | None:
+        """The tensor's first values, or None if it is quantized."""
+        if path := self._local_path(file := self.files[name]):
+            tensor = safe_open(path, "pt").get_tensor(name)
+            return tensor.flatten()[:limit] if tensor.dtype in FLOATS.values() else None
+        data_start, tensors = self._remote_layout(file)
+        if (dtype := FLOATS.get(tensors[name].dtype)) is None:
+            return None
+        start, end = tensors[name].data_offsets
+        size = min(end - start, limit * dtype.itemsize) if limit else end - start
+        return torch.frombuffer(bytearray(self._fetch(file, data_start + start, size)), dtype=dtype)
+
+    def _local_path(self, file: str) -> str | None:
+        if self.verifier.is_local:
+            return str(Path(self.name) / file)
+        cached = try_to_load_from_cache(self.name, file, revision=self.revision)
+        return cached if isinstance(cached, str) else None
+
+    def _fetch_layout(self, file: str) -> tuple[int, dict[str, Any]]:
+        """Where the file's data begins, which the Hub's library does not tell, and what its header says."""
+        data_start = 8 + int.from_bytes(self._fetch(file, 0, 8), "little")
+        return data_start, parse_safetensors_file_metadata(self.name, file, revision=self.revision).tensors
+
+    def _fetch(self, file: str, start: int, size: int) -> bytes:
+        url = hf_hub_url(self.name, file, revision=self.revision)
+        headers = build_hf_headers() | {"Range": f"bytes={start}-{start + size - 1}"}
+        with get_session().stream("GET", url, headers=headers, timeout=60) as reply:
+            hf_raise_for_status(reply)
+            if reply.status_code != 206:
+                raise OSError("the Hub's mirror does not serve parts of files")
+            return reply.read()

@@ -1,0 +1,223 @@
+"""The frozen verifier, with pre-hooks on the layers whose inputs the head reads."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import PreTrainedModel
+
+from draftsmith.batch import flash
+from draftsmith.batch.fast_paths import FastPath, compiled, rounding_tolerance
+from draftsmith.batch.packs import Pack, Sample, build_pack, without_tokens
+from draftsmith.batch.states import OutputHead, States, VerifierIO
+from draftsmith.devices import VERIFIER_TOO_LARGE, out_of_memory
+from draftsmith.errors import UserError
+from draftsmith.verifier.loading import decoder_layers, on_device, tower_layers
+from draftsmith.verifier.packing import can_pack, forward_replaced, packed_decoder, packed_tower, takes_bounds
+
+# The conversations on which the fast paths are proven. The compiler tunes its kernels for the first pack that it sees,
+# and a few hundred rows get the kernels that a full pack would. They also span several of the flash kernel's blocks.
+PROOF_LENGTHS = (150, 371)
+
+
+def unshared(count: int) -> int:
+    """The maximum over ranks, for a verifier that one rank has to itself."""
+    return count
+
+
+def hook_verifier(
+    model: PreTrainedModel,
+    aux_layers: Sequence[int],
+    max_over_ranks: Callable[[int], int] = unshared,
+    compile: bool = False,
+) -> "Verifier":
+    """A verifier that has been checked on text."""
+    verifier = Verifier(model, aux_layers, max_over_ranks, compile)
+    verifier.check_text()
+    return verifier
+
+
+class Verifier:
+    def __init__(
+        self, model: PreTrainedModel, aux_layers: Sequence[int], max_over_ranks: Callable[[int], int], compile: bool
+    ) -> None:
+        """`max_over_ranks` is an all-reduce max, so that ranks that share a sharded model run equally many passes."""
+        self.model, self.decoder, self.max_over_ranks = model, model.get_decoder(), max_over_ranks
+        self.io = VerifierIO(model.get_input_embeddings().weight, output_head_of(model))
+        self.can_pack = can_pack(self.decoder)  # if not, conversations run one at a time
+        self._aux_layers, self._stages, self._tower_layers = aux_layers, _stages(self.decoder), tower_layers(model)
+
+        # Each of these stays off until it has given the plain path's results.
+        self.compiled_decoder = FastPath("compiling the verifier")
+        self.packed_tower = FastPath("packing the pictures")
+        self.compiled_tower = FastPath("compiling the vision tower")
+        self.fast_paths = [self.compiled_decoder, self.packed_tower, self.compiled_tower]
+        self._compile, self._compiled_layers = compile, dict[nn.Module, Callable]()
+        self._summarise_chunk = self.io.output_head.summarise_chunk
+
+    @out_of_memory("loading the verifier", VERIFIER_TOO_LARGE)
+    def check_text(self) -> None:
+        """Capture must give the model's own logits: in a pack, or failing that one conversation at a time."""
+        text = {"input_ids": torch.arange(40, 52)[None]}
+        if not self._matches_own_logits(text):
+            self.can_pack = False
+            if not self._matches_own_logits(text):
+                raise UserError(
+                    f"The teacher's logits differ from those of {type(self.model).__name__} itself, so a head would "
+                    "learn the wrong thing.\nThis family changes its logits in a way that draftsmith does not know."
+                )
+        self._prove_text_paths()
+
+    @out_of_memory("loading the verifier", VERIFIER_TOO_LARGE)
+    def check_vision(self, example: Callable[[int], dict[str, torch.Tensor]]) -> None:
+        """Some families attend or count positions around an image in their own way, which a pack would lose.
+
+        `example(n)` is what the processor makes of a short text with n pictures.
+        """
+        if not (self.can_pack and self._matches_own_logits(example(1))):
+            raise UserError(
+                f"draftsmith cannot capture {type(self.model).__name__} exactly on images. Train it on text."
+            )
+        self._prove_vision_paths(example(2))
+
+    @torch.no_grad()
+    def capture(self, pack: Pack) -> States:
+        if self.can_pack:
+            with self._layers_for(pack):
+                aux, final = self._run(pack.input_ids, self._positions(pack), pack.pixel_inputs)
+        else:
+            count = len(pack.lengths)
+            for _ in range(count, self.max_over_ranks(count)):  # keep in step with ranks that have more
+                self._run(pack.input_ids[:1], None, {})
+            runs = [self._run(input_ids, None, {}) for input_ids in pack.input_ids.split(list(pack.lengths))]
+            aux, final = (torch.cat(parts) for parts in zip(*runs, strict=True))
+        final = final[pack.chain_rows.to(final.device, non_blocking=True) + 1]
+        return States(aux, final, *self.io.output_head.summarise(final, self._summarise_chunk))
+
+    @contextmanager
+    def _layers_for(self, pack: Pack) -> Iterator[None]:
+        """Pack and compile the layers, only while a pack is captured. Generation needs transformers' own layers."""
+        with ExitStack() as stack:
+            for layer, forward in self._compiled_layers.items():
+                stack.enter_context(forward_replaced(layer, forward))
+            bounds = pack.bounds.rows.to(self.model.device, non_blocking=True)
+            stack.enter_context(packed_decoder(self.decoder, pack.lengths, bounds))
+            if self.packed_tower.on:
+                stack.enter_context(packed_tower(self.model.get_encoder(modality="image"), self._tower_layers))
+            yield
+
+    def _run(
+        self, input_ids: torch.Tensor, positions: torch.Tensor | None, pixel_inputs: dict[str, torch.Tensor]
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        table = self.io.embeddings
+        aux = table.new_empty(len(input_ids), len(self._aux_layers), table.shape[1])
+
+        # A pre-hook also sees what is added between two layers, such as Qwen3-VL's DeepStack features.
+        def keep(slot: int, module: nn.Module, args: tuple, kwargs: dict[str, Any]) -> None:
+            aux[:, slot] = (args[0] if args else kwargs["hidden_states"])[0]
+
+        inputs = {"input_ids": input_ids[None], **pixel_inputs}
+        if positions is not None:
+            inputs["position_ids"] = positions
+        with ExitStack() as hooks:
+            for slot, layer in enumerate(self._aux_layers):
+                module = self._stages[layer]
+                hooks.enter_context(module.register_forward_pre_hook(partial(keep, slot), with_kwargs=True))
+            # The base model stops before the output head, so no logits are made for unsupervised rows.
+            output = self.model.base_model(**on_device(self.model, inputs), use_cache=False)
+        return aux.flatten(1), output.last_hidden_state[0]
+
+    def _positions(self, pack: Pack) -> torch.Tensor:
+        """The position ids [1, T], or under M-RoPE [3, 1, T]. They start again with every conversation."""
+        base = self.model.base_model
+        if not (pack.pixel_inputs and hasattr(base, "get_rope_index")):
+            return pack.positions[None]
+        grids, positions = pack.pixel_inputs["image_grid_thw"], []
+        for input_ids in pack.input_ids[None].split(list(pack.lengths), dim=1):
+            is_image = (input_ids == self.model.config.image_token_id).int()
+            images = int((is_image.diff(prepend=is_image.new_zeros(1, 1)) == 1).sum())
+            positions.append(base.get_rope_index(input_ids, mm_token_type_ids=is_image, image_grid_thw=grids)[0])
+            grids = grids[images:]
+        return torch.cat(positions, dim=-1)
+
+    @torch.no_grad()
+    def _matches_own_logits(self, inputs: dict[str, torch.Tensor]) -> bool:
+        """Whether a conversation, captured behind another, gives the logits that the model gives it alone."""
+        # A fault of a fast path must not be blamed on the family, so those are proven afterwards.
+        with flash.KERNEL.paused(), self.compiled_decoder.paused():
+            states = self.capture(_behind_another(inputs, 24))
+        own = self.model(**on_device(self.model, inputs), use_cache=False).logits[0, 1:-1].float()
+        tolerance = 1e-3 if self.model.dtype == torch.float32 else 0.1
+        return bool((self.io.output_head(states.final) - own).norm() <= tolerance * own.norm())
+
+    def _prove_text_paths(self) -> None:
+        if not self.can_pack:
+            if self._compile:
+                self.compiled_decoder.give_up(f"{type(self.model).__name__} runs one conversation at a time")
+            return
+        other, own = PROOF_LENGTHS
+        pack = _behind_another({"input_ids": 40 + torch.arange(own)[None] % 47}, other)
+        if flash.runs_on(self.model.device, self.model.dtype):
+            self._prove(flash.KERNEL, pack)
+        if self._compile:
+            for layer in decoder_layers(self.decoder):
+                self._compiled_layers[layer] = compiled(layer.forward, self.compiled_decoder, row_dim=1)
+            self._summarise_chunk = compiled(self._summarise_chunk, self.compiled_decoder)
+            self._prove(self.compiled_decoder, pack)
+
+    def _prove_vision_paths(self, inputs: dict[str, torch.Tensor]) -> None:
+        pack = _behind_another(inputs, PROOF_LENGTHS[0])
+        if self._compile:
+            self._prove(self.compiled_decoder, pack)  # again, now with the positions and features of pictures
+        needs_packing = any(map(takes_bounds, self._tower_layers))
+        if needs_packing:
+            self._prove(self.packed_tower, pack)
+        if self._compile and self._tower_layers:
+            if needs_packing and not self.packed_tower.on:
+                self.compiled_tower.give_up("its pictures are not packed")
+            for layer in self._tower_layers:
+                self._compiled_layers[layer] = compiled(layer.forward, self.compiled_tower)
+            self._prove(self.compiled_tower, pack)
+
+    @torch.no_grad()
+    def _prove(self, path: FastPath, pack: Pack) -> None:
+        """Rounding errors grow with depth, so the lowest aux state can be held to a closer tolerance than the rest."""
+
+        def lowest_state() -> dict[str, torch.Tensor]:
+            return {"the lowest aux state": self.capture(pack).aux[:, : self.io.embeddings.shape[1]]}
+
+        def all_states() -> dict[str, torch.Tensor]:
+            states = self.capture(pack)
+            logits = self.io.output_head(states.final)
+            # Both are 1 in every row if the summary is that of these logits.
+            top = (logits.gather(1, states.argmax[:, None])[:, 0] - logits.amax(-1)).exp()
+            total = (logits.logsumexp(-1) - states.logsumexp).exp()
+            return {"the logits": logits, "the aux states": states.aux, "the argmax": top, "the log-sum-exp": total}
+
+        tower_depth = len(self._tower_layers) if pack.pixel_inputs else 0
+        for compute, depth in ((all_states, len(self._stages)), (lowest_state, self._aux_layers[0])):
+            path.prove(compute, rounding_tolerance(self.model.dtype, layers=tower_depth + depth))
+
+
+def output_head_of(model: PreTrainedModel) -> OutputHead:
+    config, layer = model.config.get_text_config(), model.get_output_embeddings()
+    scale = (getattr(config, "logit_scale", None) or 1.0) / (getattr(config, "logits_scaling", None) or 1.0)
+    return OutputHead(layer.weight, layer.bias, scale, getattr(config, "final_logit_softcapping", None))
+
+
+def _behind_another(inputs: dict[str, torch.Tensor], other_length: int) -> Pack:
+    """A pack in which a conversation without an answer is followed by `inputs`, which is all answer."""
+    other, own = [60 + row % 24 for row in range(other_length)], inputs["input_ids"][0].tolist()
+    return build_pack([Sample(other, []), Sample(own, [(1, len(own))])], without_tokens(inputs))
+
+
+def _stages(decoder: PreTrainedModel) -> list[nn.Module]:
+    """The module that aux id k enters: decoder layer k, and after the last one the final norm."""
+    layers, children = decoder_layers(decoder), list(decoder.children())
+    norms = [module for module in children[children.index(layers) :] if type(module).__name__.endswith("Norm")]
+    if not norms:
+        raise UserError(f"Cannot find the final norm of {type(decoder).__name__}.")
+    return [*layers, norms[0]]

@@ -1,0 +1,193 @@
+"""Where the verifier's states come from: hooks on a verifier in this process, or the store that wraps a source."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any, NamedTuple, Protocol, Self
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file
+from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
+from transformers import PreTrainedConfig
+
+from draftsmith.batch.fast_paths import FastPath
+from draftsmith.batch.packs import Pack, build_pack
+from draftsmith.batch.states import States, VerifierIO
+from draftsmith.data.chat.media import Vision
+from draftsmith.data.prompts import PromptBatch
+from draftsmith.devices import has_bfloat16
+from draftsmith.errors import UserError
+from draftsmith.files import digest, write_tensors
+from draftsmith.heads.eagle3.model import HeadSpec
+from draftsmith.recipe.schema import VerifierSettings
+from draftsmith.verifier.answers import Answer, Decoding, generate_answers
+from draftsmith.verifier.files import weights_digest
+from draftsmith.verifier.hooks import hook_verifier, unshared
+from draftsmith.verifier.loading import describe_precision, load_model, stays_quantized, verifier_dtype
+
+STORE_FORMAT = 1
+IO_KEY = "embeddings-and-output-head"
+
+
+class StateRequest(NamedTuple):
+    pack: Pack
+    key: str | None = None  # the name under which to store its states, if they are worth storing
+    stored: States | None = None  # its states, if a loader worker has already read them from the store
+
+    @property
+    def needs_verifier(self) -> bool:
+        return self.stored is None and not self.pack.is_empty
+
+
+class StateSource(Protocol):
+    """All that training and scoring need of a verifier.
+
+    Ranks may share one verifier, so they must all make the same calls. A rank that needs nothing passes an empty
+    pack, or no prompts.
+    """
+
+    io: VerifierIO
+    fast_paths: list[FastPath]
+    shards: int  # how many ranks share the verifier's weights
+
+    @property
+    def origin(self) -> dict[str, Any]:
+        """All that decides the states, and so their folder in the store."""
+
+    def states(self, requests: Iterable[StateRequest]) -> Iterator[States]:
+        """One result for each request, in order. A source may take requests ahead of the results that it yields."""
+
+    def answer(self, prompts: PromptBatch, decoding: Decoding) -> list[Answer]: ...
+
+
+class HookSource:
+    """The `StateSource` that runs the verifier in transformers. Before `load`, only `origin` can be used."""
+
+    def __init__(
+        self,
+        settings: VerifierSettings,
+        config: PreTrainedConfig,
+        *,
+        aux_layers: Sequence[int],
+        vision: Vision | None,
+        device: torch.device,
+    ) -> None:
+        self.settings, self.config, self.device = settings, config, device
+        self.aux_layers, self.vision = aux_layers, vision
+        self.dtype = verifier_dtype(settings, config, has_bfloat16(device))
+
+    @cached_property
+    def origin(self) -> dict[str, Any]:
+        return {
+            "format_version": STORE_FORMAT,
+            "verifier_weights": weights_digest(self.settings),
+            "dtype": str(self.dtype),
+            "quantized": stays_quantized(self.settings, self.config),
+            "aux_layers": self.aux_layers,
+            "image_processor": self.vision and self.vision.fingerprint,
+        }
+
+    def load(
+        self,
+        *,
+        with_images: bool,
+        compile: bool = False,
+        mesh: DeviceMesh | None = None,
+        max_over_ranks: Callable[[int], int] = unshared,
+        say: Callable[[str], None] = lambda line: None,
+    ) -> Self:
+        """Load the weights, and check that capture reproduces the model.
+
+        With a mesh, its ranks share the layers, and keep in step through the all-reduce `max_over_ranks`.
+        """
+        self.shards, self.max_over_ranks = (mesh.size(), max_over_ranks) if mesh else (1, unshared)
+        say("Loading the verifier" + (f", sharded over {self.shards} ranks" if mesh else ""))
+        model = load_model(self.settings, self.config, self.device, mesh)
+        self.max_over_ranks(0)  # waits for the slowest rank, which the first pass would do only until NCCL's timeout
+        say(describe_precision(model, self.config))
+        if compile:
+            say("Compiling the verifier's layers, and comparing them with the uncompiled ones")
+        self.verifier = hook_verifier(model, self.aux_layers, self.max_over_ranks, compile)
+        if self.vision and with_images:
+            self.verifier.check_vision(self.vision.example)
+        self.io, self.fast_paths = self.verifier.io, self.verifier.fast_paths
+        return self
+
+    def states(self, requests: Iterable[StateRequest]) -> Iterator[States]:
+        for request in requests:
+            if not self.max_over_ranks(request.needs_verifier):
+                yield self.io.empty_states(len(self.aux_layers))
+            else:
+                yield self.verifier.capture(request.pack)
+
+    def answer(self, prompts: PromptBatch, decoding: Decoding) -> list[Answer]:
+        generate = partial(generate_answers, self.verifier.model, sharded=self.shards > 1)
+        if not self.max_over_ranks(len(prompts.samples)):
+            return []
+        if not prompts.samples:  # this rank only lends its shards to the others
+            generate([[0]], {}, replace(decoding, max_tokens=2))
+            return []
+        return generate([sample.input_ids for sample in prompts.samples], prompts.pixel_inputs, decoding)
+
+
+@dataclass(frozen=True)
+class StateStore:
+    """Captured states on disk. A file's name is a digest of all that decides its content, so no file is ever stale."""
+
+    root: Path
+    origin: dict[str, Any]
+
+    @cached_property
+    def folder(self) -> Path:
+        return self.root / digest(self.origin)
+
+    def __contains__(self, key: str) -> bool:
+        return (self.folder / f"{key}.safetensors").exists()
+
+    def get(self, key: str) -> dict[str, Tensor]:
+        try:
+            return load_file(self.folder / f"{key}.safetensors")
+        except (SafetensorError, FileNotFoundError):
+            raise UserError(f"{self.folder / key}.safetensors is damaged or gone. Remove it, and run again.") from None
+
+    def put(self, key: str, tensors: dict[str, Tensor]) -> None:
+        write_tensors(self.folder / f"{key}.safetensors", tensors)
+
+
+class StoredStates:
+    """The `StateSource` that takes states from the store where it can, and asks `source` for the rest.
+
+    `source` is None where the store held everything at the start, so that the verifier was not loaded.
+    """
+
+    def __init__(self, store: StateStore, source: StateSource | None, io: VerifierIO, *, writes: bool) -> None:
+        self.store, self.source, self.io, self.writes, self.origin = store, source, io, writes, store.origin
+        self.fast_paths, self.shards = (source.fast_paths, source.shards) if source else ([], 1)
+
+    def states(self, requests: Iterable[StateRequest]) -> Iterator[States]:
+        for request in requests:
+            if request.needs_verifier:
+                (states,) = self._loaded_source().states([request])
+                if request.key and self.writes:
+                    self.store.put(request.key, states._asdict())
+                yield states
+                continue
+            if self.source:  # another rank may need this rank's shards
+                list(self.source.states([StateRequest(build_pack([]))]))
+            yield request.stored or self.io.empty_states(len(self.origin["aux_layers"]))
+
+    def answer(self, prompts: PromptBatch, decoding: Decoding) -> list[Answer]:
+        return self._loaded_source().answer(prompts, decoding) if self.source or prompts.samples else []
+
+    def _loaded_source(self) -> StateSource:
+        if not self.source:
+            raise UserError(f"Files have vanished from {self.store.folder}. Run the same command again.")
+        return self.source
+
+
+def stored_bytes(spec: HeadSpec, dtype: torch.dtype, tokens: int, chains: int) -> int:
+    state = spec.hidden_size * dtype.itemsize
+    return tokens * len(spec.aux_layers) * state + chains * (state + torch.int64.itemsize + torch.float32.itemsize)

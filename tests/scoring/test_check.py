@@ -1,0 +1,98 @@
+import json
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from draftsmith import UserError, check
+from draftsmith.cli import main
+from draftsmith.data.prompts import read_prompt_rows
+from tests.reference.decoder import PlainVerifier, speculate
+from tests.support.rows import chat, write_rows
+from tests.support.trained import train_on_own_answers
+
+
+@pytest.fixture(scope="module")
+def trained(verifier_folder, tmp_path_factory):
+    return train_on_own_answers(verifier_folder("qwen3_vl"), tmp_path_factory.mktemp("trained"))
+
+
+def test_check_predicts_the_independent_decoders_counters(trained, verifier_folder, tmp_path, capsys):
+    prompts = write_rows(tmp_path / "prompts.jsonl", [row | {"messages": row["messages"][:1]} for row in trained.rows])
+    capsys.readouterr()
+    main(["check", str(trained.head), "--prompts", str(prompts), "--draft-tokens", "5", "--max-tokens", "11", "--json"])
+    printed = json.loads(capsys.readouterr().out)
+    wanted = speculate(PlainVerifier(verifier_folder("qwen3_vl")), trained.head, trained.rows, 11, 5)
+    assert {key: printed[key] for key in wanted} == wanted
+    assert printed["acceptance_length"] == pytest.approx(1 + sum(wanted["accepted_per_position"]) / wanted["drafts"])
+
+
+def test_a_later_turn_follows_the_verifiers_own_answer(trained, verifier_folder, tmp_path):
+    own = PlainVerifier(verifier_folder("qwen3_vl")).answer(chat("red stone"), 12)
+    rows = {
+        "turns": {"turns": ["red stone", "why"]},
+        "written out": chat("red stone", own, "why"),
+        "one": chat("red stone"),
+    }
+    counted = {
+        n: check(trained.head, prompts=write_rows(tmp_path / n, [row]), max_tokens=12) for n, row in rows.items()
+    }
+    assert counted["turns"] == counted["written out"] != counted["one"]
+
+
+@pytest.mark.parametrize(
+    ("step", "message"),
+    [
+        ("verifier.hooks.Verifier.capture", "loading the verifier"),
+        ("verifier.sources.generate_answers", "answering the prompts"),
+    ],
+)
+def test_running_out_of_memory_is_explained(step, message, trained, tmp_path, monkeypatch):
+    monkeypatch.setattr(f"draftsmith.{step}", lambda *arguments, **options: torch.empty(1 << 50))
+    with pytest.raises(UserError, match=f"Out of memory while {message}"):
+        check(trained.head, prompts=write_rows(tmp_path / "prompts.jsonl", [chat("red stone")]))
+
+
+def test_a_row_is_asked_wherever_it_has_an_answer_or_waits_for_one(tmp_path):
+    (row,) = read_prompt_rows(str(write_rows(tmp_path / "p", [chat("a", "given", "b", None, "c", category=7)])))
+    assert (row.request_turns, row.category) == ([1, 3, 5], "7")
+    texts = [message["content"][0]["text"] for message in row.request(["unused", "filled"]).messages]
+    assert texts == ["a", "given", "b", "filled", "c"]
+    assert all(row.request_turns for row in read_prompt_rows("bundled:prompts"))
+
+
+@pytest.mark.parametrize(
+    ("row", "message"),
+    [
+        ({"messages": []}, "no user message"),
+        (chat("a" * 3000), "too long"),
+        (chat("<image>", images=["no.png"]), "missing"),
+    ],
+)
+def test_a_bad_prompt_is_named(row, message, trained, tmp_path):
+    with pytest.raises(UserError, match=f"line 2: {message}"):
+        check(trained.head, prompts=write_rows(tmp_path / "prompts.jsonl", [chat("a"), row]))
+
+
+OFFLINE = """
+import sys
+from draftsmith.cli import main
+sys.addaudithook(lambda event, arguments: event == "socket.getaddrinfo" and sys.exit(f"reached for {arguments}"))
+recipe, prompts = sys.argv[1:]
+main(["prepare", recipe])
+main(["train", recipe, "--dry-run"])
+main(["train", recipe, "output_dir=run", "train.max_steps=1"])
+main(["export", "run", "--format", "plain", "--out", "plain", "--embeddings"])
+main(["check", "plain", "--prompts", prompts, "--max-tokens", "4"])
+"""
+
+
+@pytest.mark.launch
+def test_the_commands_work_offline_without_a_token(trained, tmp_path):
+    folder = trained.head.parents[1]
+    command = ["env", "-u", "HF_TOKEN", "HF_HUB_OFFLINE=1", f"HF_HOME={tmp_path}/empty", sys.executable, "-c", OFFLINE]
+    printed = subprocess.check_output(
+        [*command, f"recipe={folder}/run/recipe.yaml", folder / "held_out.jsonl"], cwd=tmp_path
+    )
+    assert b"Predicted for vLLM" in printed
