@@ -20,16 +20,15 @@ from draftsmith.data.prompts import read_prompt_rows
 from draftsmith.engine.client import Client
 from draftsmith.engine.server import started
 from draftsmith.engine.support import serve_arguments
-from draftsmith.evaluation.measure import build_requests, head_counters
+from draftsmith.evaluation.run import build_requests, head_counters
 from draftsmith.files import read_json, write_json
 from draftsmith.formats.convert import write_head
-from draftsmith.formats.folder import Pairing
-from draftsmith.formats.record import Record
+from draftsmith.formats.folder import Pairing, Record
 from draftsmith.formats.tensors import read_tensors, rounded
-from draftsmith.training.optimizer import Muon
 from draftsmith.training.ranks import join_ranks
 from draftsmith.training.run import open_states, read_inputs, store_states
 from draftsmith.training.schedule import UpdatePlan
+from draftsmith.training.step import Muon
 
 THEIR_HEAD = ["head.aux_layers=[2,15,27]", *(f"head.{flag}={on}" for flag, on in peer.FLAGS.items())]
 SIDES = {

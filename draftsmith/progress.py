@@ -9,6 +9,7 @@ from typing import Self
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
+Say = Callable[[str], None]  # prints a line for the user
 SECONDS_BETWEEN_LINES = 5
 HALF_LIFE_SECONDS = 20  # old work fades from the speed, which jumps once a run's states come from the store
 
@@ -16,9 +17,7 @@ HALF_LIFE_SECONDS = 20  # old work fades from the speed, which jumps once a run'
 class Meter:
     """Counts `total` items, such as steps, which together are `work` units, such as tokens."""
 
-    def __init__(
-        self, item: str, total: int, *, work: int, unit: str, say: Callable[[str], None], bar: bool = False
-    ) -> None:
+    def __init__(self, item: str, total: int, *, work: int, unit: str, say: Say, bar: bool = False) -> None:
         self.item, self.total, self.work_left, self.unit, self.say = item, total, work, unit, say
         console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)  # users' text passes through it
         columns = BarColumn(), MofNCompleteColumn(), TextColumn("{task.description}")

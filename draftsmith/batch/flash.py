@@ -54,9 +54,8 @@ def _has_kernel(device: torch.device) -> bool:
 
 
 def forward(query: Tensor, key: Tensor, value: Tensor, layout: Layout) -> tuple[Tensor, Tensor]:
-    out, lse, *_ = torch.ops.aten._flash_attention_forward(
-        query, key, value, *layout.arguments, False, **layout.options
-    )
+    arguments = query, key, value, *layout.arguments, False  # the last asks for no debugging mask
+    out, lse, *_ = torch.ops.aten._flash_attention_forward(*arguments, **layout.options)
     return out, lse.T
 
 
@@ -64,6 +63,5 @@ def backward(
     grad: Tensor, query: Tensor, key: Tensor, value: Tensor, out: Tensor, lse: Tensor, layout: Layout
 ) -> tuple[Tensor, Tensor, Tensor]:
     unused = torch.empty(2, dtype=torch.uint64, device=query.device)  # the state of a dropout
-    return torch.ops.aten._flash_attention_backward(
-        grad, query, key, value, out, lse.T.contiguous(), *layout.arguments, unused, unused, **layout.options
-    )
+    tensors = grad, query, key, value, out, lse.T.contiguous()
+    return torch.ops.aten._flash_attention_backward(*tensors, *layout.arguments, unused, unused, **layout.options)

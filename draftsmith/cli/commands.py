@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 def train(arguments: Namespace) -> None:
     recipe = _recipe(arguments.words)
     if arguments.dry_run:
-        from draftsmith.training.dry_run import describe_plan
+        from draftsmith.training.plan import describe_plan
 
         print("\n".join(describe_plan(recipe)))
     else:
@@ -36,9 +36,8 @@ def prepare(arguments: Namespace) -> None:
 
         return store_states(recipe)
     from draftsmith.data.chat.template import data_template
-    from draftsmith.data.corpus import load_corpus, totals
-    from draftsmith.data.split import NOTHING_LEFT, split_corpus
-    from draftsmith.training.initial_head import plan_initial_head
+    from draftsmith.data.corpus import NOTHING_LEFT, load_corpus, split_corpus, totals
+    from draftsmith.training.plan import plan_initial_head
     from draftsmith.verifier.config import read_config
 
     config = read_config(recipe.verifier)
@@ -94,9 +93,8 @@ def check(arguments: Namespace) -> None:
     else:
         for finding in verdict.findings:
             print(finding)
-        print(
-            "Nothing found stops vLLM from serving this pair." if verdict.ok else "vLLM will not serve this pair well."
-        )
+        good, bad = "Nothing found stops vLLM from serving this pair.", "vLLM will not serve this pair well."
+        print(good if verdict.ok else bad)
         if verdict.counters:
             print(f"Predicted for vLLM, greedy: {verdict.counters}")
         elif "prompts" in arguments:

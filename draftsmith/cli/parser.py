@@ -26,6 +26,7 @@ from draftsmith.recipe.arguments import (
 )
 
 VERIFIER_HELP = "a Hub id or a folder (default: the one that the head names)"
+HEAD_HELP = "the folder of a head, a run or a checkpoint, or a Hub id"
 TRUST_HELP = "run code that comes with the verifier"
 
 
@@ -53,9 +54,7 @@ def _parser() -> argparse.ArgumentParser:
             description=summary,
             epilog=f"Bundled recipes: {', '.join(BUNDLED_RECIPES)}. docs/recipes.md lists every setting.",
         )
-        command.add_argument(
-            "words", nargs="*", metavar="key=value", help="recipe=NAME or recipe=FILE.yaml, and settings to override"
-        )
+        command.add_argument("words", nargs="*", metavar="key=value", help="recipe=NAME or FILE.yaml, and any settings")
         command.set_defaults(run=getattr(commands, name))
         return command
 
@@ -72,9 +71,7 @@ def _parser() -> argparse.ArgumentParser:
     def with_head(name: str, summary: str, metavar: str = "HEAD") -> argparse.ArgumentParser:
         # An option that is not given stays unset, so that its default is the library function's.
         command = subparsers.add_parser(name, help=summary, description=summary, argument_default=argparse.SUPPRESS)
-        command.add_argument(
-            metavar.lower(), metavar=metavar, help="the folder of a head, a run or a checkpoint, or a Hub id"
-        )
+        command.add_argument(metavar.lower(), metavar=metavar, help=HEAD_HELP)
         command.set_defaults(run=getattr(commands, name))
         return command
 

@@ -1,8 +1,9 @@
-"""The tokenized sources of a run, as one numbered collection of samples, with a report on each source."""
+"""The tokenized sources of a run as one collection of samples: its reports, its split and its draft vocabulary."""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import islice, zip_longest
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +26,11 @@ PERCENTILES = (50, 90, 99, 100)
 # Rows dropped for these reasons are sound, and only do not suit the recipe. They do not count as bad.
 UNSUITED = (TOO_LONG, CANNOT_EXPRESS)
 SUMMED = ("rows", "kept", "tokens", "supervised_tokens", "truncated_tokens")
+MAX_HELD_OUT_SHARE = 0.1
+NOTHING_LEFT = (
+    "Nothing is left to train on: every conversation has the same first message as a validation prompt.\n"
+    "Add conversations with other first messages, or give other ones in data.validation."
+)
 
 
 def load_corpus(settings: DataSettings, verifier: VerifierSettings, template: Template) -> "Corpus":
@@ -49,9 +55,8 @@ class Corpus:
         self._files = [[Path(file["filename"]) for file in table.cache_files] for table in tables]
         # These arrays have a value for each entry. A dropped row's entry has length 0.
         self.source_of = np.repeat(np.arange(len(tables)), [len(table) for table in tables])
-        self.rows, self.lengths, self.chains, self.openings, self.contents = (
-            self._table.data[column].to_numpy() for column in ("row", "length", "chains", "opening", "content")
-        )
+        columns = (self._table.data[name].to_numpy() for name in ("row", "length", "chains", "opening", "content"))
+        self.rows, self.lengths, self.chains, self.openings, self.contents = columns
         self.usable = np.flatnonzero(self.lengths)
 
     def __getitem__(self, index: int) -> Sample:
@@ -132,9 +137,8 @@ class SourceReport:
             f"{self.name}: kept {self.kept:,} of {self.rows:,} rows{files}, "
             f"{self.tokens:,} tokens, {self.supervised_tokens:,} ({share:.0%}) of them in answers"
         )
-        yield "  tokens in a sample: median {:,}, 90th percentile {:,}, 99th percentile {:,}, longest {:,}".format(
-            *self.lengths.values()
-        )
+        lengths = "median {:,}, 90th percentile {:,}, 99th percentile {:,}, longest {:,}".format(*self.lengths.values())
+        yield f"  tokens in a sample: {lengths}"
         if lost := self.truncated_tokens:
             yield f"  data.max_length cut off {lost:,} answer tokens ({lost / (lost + self.supervised_tokens):.1%})"
         for reason, count in self.dropped.most_common():
@@ -193,3 +197,89 @@ def report_on(source: Source, table: datasets.Dataset) -> SourceReport:
         examples=examples,
         warnings=warnings,
     )
+
+
+@dataclass(frozen=True)
+class Split:
+    corpus: Corpus
+    train: np.ndarray  # the samples of one epoch; a weight above 1 repeats some
+    held_out: np.ndarray  # one sample for each validation prompt
+    withheld: int  # the training sources' samples that have the same first user message as a held-out one
+
+    def most_frequent_tokens(self, count: int) -> torch.Tensor:
+        """The draft vocabulary for a new head: the tokens that the training answers use most."""
+        return most_frequent(self.corpus.answer_token_counts(self.train), count)
+
+    def coverage(self, draft_ids: torch.Tensor) -> tuple[float, list[float]]:
+        """The share of answer tokens that the head can propose: of the held-out samples, and of each whole source."""
+        corpus = self.corpus
+        of_sources = (np.flatnonzero(corpus.source_of == number) for number in range(len(corpus.sources)))
+        held_out, *sources = (coverage(corpus.answer_token_counts(s), draft_ids) for s in (self.held_out, *of_sources))
+        return held_out, sources
+
+    def lines(self, draft_ids: torch.Tensor) -> Iterator[str]:
+        held_out, sources = self.coverage(draft_ids)
+        prompts, withheld = counted(len(self.held_out), "prompt"), counted(self.withheld, "sample")
+        yield f"Validation uses {prompts}. Training leaves out the {withheld} with the same first message."
+        yield f"The draft vocabulary of {len(draft_ids):,} tokens covers {held_out:.1%} of the held-out answer tokens"
+        for source, share in zip(self.corpus.sources, sources, strict=True):
+            yield f"  and {share:.1%} of the answer tokens in {source.name}"
+
+
+def split_corpus(corpus: Corpus, settings: DataSettings, *, prompts: int, seed: int) -> Split:
+    """Hold out up to `prompts` samples, and keep every sample with the same first user message out of training."""
+    random = np.random.default_rng(seed)
+    for_training = corpus.source_of[corpus.usable] < len(settings.train)
+    train = corpus.usable[for_training]
+
+    candidates = _first_of_each_row(corpus, corpus.usable[~for_training] if settings.validation else train)
+    by_source = [candidates[corpus.source_of[candidates] == number] for number in range(len(corpus.sources))]
+    if settings.validation:
+        queues = [iter(random.permutation(samples)) for samples in by_source]
+    else:
+        _, groups, sizes = np.unique(corpus.openings[candidates], return_inverse=True, return_counts=True)
+        costs = np.zeros(len(corpus.rows), int)
+        costs[candidates] = sizes[groups]
+        max_cost = max(len(candidates) * MAX_HELD_OUT_SHARE, sizes.min())
+        queues = [_affordable(corpus, own[costs[own] <= max_cost], costs, len(own), random) for own in by_source]
+    # Prompts are drawn evenly from the sources, so that a small source gets an acceptance figure too.
+    in_turns = (sample for turn in zip_longest(*queues) for sample in turn if sample is not None)
+    held_out = np.sort(list(islice(in_turns, prompts)))
+    withheld = np.isin(corpus.openings[train], corpus.openings[held_out])
+    train = train[~withheld]
+
+    weighted = []
+    for number, source in enumerate(settings.train):
+        own = random.permutation(train[corpus.source_of[train] == number])
+        weighted.append(np.resize(own, int(np.ceil(len(own) * source.weight))))
+    return Split(corpus, np.sort(np.concatenate(weighted)), held_out, int(withheld.sum()))
+
+
+def _first_of_each_row(corpus: Corpus, samples: np.ndarray) -> np.ndarray:
+    rows, sources = corpus.rows[samples], corpus.source_of[samples]
+    return samples[(np.diff(rows, prepend=-1) != 0) | (np.diff(sources, prepend=-1) != 0)]
+
+
+def _affordable(
+    corpus: Corpus, samples: np.ndarray, costs: np.ndarray, rows: int, random: np.random.Generator
+) -> Iterator[int]:
+    """A source's candidates for validation, in random order, until they cost about a tenth of its rows.
+
+    A candidate costs every row that has the same first user message, so a common message such as "Hi" is passed over.
+    """
+    firsts = samples[np.unique(corpus.openings[samples], return_index=True)[1]]
+    budget = max(int(rows * MAX_HELD_OUT_SHARE), costs[firsts].min(initial=len(costs)))
+    for sample in random.permutation(firsts):
+        if costs[sample] <= budget:
+            budget -= costs[sample]
+            yield sample
+
+
+def most_frequent(counts: np.ndarray, size: int) -> torch.Tensor:
+    """Ascending ids of the `size` most frequent tokens. Ties go to low ids, which BPE gives to common tokens."""
+    return torch.from_numpy(np.sort(np.argsort(-counts, kind="stable")[:size]))
+
+
+def coverage(counts: np.ndarray, draft_ids: torch.Tensor) -> float:
+    """The share of the counted tokens that the head can propose."""
+    return float(counts[draft_ids.numpy()].sum() / counts.sum())

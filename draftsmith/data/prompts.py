@@ -123,7 +123,5 @@ def request_batches(
             refuse(key, problem)
     for keys in by_length(prompts, max_tokens):
         chosen = (requests[key] for key in keys)
-        images = [
-            load_image(image, prompt_row.image_root) for prompt_row, request in chosen for image in request.images
-        ]
+        images = [load_image(image, row.image_root) for row, request in chosen for image in request.images]
         yield PromptBatch(keys, [prompts[key] for key in keys], template.pixel_inputs(images))

@@ -5,7 +5,7 @@ import threading
 import time
 import uuid
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
@@ -15,6 +15,7 @@ import openai
 from draftsmith.data.read.rows import BadRow
 from draftsmith.engine.server import Server
 from draftsmith.errors import UserError, first_line
+from draftsmith.progress import Say
 
 FIRST_PAUSE_SECONDS, LONGEST_PAUSE_SECONDS = 1.0, 30.0
 SERVER_STATUSES = (401, 403, 404, 408, 409, 429)  # like the statuses from 500 on, these are no fault of the request
@@ -60,9 +61,8 @@ class Client:
         extra |= {"tool_choice": "none"} if "tools" in body else {}
         start, first, pieces, usage = time.perf_counter(), None, [], None
         try:
-            for chunk in self.server.client.chat.completions.create(
-                model=self.model, messages=[], stream=True, stream_options={"include_usage": True}, extra_body=extra
-            ):
+            streamed: Any = {"stream": True, "stream_options": {"include_usage": True}, "extra_body": extra}
+            for chunk in self.server.client.chat.completions.create(model=self.model, messages=[], **streamed):
                 for choice in chunk.choices:
                     # vLLM sends the opening chunk together with the first token.
                     first = first or time.perf_counter()
@@ -80,13 +80,7 @@ class ServerPool:
     """Sends each request to the least busy server, and tries another one after a failure."""
 
     def __init__(
-        self,
-        servers: Sequence[Server],
-        verifier: str,
-        options: dict[str, Any],
-        retries: int,
-        timeout: float,
-        say: Callable[[str], None],
+        self, servers: Sequence[Server], verifier: str, options: dict[str, Any], retries: int, timeout: float, say: Say
     ) -> None:
         self.options, self.retries, self.timeout = options, retries, timeout
         self.models = {server: server.model(verifier) for server in servers}
@@ -125,9 +119,8 @@ class ServerPool:
 
     def _send(self, server: Server, body: dict[str, Any]) -> tuple[dict[str, Any], str | None]:
         try:
-            completion = server.client.chat.completions.create(
-                model=self.models[server], messages=[], extra_body=body, timeout=self.timeout
-            )
+            create = server.client.chat.completions.create
+            completion = create(model=self.models[server], messages=[], extra_body=body, timeout=self.timeout)
         except openai.BadRequestError as error:
             if "tools" in body and "tool_choice" not in body and re.search("tool.choice", error.message):
                 # Without a tool parser, the tools still go into the prompt, and a call comes back as text.

@@ -140,9 +140,8 @@ def _stop(process: subprocess.Popen) -> None:
 
 def log_cause(log: Path) -> str:
     """The first exception in the log. The later ones only say that the engine has died."""
-    lines = [
-        re.sub(r"\x1b\[[\d;]*m", "", line) for line in log.read_text(errors="replace").splitlines() if line.strip()
-    ]
+    without_colours = re.sub(r"\x1b\[[\d;]*m", "", log.read_text(errors="replace"))
+    lines = [line for line in without_colours.splitlines() if line.strip()]
     for index, line in enumerate(lines):
         if "WARNING" not in line and (found := re.search(r"\b[\w.]*(Error|Exception|error): .+", line)):
             # pydantic puts its reason on the next line.

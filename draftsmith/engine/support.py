@@ -25,17 +25,8 @@ _TEXT_FAMILIES = (
     *("GptOss", "Gemma4", "Granite", "Phi3", "SmolLM3", "Olmo2", "Olmo3", "Apertus", "SeedOss", "NemotronH"),
     *("DeepseekV2", "DeepseekV3", "MiniCPM", "MiniMaxM2", "HunYuanDenseV1", "HunYuanMoEV1"),
 )
-_VISION_FAMILIES = (
-    "Qwen2_5_VL",
-    "Qwen3VL",
-    "Qwen3VLMoe",
-    "Qwen3_5",
-    "Qwen3_5Moe",
-    "Llava",
-    "Llama4",
-    "Mistral3",
-    "Gemma4",
-)
+_QWEN_VISION_FAMILIES = ("Qwen2_5_VL", "Qwen3VL", "Qwen3VLMoe", "Qwen3_5", "Qwen3_5Moe")
+_VISION_FAMILIES = (*_QWEN_VISION_FAMILIES, "Llava", "Llama4", "Mistral3", "Gemma4")
 EAGLE3_ARCHITECTURES = {f"{family}ForCausalLM" for family in _TEXT_FAMILIES} | {
     f"{family}ForConditionalGeneration" for family in _VISION_FAMILIES
 }

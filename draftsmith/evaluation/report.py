@@ -9,7 +9,7 @@ from matplotlib.ticker import PercentFormatter
 
 from draftsmith.errors import counted
 from draftsmith.files import write_json
-from draftsmith.formats.card import markdown_table, markdown_text
+from draftsmith.formats.hub import markdown_table, markdown_text
 
 Report = dict[str, Any]
 PLOTS = {"speed.png": "Output speed with and without the head", "acceptance.png": "Acceptance by draft position"}
@@ -76,9 +76,8 @@ def tables(report: Report) -> Iterator[Table]:
         for name, group in head["acceptance"]["by_prompt_length"].items():
             times = [run[lowest]["per_token_ms_by_prompt_length"][name] for run in (head["speed"], report["baseline"])]
             rows.append([name, *_acceptance(head, group), " / ".join(map(_number, times))])
-    yield Table(
-        "By prompt length", ["prompt tokens", *columns, f"ms per token at concurrency {lowest}, with / without"], rows
-    )
+    timing = f"ms per token at concurrency {lowest}, with / without"
+    yield Table("By prompt length", ["prompt tokens", *columns, timing], rows)
 
 
 def _series(report: Report) -> list[tuple[str, Report]]:

@@ -44,13 +44,10 @@ def pairing_findings(files: HeadFiles, spec: HeadSpec, config: PreTrainedConfig)
         yield fatal("verifier", f"{problem} {OTHER_VERIFIER}")
     width = files.config.get("target_hidden_size") or spec.hidden_size
     if width != text.hidden_size:
-        yield fatal(
-            "hidden size", f"vLLM will fail: it is {width}, and the verifier's {text.hidden_size}. {OTHER_VERIFIER}"
-        )
+        problem = f"vLLM will fail: it is {width}, and the verifier's {text.hidden_size}."
+        yield fatal("hidden size", f"{problem} {OTHER_VERIFIER}")
     if spec.vocab_size != text.vocab_size:
-        problem = (
-            f"It has {spec.vocab_size} tokens and the verifier {text.vocab_size}, so vLLM will fail or misread ids."
-        )
+        problem = f"It has {spec.vocab_size} tokens and the verifier {text.vocab_size}. vLLM will fail or misread ids."
         yield fatal("vocabulary", f"{problem} {OTHER_VERIFIER}")
     if not 0 <= spec.aux_layers[0] <= spec.aux_layers[-1] <= text.num_hidden_layers:
         problem = f"vLLM will fail: it reads {list(spec.aux_layers)}, but ids end at {text.num_hidden_layers}."
@@ -86,6 +83,5 @@ def _weight_findings(files: HeadFiles, verifier: VerifierSettings, config: PreTr
         yield warning("verifier's weights", problem)
     elif found != recorded:
         problem = "It was trained for another fine-tune or quantization, and will accept less from this one."
-        yield warning(
-            "verifier's weights", f"{problem} Measure that with --prompts, or fine-tune it with head.init_from."
-        )
+        mend = "Measure that with --prompts, or fine-tune it with head.init_from."
+        yield warning("verifier's weights", f"{problem} {mend}")

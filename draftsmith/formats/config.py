@@ -99,9 +99,8 @@ def to_config(spec: HeadSpec, form: Format, dtype: str, pairing: Pairing) -> dic
 
 
 def _refuse_what_sglang_lacks(spec: HeadSpec) -> None:
-    lacking = [
-        flag for flag in ("qk_norm", "norm_before_residual", "norm_before_fc", "sliding_window") if getattr(spec, flag)
-    ]
+    features = ("qk_norm", "norm_before_residual", "norm_before_fc", "sliding_window")
+    lacking = [feature for feature in features if getattr(spec, feature)]
     if lacking := lacking + ["aux layer 0"] * (0 in spec.aux_layers):
         raise UserError(
             f"The plain format, which SGLang also reads, cannot express this head's {' and '.join(lacking)}.\n"
@@ -116,14 +115,11 @@ def _rope_fields(rope: dict[str, Any]) -> dict[str, Any]:
 
 
 def read_spec(
-    files: HeadFiles,
-    verifier: PreTrainedConfig | None,
-    rope_theta: float | None = None,
-    norm_output: bool | None = None,
+    files: HeadFiles, verifier: PreTrainedConfig | None, theta: float | None = None, norm_output: bool | None = None
 ) -> tuple[HeadSpec, list[Finding]]:
     """What the head was trained to compute, and where vLLM would read its config otherwise.
 
-    The user can give `rope_theta` and `norm_output`, which some configs leave open.
+    The user can give the RoPE `theta` and `norm_output`, which some configs leave open.
     """
     config, is_plain = files.config, files.form == "plain"
     if config.get("speculators_model_type", "eagle3") != "eagle3":
@@ -157,7 +153,7 @@ def read_spec(
         **sizes,  # type: ignore[arg-type]
         **flags,
         draft_vocab_size=config.get("draft_vocab_size") or parsed.vocab_size,
-        rope=_rope(layer, parsed, rope_theta, findings),
+        rope=_rope(layer, parsed, theta, findings),
         aux_layers=_aux_layers(config, layer, verifier, findings),
         qk_norm=architecture == "Eagle3Qwen3ForCausalLM" if is_plain else parsed.model_type == "qwen3",
         sliding_window=_window(parsed) or (inherited_window(verifier) if verifier else None),
@@ -217,9 +213,8 @@ def _rope(layer: dict[str, Any], parsed: Any, given_theta: float | None, finding
     elif not given_theta and stated["rope_theta"] != served.get("rope_theta"):
         text = f"Its keys disagree, so vLLM will use theta {served.get('rope_theta')} and not {stated['rope_theta']}."
         findings.append(mendable("RoPE", text))
-    return head_rope(
-        served | stated | {"rope_theta": given_theta or stated["rope_theta"] or UNSTATED_THETA}, "The head"
-    )
+    theta = given_theta or stated["rope_theta"] or UNSTATED_THETA
+    return head_rope(served | stated | {"rope_theta": theta}, "The head")
 
 
 def _aux_layers(

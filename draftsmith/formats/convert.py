@@ -13,8 +13,7 @@ from draftsmith.errors import UserError
 from draftsmith.files import user_path
 from draftsmith.formats.check import check_files, file_findings, pairing_findings, require_importable
 from draftsmith.formats.config import read_spec, to_config
-from draftsmith.formats.folder import HeadFiles, Pairing, read_folder, write_folder
-from draftsmith.formats.record import Record, Scores
+from draftsmith.formats.folder import HeadFiles, Pairing, Record, Scores, read_folder, write_folder
 from draftsmith.formats.tensors import EMBEDDINGS, from_tensors, published, read_tensors, rounded
 from draftsmith.heads.eagle3.model import Eagle3Head, HeadSpec
 from draftsmith.recipe.arguments import Dtype, Theta, checked

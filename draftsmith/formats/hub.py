@@ -1,24 +1,26 @@
-"""Publishing a head on the Hugging Face Hub."""
+"""Publishing a head on the Hugging Face Hub, with a model card that shows only measured figures."""
 
 import re
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from html import escape
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from huggingface_hub import HfApi, hf_hub_download
+from huggingface_hub import HfApi, ModelCardData, hf_hub_download
 
 from draftsmith.downloads import UNLOADABLE
+from draftsmith.engine.counters import Counters
 from draftsmith.engine.support import serve_command
 from draftsmith.errors import UserError, first_line
 from draftsmith.files import is_hub_id, read_json, user_path
-from draftsmith.formats.card import model_card
+from draftsmith.formats.config import NORM_FLAGS
 from draftsmith.formats.convert import import_head, write_head
-from draftsmith.formats.folder import HeadFiles, read_folder
-from draftsmith.formats.record import Record
+from draftsmith.formats.folder import HeadFiles, Record, read_folder
+from draftsmith.heads.eagle3.model import HeadSpec
 from draftsmith.recipe.arguments import checked
 
 # An earlier head's weight files. They are deleted, because a loader would prefer them to model.safetensors.
@@ -62,9 +64,8 @@ def push(
         (folder / "README.md").write_text(model_card(spec, pairing.verifier, line, record, evaluation), "utf-8")
         url = open_repository(repo_id, public=public)
         with _explained(f"The upload to {repo_id} failed, and the head is still in {files.location}"):
-            HfApi().upload_folder(
-                repo_id=repo_id, folder_path=folder, commit_message="Upload an Eagle3 head", delete_patterns=OLD_WEIGHTS
-            )
+            commit: Any = {"commit_message": "Upload an Eagle3 head", "delete_patterns": OLD_WEIGHTS}
+            HfApi().upload_folder(repo_id=repo_id, folder_path=folder, **commit)
     return url
 
 
@@ -140,3 +141,69 @@ def _explained(failure: str) -> Iterator[None]:
         status = getattr(getattr(cause, "response", None), "status_code", 0)
         mend = STATUS_MENDS.get(status, "Run the command again once that is mended.")
         raise UserError(f"{failure}: {first_line(cause)}\n{mend}") from None
+
+
+def model_card(spec: HeadSpec, base_model: str, serve_line: str, record: Record, evaluation: str | None) -> str:
+    sources = record.training.data
+    data = ModelCardData(
+        base_model=base_model,
+        datasets=[source.hub_id for source in sources if source.hub_id] or None,
+        tags=["eagle3", "speculative-decoding", "vllm", "draftsmith"],
+    )
+    parts = [
+        f"---\n{data.to_yaml()}\n---",
+        f"# Eagle3 head for {markdown_text(base_model)}",
+        "A draft head for speculative decoding. It is served beside that model, and does not change its answers.",
+        markdown_code(serve_line, "sh"),
+    ]
+    if record.oldest_vllm:
+        parts.append(f"It needs vLLM {markdown_text(record.oldest_vllm)} or newer.")
+    if record.custom_chat_template:
+        parts.append("It was trained with a chat template other than that model's own, which is not published here.")
+    if scores := [score for score in (record.validation, record.sampled_validation) if score]:
+        parts += _validation(scores)
+    if evaluation:
+        parts.append(evaluation)
+    if not (scores or evaluation):
+        parts.append("Its acceptance has not been measured.")
+    if sources:
+        rows = [(s.hub_id or "a file", f"{s.rows:,}", f"{s.tokens:,}", s.weight) for s in sources]
+        parts += ["## Data", markdown_table(["source", "rows", "tokens", "weight"], rows)]
+
+    shape = {"aux layers": ", ".join(map(str, spec.aux_layers)), "draft vocabulary": f"{spec.draft_vocab_size:,}"}
+    flags = {flag: getattr(spec, flag) for flag in (*NORM_FLAGS, "qk_norm")}
+    settings = {key: value for key, value in record.training.settings.items() if value is not None}
+    parts += ["## Settings", markdown_table(["setting", "value"], (shape | flags | settings).items())]
+    return "\n\n".join(parts) + "\n"
+
+
+def _validation(scores: list[Counters]) -> list[str]:
+    rows = []
+    for score in scores:
+        name = f"temperature {score.temperature}" if score.temperature else "greedy"
+        rates = ", ".join(f"{rate:.1%}" for rate in score.rates)
+        rows.append((name, f"{score.acceptance_length:.3f}", rates, f"{score.drafts:,}"))
+    return [
+        "## Acceptance in training",
+        "Counted as vLLM counts, on the base model's own answers to held-out prompts.",
+        markdown_table(["decoding", "acceptance length", "accepted by position", "rounds"], rows),
+    ]
+
+
+def markdown_text(value: object) -> str:
+    """Escape a value, so that no user's text is read as markup, a link or a mention."""
+    return re.sub(r"([\\`*_\[\]|$~@:!])", r"\\\1", escape(" ".join(str(value).split()), quote=False))
+
+
+def markdown_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
+    lines = [
+        [markdown_text(cell) for cell in header],
+        ["---"] * len(header),
+        *([markdown_text(cell) for cell in row] for row in rows),
+    ]
+    return "\n".join(f"| {' | '.join(cells)} |" for cells in lines)
+
+
+def markdown_code(code: str, language: str) -> str:
+    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", code))])
+    return f"{fence}{language}\n{code}\n{fence}"

@@ -13,7 +13,7 @@ EMBEDDINGS = "embed_tokens.weight"
 LAYER_PREFIX = {"speculators": "layers.0.", "plain": "midlayer."}
 
 
-def to_tensors(head: Eagle3Head, dtype: torch.dtype) -> dict[str, Tensor]:
+def to_tensors(head: Eagle3Head, dtype: torch.dtype = torch.float32) -> dict[str, Tensor]:
     """The head's tensors under our names. The verifier's embedding table is left out: the engines share it."""
     weights = head.state_dict() | ({} if head.own_embeddings is None else {EMBEDDINGS: head.own_embeddings})
     tensors = {name: tensor.to("cpu", dtype, copy=True) for name, tensor in weights.items()}
@@ -75,9 +75,8 @@ def _shape_findings(spec: HeadSpec, tensors: dict[str, Tensor]) -> Iterator[Find
     if missing := expected.keys() - tensors.keys():
         yield fatal("tensors", f"It lacks {listed(missing)}. vLLM will not notice, and will draft from noise. {mend}")
     if unknown := tensors.keys() - expected.keys():
-        yield fatal(
-            "tensor shapes", f"Its config has no place for {listed(unknown)}, so vLLM will fail or skip it. {mend}"
-        )
+        problem = f"Its config has no place for {listed(unknown)}, so vLLM will fail or skip it."
+        yield fatal("tensor shapes", f"{problem} {mend}")
     for name in sorted(expected.keys() & tensors.keys()):
         if (shape := list(tensors[name].shape)) != expected[name]:
             text = f"vLLM will not start: {listed({name})} is {shape}, but the config asks for {expected[name]}."
@@ -106,9 +105,7 @@ def _sound_draft_ids(spec: HeadSpec, d2t: Tensor | None, t2d: Tensor | None, fin
             findings.append(mendable(topic, text))
             return marked
         elif t2d is None and ids.min() >= 0 and ids.max() < spec.vocab_size and len(ids.unique()) == len(ids):
-            findings.append(
-                warning(topic, "It lacks t2d, which speculators needs and vLLM does not. An export adds it.")
-            )
+            findings.append(warning(topic, "It lacks t2d, which only speculators needs. An export adds it."))
             return ids
     text = "d2t and t2d are missing, of the wrong size, or disagree, so vLLM will fail or draft the wrong tokens."
     findings.append(fatal(topic, f"{text} Export the head again from its trainer."))

@@ -60,9 +60,8 @@ class ChainAttention:
         `out` and `lse` are those of the whole softmax.
         """
         dtype, scale = query.dtype, query.shape[-1] ** -0.5
-        grad, query, key, value, out, lse, dquery = _grouped(
-            key.shape[1], grad, query, key, value, out, lse[..., None], dquery
-        )
+        tensors = grad, query, key, value, out, lse[..., None], dquery
+        grad, query, key, value, out, lse, dquery = _grouped(key.shape[1], *tensors)
         weight = (_dot(query, key) * scale - lse).exp()
         dscore = weight * _dot(grad, value - out) * scale
         dquery, dkey, dvalue = dquery.addcmul(dscore, key), (dscore * query).sum(2), (weight * grad).sum(2)
@@ -189,9 +188,8 @@ class PlainKernel:
         dquery, dkey, dvalue = (torch.zeros_like(tensor, dtype=torch.float32) for tensor in (query, key, value))
         for chains, rows, mask in self._blocks(query.device):
             block = _heads_first(grad[chains], query[chains], key[rows], value[rows], out[chains], lse[chains])
-            for total, part in zip(
-                (dquery[chains], dkey[rows], dvalue[rows]), block_backward(mask, *block), strict=True
-            ):
+            totals = dquery[chains], dkey[rows], dvalue[rows]
+            for total, part in zip(totals, block_backward(mask, *block), strict=True):
                 total += part[0].transpose(0, 1)
         return dquery.to(query.dtype), dkey.to(query.dtype), dvalue.to(query.dtype)
 

@@ -100,8 +100,7 @@ def rope_frequencies(rope: dict[str, Any], head_dim: int, max_positions: int) ->
         start, end = math.floor(start), math.ceil(end)
     start, end = max(start, 0), min(end, head_dim - 1)
     slowed = (torch.arange(head_dim // 2) - start) / (end - start or 1e-3)
-    strengths = (
-        (rope["mscale"], rope["mscale_all_dim"]) if rope.get("mscale") and rope.get("mscale_all_dim") else (1, 0)
-    )
+    stated = rope.get("mscale", 0), rope.get("mscale_all_dim", 0)
+    strengths = stated if all(stated) else (1, 0)
     gain, divisor = (0.1 * strength * math.log(max(factor, 1)) + 1 for strength in strengths)
     return frequencies.lerp(frequencies / factor, slowed.clamp(0, 1)), rope.get("attention_factor", gain / divisor)

@@ -74,6 +74,5 @@ def _small_pack(spec: HeadSpec) -> Pack:
     The compiler tunes its kernels for the first pack that it sees, so this one has a few hundred chains.
     """
     tokens = [token % spec.vocab_size for token in range(40, 440)]
-    return build_pack(
-        [Sample(tokens, [(30, 150), (170, 400)]), Sample(tokens[:18], []), Sample(tokens[:151], [(1, 151)])]
-    )
+    two_answers = Sample(tokens, [(30, 150), (170, 400)])
+    return build_pack([two_answers, Sample(tokens[:18], []), Sample(tokens[:151], [(1, 151)])])

@@ -24,15 +24,9 @@ from draftsmith.errors import UserError
 from draftsmith.files import exclusive, read_json, replacing, write_json
 from draftsmith.recipe.schema import Column, DataSettings
 
-REWRITTEN_COLUMNS = {
-    *get_args(Column),
-    "conversation",
-    "context",
-    "reasoning_content",
-    "thinking",
-    "verbatim",
-    "absent_column",
-}
+# All other columns of a row, such as an id or a category, pass through unchanged.
+CONTENT_COLUMNS = {*get_args(Column), "conversation", "context", "reasoning_content", "thinking"}
+READERS_NOTES = {"verbatim", "absent_column"}  # what `standard_row` adds to a row
 Outcome = tuple[int, dict[str, Any] | BadRow]  # a row's number, and its new form or why it has none
 ROW_NUMBER = "source_row"  # counted from 1, through all the sources
 
@@ -47,11 +41,10 @@ class Rewrite:
         self.conversation = replace(given, messages=list(given.messages), template_arguments=arguments)
         self.waiting = self.prompt_row.request_turns  # the turns that have no new answer yet
         self.notes: dict[int, dict[str, Any]] = {}  # turn -> extra fields for its message in the output
-        # The columns that pass through unchanged, such as an id or a category.
         self.labels = {
             key: value
             for key, value in self.prompt_row.fields.items()
-            if key not in REWRITTEN_COLUMNS and isinstance(value, str | int | float)
+            if key not in CONTENT_COLUMNS | READERS_NOTES and isinstance(value, str | int | float)
         }
 
     @property

@@ -23,7 +23,7 @@ from draftsmith.engine.server import Server, find_program, started
 from draftsmith.engine.support import CONTEXT_THAT_FITS, image_options_note, serve_arguments
 from draftsmith.errors import UserError, counted
 from draftsmith.files import user_path
-from draftsmith.progress import Meter
+from draftsmith.progress import Meter, Say
 from draftsmith.recipe.arguments import Count, Seconds, Temperature, checked
 from draftsmith.recipe.schema import Recipe
 from draftsmith.regeneration.rows import Journal, Outcome, Rewrite, SourceRows, open_journal
@@ -154,9 +154,9 @@ def _answer_in_transformers(
     problems: dict[int, BadRow] = {}
     usual = min(decoding.max_tokens, USUAL_ANSWER_TOKENS)
     while live := {n: (r.prompt_row, r.request) for n, r in enumerate(rewrites) if r.waiting and n not in problems}:
-        for numbers, prompts, pixels in request_batches(live, template, usual, problems.__setitem__):
-            answers = generate_answers(model, [prompt.input_ids for prompt in prompts], pixels, decoding)
-            for number, prompt, answer in zip(numbers, prompts, answers, strict=True):
+        for batch in request_batches(live, template, usual, problems.__setitem__):
+            answers = generate_answers(model, batch, decoding)
+            for number, prompt, answer in zip(batch.keys, batch.samples, answers, strict=True):
                 tokens = answer.tokens[: min(answer.length, template.max_positions - len(prompt.input_ids))]
                 stopped = tokens[-1] in decoding.stop
                 text = template.tokenizer.decode(tokens[:-1] if stopped else tokens)
@@ -167,9 +167,7 @@ def _answer_in_transformers(
     return {rewrites[number]: problem for number, problem in problems.items()}
 
 
-def _write_rows(
-    batches: Iterator[list[Outcome]], rows: SourceRows, journal: Journal, say: Callable[[str], None]
-) -> None:
+def _write_rows(batches: Iterator[list[Outcome]], rows: SourceRows, journal: Journal, say: Say) -> None:
     meter = Meter("row", len(rows), work=len(rows) - len(journal.offsets), unit="rows", say=say)
     for batch in batches:
         for number, outcome in batch:

@@ -39,9 +39,8 @@ class Replay:
         device = verifier_io.embeddings.device
         pack = self.pack.to(device)
         with autocast(device, compute_dtype(device)):
-            drafts = head.draft(
-                pack, states.aux.to(device), verifier_io.embed(pack.input_ids), self.draft_tokens
-            ).tolist()
+            embeddings = verifier_io.embed(pack.input_ids)
+            drafts = head.draft(pack, states.aux.to(device), embeddings, self.draft_tokens).tolist()
         return [
             walk_rounds(drafts[span.first_chain : span.first_chain + span.chains], reply)
             for span, reply in zip(pack.spans, self.answers, strict=True)

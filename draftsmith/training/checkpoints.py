@@ -5,9 +5,6 @@ safetensors and JSON, and is the same under DDP and DeepSpeed and at any world s
 """
 
 import json
-import re
-import shutil
-from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from operator import attrgetter
 from pathlib import Path
@@ -22,12 +19,12 @@ from draftsmith.data.corpus import Corpus
 from draftsmith.errors import UserError, first_line
 from draftsmith.files import digest, flush_to_disk, read_json, write_json, write_tensors
 from draftsmith.formats.check import require_importable
-from draftsmith.formats.record import Record, Scores
+from draftsmith.formats.folder import Record, Scores
 from draftsmith.formats.tensors import read_tensors
 from draftsmith.heads.eagle3.model import HeadSpec
 from draftsmith.recipe.loading import setting_names
 from draftsmith.recipe.schema import Recipe
-from draftsmith.training.initial_head import InitialHead
+from draftsmith.training.plan import InitialHead
 
 FORMAT_VERSION = 1
 STATE, OPTIMIZER = "checkpoint.json", "optimizer.safetensors"
@@ -80,6 +77,13 @@ class Checkpoint:
     def read_optimizer(self) -> dict[str, Tensor]:
         return self._read(OPTIMIZER)
 
+    def write(self, identity: dict[str, Any], progress: Progress, optimizer: dict[str, Tensor]) -> None:
+        """Add these to the head's files, and wait until all of the folder is on the disk."""
+        state = {"identity": identity, "progress": progress.model_dump(mode="json", exclude_none=True)}
+        write_tensors(self.folder / OPTIMIZER, optimizer)
+        write_json(self.folder / STATE, {"format_version": FORMAT_VERSION} | state)
+        flush_to_disk(*self.folder.iterdir(), self.folder)
+
     def _read(self, name: str) -> dict[str, Tensor]:
         try:
             return load_file(self.folder / name)
@@ -88,47 +92,6 @@ class Checkpoint:
 
     def _damaged(self, error: Exception) -> UserError:
         return UserError(f"{self.folder} is damaged: {first_line(error)}\nRemove it to resume from the one before.")
-
-
-@dataclass(frozen=True)
-class Checkpoints:
-    """The folder that holds a run's checkpoints."""
-
-    folder: Path
-
-    def steps(self) -> list[int]:
-        return sorted(int(p.name[5:]) for p in self.folder.glob("step-*") if re.fullmatch(r"step-\d{6,}", p.name))
-
-    def __getitem__(self, step: int) -> Checkpoint:
-        return Checkpoint(self.folder / f"step-{step:06}")
-
-    def save(
-        self,
-        identity: dict[str, Any],
-        progress: Progress,
-        write_head: Callable[[Path], None],
-        optimizer: dict[str, Tensor],
-    ) -> None:
-        """A checkpoint gets its name only when all of it is on the disk."""
-        staged = self.folder / ".partial"
-        state = {"identity": identity, "progress": progress.model_dump(mode="json", exclude_none=True)}
-        try:
-            write_head(staged)
-            write_tensors(staged / OPTIMIZER, optimizer)
-            write_json(staged / STATE, {"format_version": FORMAT_VERSION} | state)
-            flush_to_disk(*staged.iterdir(), staged)
-            staged.rename(self[progress.step].folder)
-            flush_to_disk(self.folder)
-        finally:
-            self.tidy()
-
-    def remove(self, steps: list[int]) -> None:
-        for step in steps:
-            self[step].folder.rename(self.folder / ".partial")
-            self.tidy()
-
-    def tidy(self) -> None:
-        shutil.rmtree(self.folder / ".partial", ignore_errors=True)
 
 
 def run_identity(

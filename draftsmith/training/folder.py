@@ -2,6 +2,7 @@
 
 import json
 import platform
+import re
 import shutil
 from dataclasses import dataclass
 from importlib.metadata import distributions
@@ -15,17 +16,17 @@ from draftsmith.data.corpus import Corpus
 from draftsmith.errors import UserError
 from draftsmith.files import flush_to_disk, read_json, replacing, write_json
 from draftsmith.formats.convert import write_head
-from draftsmith.formats.folder import Pairing
-from draftsmith.formats.record import Record, Scores, SourceUse, Training, read_record
+from draftsmith.formats.folder import Pairing, Record, Scores, SourceUse, Training, read_record
 from draftsmith.formats.tensors import rounded
 from draftsmith.heads.eagle3.model import HeadSpec
 from draftsmith.recipe.loading import recipe_yaml
 from draftsmith.recipe.schema import Recipe
-from draftsmith.training.checkpoints import Checkpoints, Progress, difference
+from draftsmith.training.checkpoints import Checkpoint, Progress, difference
 from draftsmith.training.metrics import draw_curves
 from draftsmith.verifier.files import fingerprint
 
 LIBRARIES = ("draftsmith", "torch", "transformers", "tokenizers", "accelerate", "deepspeed", "datasets")
+UNFINISHED = "checkpoints/.partial"  # a checkpoint's name while it is being written or removed
 UNPUBLISHED = {"compile", "state_budget_gb", "states_dir", "save_every", "save_minutes", "keep_checkpoints"}
 
 
@@ -65,18 +66,21 @@ class RunFolder:
     def metrics(self) -> Path:
         return self.path / "metrics.jsonl"
 
-    @property
-    def checkpoints(self) -> Checkpoints:
-        return Checkpoints(self.path / "checkpoints")
+    def checkpoint(self, step: int) -> Checkpoint:
+        return Checkpoint(self.path / "checkpoints" / f"step-{step:06}")
+
+    def saved_steps(self) -> list[int]:
+        names = (path.name for path in self.path.glob("checkpoints/step-*"))
+        return sorted(int(name.removeprefix("step-")) for name in names if re.fullmatch(r"step-\d{6,}", name))
 
     def earlier_run(self) -> tuple[Progress, bool]:
         """How far an earlier start of this run has got, and whether it has finished. Another run is refused."""
-        steps, has_head = self.checkpoints.steps(), (self.head / "config.json").exists()
+        steps, has_head = self.saved_steps(), (self.head / "config.json").exists()
         run = read_json(self.path / "run.json") if (self.path / "run.json").exists() else {}
         if steps == [0] or not (steps or has_head):
             return Progress(), False  # nothing has been learned here, so any settings may start afresh
         if steps:
-            identity, progress = self.checkpoints[steps[-1]].read_state()
+            identity, progress = self.checkpoint(steps[-1]).read_state()
         elif "identity" in run and (best := read_record(self.head)).validation:
             identity, progress = run["identity"], Progress(best=best)
         else:
@@ -90,15 +94,15 @@ class RunFolder:
 
     def begin(self, progress: Progress, *, recipe: Recipe, launch: dict[str, Any]) -> None:
         """Restore the folder to what it was at `progress`, removing whatever a kill has left of later steps."""
-        self.checkpoints.tidy()
+        shutil.rmtree(self.path / UNFINISHED, ignore_errors=True)
         for partial in (*self.path.glob(".*.partial"), *self.head.glob(".*.partial")):
             partial.unlink()
         if not progress.step:
-            if self.checkpoints.steps() and self.head.exists():
+            if self.saved_steps() and self.head.exists():
                 shutil.rmtree(self.head)  # the head of an earlier warm start that never made an update
-            self.checkpoints.remove(self.checkpoints.steps())
-        elif (best := progress.best) and best.step is not None and best.step in self.checkpoints.steps():
-            self._publish(self.checkpoints[best.step].read_head(self.spec), best)
+            self._remove(self.saved_steps())
+        elif (best := progress.best) and best.step is not None and best.step in self.saved_steps():
+            self._publish(self.checkpoint(best.step).read_head(self.spec), best)
         kept = [line for line in self._logged() if progress.step and line["step"] <= progress.step]
         with replacing(self.metrics) as partial:
             partial.write_text("".join(json.dumps(line) + "\n" for line in kept))
@@ -125,15 +129,24 @@ class RunFolder:
         """The checkpoint is written first, because after a kill `begin` can rebuild everything else from it."""
         record, best = self.record.replace(**dict(scores)), progress.best
         flush_to_disk(self.metrics)
-        self.checkpoints.save(self.identity, progress, lambda folder: self._write(folder, head, record), optimizer)
+        try:
+            self._write(staged := self.path / UNFINISHED, head, record)
+            Checkpoint(staged).write(self.identity, progress, optimizer)
+            staged.rename(self.checkpoint(progress.step).folder)
+            flush_to_disk(staged.parent)
+        finally:
+            shutil.rmtree(self.path / UNFINISHED, ignore_errors=True)
         if best and best.step == progress.step:
             self._publish(head, best)
-        older = self.checkpoints.steps()[: -self.keep_checkpoints]
-        self.checkpoints.remove([step for step in older if not best or step != best.step])
+        self._remove([step for step in self.saved_steps()[: -self.keep_checkpoints] if not best or step != best.step])
 
     def finish(self) -> None:
         flush_to_disk(*self.head.iterdir(), self.head)
         write_json(self.path / "run.json", read_json(self.path / "run.json") | {"finished": True})
+
+    def _remove(self, steps: list[int]) -> None:
+        for step in steps:
+            shutil.rmtree(self.checkpoint(step).folder.rename(self.path / UNFINISHED), ignore_errors=True)
 
     def _publish(self, head: dict[str, torch.Tensor], record: Record) -> None:
         self._write(self.head, rounded(head, self.export_dtype), record)

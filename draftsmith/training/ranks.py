@@ -38,9 +38,8 @@ def join_ranks() -> "Ranks":
         raise UserError(f"WORLD_SIZE is set, but this process would train alone. Unset it, or use `{LAUNCH}`.")
     stage = zero_stage(accelerator)
     # Over gloo, a rank can wait as long as a download takes, notices a dead rank at once, and leaves its GPU running.
-    return Ranks(
-        accelerator, stage, dist.new_group(backend="gloo", timeout=timedelta(days=2)) if world_size > 1 else None
-    )
+    group = dist.new_group(backend="gloo", timeout=timedelta(days=2)) if world_size > 1 else None
+    return Ranks(accelerator, stage, group)
 
 
 class Ranks:
@@ -109,7 +108,9 @@ def refuse_unsound_launch() -> None:
         if parse_flag_from_env(f"ACCELERATE_USE_{name}"):
             raise UserError(f"{feature} is not supported. Use `{LAUNCH}`; verifier.shard shards a large verifier.")
     _refuse_independent_copies()
-    _refuse_shared_gpus()
+    # accelerate would load two verifiers onto one GPU, and NCCL would refuse that only afterwards.
+    if 0 < (gpus := torch.cuda.device_count()) < (ranks := int(os.environ.get("LOCAL_WORLD_SIZE", "1"))):
+        raise UserError(f"This node has {ranks} processes for {gpus} GPUs. Lower the launcher's --num_processes.")
 
 
 def zero_stage(accelerator: Accelerator) -> int | None:
@@ -156,10 +157,3 @@ def _refuse_independent_copies() -> None:
             f"This launch asks for several processes, and has started one. Use `{LAUNCH}`, also on CPUs; "
             "or for one process, pass --num_processes 1 and unset MASTER_PORT."
         )
-
-
-def _refuse_shared_gpus() -> None:
-    """accelerate would load two verifiers onto one GPU, and NCCL would refuse that only afterwards."""
-    ranks, gpus = int(os.environ.get("LOCAL_WORLD_SIZE", "1")), torch.cuda.device_count()
-    if 0 < gpus < ranks:
-        raise UserError(f"This node has {ranks} processes for {gpus} GPUs. Lower the launcher's --num_processes.")

@@ -2,7 +2,6 @@
 
 import time
 import uuid
-from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
@@ -15,40 +14,35 @@ from torch import Tensor
 from draftsmith.batch import flash
 from draftsmith.batch.fast_paths import compiles_on
 from draftsmith.data.chat.template import data_template
-from draftsmith.data.corpus import load_corpus
-from draftsmith.data.split import NOTHING_LEFT, Split, split_corpus
+from draftsmith.data.corpus import NOTHING_LEFT, Split, load_corpus, split_corpus
 from draftsmith.devices import compute_dtype, out_of_memory
 from draftsmith.engine.counters import Counters
 from draftsmith.engine.support import engine_findings, serve_command
 from draftsmith.errors import UserError, counted
 from draftsmith.files import exclusive, user_path
-from draftsmith.formats.folder import Pairing
+from draftsmith.formats.folder import Pairing, Record
 from draftsmith.formats.hub import base_model_id, open_repository, push
-from draftsmith.formats.record import Record
 from draftsmith.formats.tensors import from_tensors
 from draftsmith.heads.eagle3.first_weights import ROWS_PER_DIMENSION, new_head, start_copying
-from draftsmith.heads.eagle3.model import HeadSpec
 from draftsmith.heads.loss import Objective
 from draftsmith.heads.proofs import prove_compiled_step
-from draftsmith.progress import Meter
+from draftsmith.progress import Meter, Say
 from draftsmith.recipe.arguments import checked
 from draftsmith.recipe.schema import Recipe, VerifierSettings
-from draftsmith.training.batches import BatchLoader, PackReader
+from draftsmith.training.batches import BatchLoader
 from draftsmith.training.checkpoints import Progress, difference, lockstep_settings, run_identity
 from draftsmith.training.faults import PACK_TOO_LARGE, Watchdog, lost_ranks, report_fallbacks
 from draftsmith.training.folder import RunFolder, unscored_record
-from draftsmith.training.initial_head import InitialHead, plan_initial_head
 from draftsmith.training.metrics import require_trackers, tracking
+from draftsmith.training.plan import InitialHead, plan_initial_head
 from draftsmith.training.ranks import Ranks, join_ranks, require_compiler
 from draftsmith.training.schedule import LearningRateClock, UpdatePlan, per_rank
-from draftsmith.training.states import open_source, open_store, remove_scratch_states
+from draftsmith.training.states import open_states, open_store, remove_scratch_states
 from draftsmith.training.step import build_train_step, choose_optimizer
 from draftsmith.training.trainer import Trainer
-from draftsmith.training.validation import Validator, plan_prompt_sets
-from draftsmith.verifier.answers import read_generation_config
 from draftsmith.verifier.config import checkpoint_dtype, read_config
 from draftsmith.verifier.loading import require_dequantizer
-from draftsmith.verifier.sources import HookSource, StateStore
+from draftsmith.verifier.sources import HookSource
 
 FEW_UPDATES = 100
 
@@ -76,18 +70,17 @@ def train(recipe: Recipe) -> Result:
 
     initial, split, hooks = read_inputs(recipe, ranks)
     corpus, config, weights_digest = split.corpus, hooks.config, hooks.origin["verifier_weights"]
+    identity = run_identity(recipe, initial=initial, corpus=corpus, weights_digest=weights_digest, optimizer=optimizer)
     folder = RunFolder(
         path=user_path(recipe.output_dir),
-        identity=run_identity(
-            recipe, initial=initial, corpus=corpus, weights_digest=weights_digest, optimizer=optimizer
-        ),
+        identity=identity,
         spec=initial.spec,
         pairing=Pairing(recipe.verifier.reference, config.architectures or [], recipe.validation.draft_tokens),
         record=ranks.on_main(partial(unscored_record, recipe, config=config, spec=initial.spec, corpus=corpus)),
         export_dtype=checkpoint_dtype(config) if recipe.export.dtype == "auto" else torch.float32,
         keep_checkpoints=recipe.train.keep_checkpoints,
     )
-    _require_same_on_all_ranks(folder.identity, ranks)
+    _require_same_on_all_ranks(identity, ranks)
 
     with ExitStack() as lock:
         ranks.on_main(lambda: lock.enter_context(exclusive(folder.path / ".lock", folder.path)))
@@ -95,16 +88,7 @@ def train(recipe: Recipe) -> Result:
         if finished:
             ranks.say(f"The run in {folder.path} has already finished.")
         else:
-            trainer = _build_trainer(
-                recipe,
-                initial=initial,
-                split=split,
-                hooks=hooks,
-                folder=folder,
-                progress=progress,
-                started=started,
-                ranks=ranks,
-            )
+            trainer = _build_trainer(recipe, initial, split, hooks, folder, progress, started, ranks)
             progress.tracker_run = progress.tracker_run or uuid.uuid4().hex[:12]
             with tracking(recipe, progress.tracker_run, ranks) as trackers:
                 trainer.fit(trackers)
@@ -146,52 +130,12 @@ def read_inputs(recipe: Recipe, ranks: Ranks) -> tuple[InitialHead, Split, HookS
         ranks.say("\n".join(report.lines()))
 
     ranks.say(f"Reading {recipe.verifier.name}")
-    aux_layers, vision = initial.spec.aux_layers, template.vision
-    return (
-        initial,
-        split,
-        HookSource(recipe.verifier, config, aux_layers=aux_layers, vision=vision, device=ranks.device),
-    )
-
-
-def open_states(
-    recipe: Recipe,
-    *,
-    hooks: HookSource,
-    spec: HeadSpec,
-    split: Split,
-    plan: UpdatePlan,
-    packs: Sequence[int],
-    ranks: Ranks,
-) -> tuple[BatchLoader, Validator]:
-    """The two readers of the verifier's states, once the verifier has answered the held-out prompts."""
-    corpus, store = split.corpus, open_store(recipe, hooks.origin)
-    published, held_out = read_generation_config(recipe.verifier, hooks.config), split.held_out.tolist()
-    prompt_sets = plan_prompt_sets(
-        recipe.validation, corpus=corpus, held_out=held_out, published=published, seed=recipe.data_seed, ranks=ranks
-    )
-    source = open_source(
-        recipe,
-        hooks=hooks,
-        store=store,
-        spec=spec,
-        plan=plan,
-        packs=packs,
-        prompt_sets=prompt_sets,
-        with_images=corpus.has_images,
-        ranks=ranks,
-    )
-    validator = Validator(prompt_sets, corpus=corpus, source=source, store=store, ranks=ranks)
-    validator.store_answers()
-    reader = PackReader(corpus=corpus, plan=plan, store=store, pixel_dtype=hooks.dtype)
-    return BatchLoader(
-        reader, source, workers=recipe.data.workers, pack_tokens=recipe.pack_tokens, ranks=ranks
-    ), validator
+    hooks = HookSource(recipe.verifier, config, initial.spec.aux_layers, template.vision, ranks.device)
+    return initial, split, hooks
 
 
 def _build_trainer(
     recipe: Recipe,
-    *,
     initial: InitialHead,
     split: Split,
     hooks: HookSource,
@@ -207,7 +151,7 @@ def _build_trainer(
     optimizer = choose_optimizer(settings.optimizer, ranks.zero_stage)
 
     with out_of_memory("building the head", "Lower head.draft_vocab_size, or launch with train/zero2.yaml."):
-        checkpoint = folder.checkpoints[progress.step] if progress.step else None
+        checkpoint = folder.checkpoint(progress.step) if progress.step else None
         torch.manual_seed(recipe.seed)
         if checkpoint:
             ranks.say(f"Resuming from {checkpoint.folder}")
@@ -290,7 +234,7 @@ def _require_same_on_all_ranks(own: dict[str, Any], ranks: Ranks) -> None:
             raise UserError(f"Rank {rank} was started for another run than rank 0: {change}.")
 
 
-def _announce(recipe: Recipe, launch: dict[str, Any], *, updates: int, say: Callable[[str], None]) -> None:
+def _announce(recipe: Recipe, launch: dict[str, Any], *, updates: int, say: Say) -> None:
     wrapper = f" under {launch['wrapper']}" if launch["wrapper"] else ""
     say(
         f"Training with {launch['optimizer']} on {launch['world_size']} x {launch['device']}{wrapper}. "
@@ -306,7 +250,7 @@ def _announce(recipe: Recipe, launch: dict[str, Any], *, updates: int, say: Call
 
 
 def _report_best(
-    best: Record | None, *, folder: RunFolder, split: Split, verifier: VerifierSettings, say: Callable[[str], None]
+    best: Record | None, *, folder: RunFolder, split: Split, verifier: VerifierSettings, say: Say
 ) -> Result:
     assert best and best.validation  # the last step is always validated
     prompts = counted(len(split.held_out), "held-out prompt")
@@ -327,17 +271,13 @@ def store_states(recipe: Recipe) -> None:
         raise UserError("Say where the states go: train.states_dir=FOLDER. Give `train` the same setting.")
     ranks = join_ranks()
     initial, split, hooks = read_inputs(recipe, ranks)
-    plan, store = (
-        UpdatePlan(split.corpus, split.train, recipe),
-        StateStore(user_path(recipe.train.states_dir), hooks.origin),
-    )
+    plan, store = UpdatePlan(split.corpus, split.train, recipe), open_store(recipe, hooks.origin)
     missing = ranks.on_main(lambda: [number for number, key in enumerate(plan.keys) if key not in store])
     loader, _ = open_states(recipe, hooks=hooks, spec=initial.spec, split=split, plan=plan, packs=missing, ranks=ranks)
 
     own = plan.share(missing, per_rank(len(missing), ranks.size), ranks.rank, ranks.size)
-    meter = Meter(
-        "pack", len(own), work=int(plan.tokens[missing].sum()), unit="tokens", say=ranks.say, bar=ranks.is_main
-    )
+    tokens = int(plan.tokens[missing].sum())
+    meter = Meter("pack", len(own), work=tokens, unit="tokens", say=ranks.say, bar=ranks.is_main)
     with loader.load(own) as batches, meter, out_of_memory("capturing states", PACK_TOO_LARGE):
         for done, batch in enumerate(batches, start=1):
             meter.advance(done, len(batch.pack.input_ids) * ranks.size)

@@ -1,7 +1,6 @@
 """Opens a run's source of states: decides what to store, whether the verifier is needed, and whether to shard it."""
 
 import shutil
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,19 +10,21 @@ from transformers import PreTrainedConfig
 from draftsmith.batch import flash
 from draftsmith.batch.fast_paths import compiles_on
 from draftsmith.batch.states import VerifierIO
+from draftsmith.data.corpus import Split
 from draftsmith.devices import compute_dtype, device_bytes
 from draftsmith.errors import UserError, counted
 from draftsmith.files import user_path, write_json
 from draftsmith.heads.eagle3.model import HeadSpec
 from draftsmith.heads.proofs import prove_flash_kernel
 from draftsmith.recipe.schema import Recipe
-from draftsmith.training.dry_run import estimate_memory
+from draftsmith.training.batches import BatchLoader, PackReader
 from draftsmith.training.faults import report_fallbacks
+from draftsmith.training.plan import estimate_memory
 from draftsmith.training.ranks import Ranks
 from draftsmith.training.schedule import UpdatePlan
-from draftsmith.training.validation import PromptSet
+from draftsmith.training.validation import Validator, plan_prompt_sets
 from draftsmith.verifier.loading import quantization
-from draftsmith.verifier.sources import IO_KEY, HookSource, StateSource, StateStore, StoredStates, stored_bytes
+from draftsmith.verifier.sources import IO_KEY, HookSource, StateStore, StoredStates, stored_bytes
 
 USABLE_DISK = 0.95
 USABLE_MEMORY = 0.85  # the rest is for NCCL's buffers, and for what the estimate misses
@@ -47,20 +48,15 @@ def _scratch_folder(recipe: Recipe) -> Path:
     return user_path(recipe.output_dir) / "captured-states"
 
 
-def open_source(
-    recipe: Recipe,
-    *,
-    hooks: HookSource,
-    store: StateStore,
-    spec: HeadSpec,
-    plan: UpdatePlan,
-    packs: Sequence[int],
-    prompt_sets: Sequence[PromptSet],
-    with_images: bool,
-    ranks: Ranks,
-) -> StateSource:
-    """A source for `packs`, which may repeat, and for validation. The verifier loads only if the store lacks any."""
-    is_kept = recipe.train.states_dir is not None
+def open_states(
+    recipe: Recipe, *, hooks: HookSource, spec: HeadSpec, split: Split, plan: UpdatePlan, packs: list[int], ranks: Ranks
+) -> tuple[BatchLoader, Validator]:
+    """The readers of states: for `packs`, which may repeat, and for validation, whose prompts are answered here.
+
+    The verifier loads only if the store lacks something.
+    """
+    corpus, store, is_kept = split.corpus, open_store(recipe, hooks.origin), recipe.train.states_dir is not None
+    prompt_sets = plan_prompt_sets(recipe, config=hooks.config, split=split, ranks=ranks)
     missing = [number for number in set(packs) if plan.keys[number] not in store]
     own_answers = sum(prompts.max_tokens(key) for prompts in prompt_sets for key in prompts.own if key not in store)
     answers = sum(ranks.gather(own_answers))
@@ -76,7 +72,7 @@ def open_source(
     prove_flash_kernel(spec, ranks.device, compute_dtype(ranks.device))
     if ranks.any(bool(missing or answers) or IO_KEY not in store):
         hooks.load(
-            with_images=with_images,
+            with_images=corpus.has_images,
             compile=compiles_on(ranks.device, recipe.verifier.compile),
             mesh=_shard_mesh(recipe, hooks.config, spec, ranks),
             max_over_ranks=lambda count: int(ranks.max(count)[0]),
@@ -91,7 +87,12 @@ def open_source(
         io = VerifierIO.from_tensors({name: tensor.to(ranks.device) for name, tensor in store.get(IO_KEY).items()})
         source = StoredStates(store, None, io, writes=writes)
     report_fallbacks([flash.KERNEL, *source.fast_paths], ranks)
-    return source
+
+    validator = Validator(prompt_sets, corpus=corpus, source=source, store=store, ranks=ranks)
+    validator.store_answers()
+    reader = PackReader(corpus=corpus, plan=plan, store=store, pixel_dtype=hooks.dtype)
+    loader = BatchLoader(reader, source, workers=recipe.data.workers, pack_tokens=recipe.pack_tokens, ranks=ranks)
+    return loader, validator
 
 
 def _free_gb(store: StateStore) -> float:

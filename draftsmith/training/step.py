@@ -1,22 +1,23 @@
-"""One update on one process, under DDP or under DeepSpeed, with the same result."""
+"""One update, with Muon or AdamW. One process, DDP and DeepSpeed give the same result."""
 
 import math
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor
+import torch.distributed as dist
+from torch import Tensor, nn
 
 from draftsmith.errors import UserError
-from draftsmith.heads.base import Head
 from draftsmith.heads.loss import Objective
 from draftsmith.training.batches import Batch
-from draftsmith.training.optimizer import Muon, build_optimizers
 from draftsmith.training.ranks import Ranks
 
 ZERO_BUCKET = 50_000_000  # values; DeepSpeed's default would take 2 GB, which is more than ZeRO saves for a head
+MOMENTUM = 0.95
+NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)  # Keller Jordan's coefficients for five iterations
 
 
 @dataclass(frozen=True)
@@ -66,7 +67,8 @@ def build_train_step(
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", ".*broadcast_buffers")  # torch 2.11 lacks its new name
             module = accelerator.prepare(objective)
-    step = TrainStep(module, objective.head, optimizers, max_grad_norm, packs_per_rank, ranks)
+    weights = {name: weight for name, weight in objective.head.named_parameters() if weight.requires_grad}
+    step = TrainStep(module, weights, optimizers, max_grad_norm, packs_per_rank, ranks)
     # This update changes no weight. It allocates the optimizer's state, so that the first real update needs as much
     # memory as any, and so that a checkpoint can be restored into that state.
     step.update([empty] * packs_per_rank, chains=1, learning_rate=0.0)
@@ -74,21 +76,14 @@ def build_train_step(
     return step
 
 
+@dataclass
 class TrainStep:
-    """`module` is the head's objective, wrapped in DDP or DeepSpeed if there are several ranks."""
-
-    def __init__(
-        self,
-        module: Any,
-        head: Head,
-        optimizers: list[torch.optim.Optimizer],
-        max_grad_norm: float,
-        packs_per_rank: int,
-        ranks: Ranks,
-    ) -> None:
-        self.module, self.optimizers, self.ranks = module, optimizers, ranks
-        self.max_grad_norm, self.packs_per_rank = max_grad_norm, packs_per_rank
-        self.weights = {name: weight for name, weight in head.named_parameters() if weight.requires_grad}
+    module: Any  # the head's objective, wrapped in DDP or DeepSpeed if there are several ranks
+    weights: dict[str, nn.Parameter]  # the head's trained weights
+    optimizers: list[torch.optim.Optimizer]
+    max_grad_norm: float
+    packs_per_rank: int
+    ranks: Ranks
 
     def update(self, batches: Iterable[Batch], chains: int, learning_rate: float) -> UpdateMetrics:
         """`batches` are this rank's packs. The loss is divided by `chains`, the number of chains on all ranks."""
@@ -113,9 +108,8 @@ class TrainStep:
 
         grad_norm = self._step()
         total, agreeing, divergence, correct, live = accelerator.reduce(torch.stack(sums).sum(0), "sum").cpu()
-        faulty = (
-            [] if math.isfinite(grad_norm) else self.ranks.gather([s for c in checks for s in _non_finite_samples(*c)])
-        )
+        suspects = [] if math.isfinite(grad_norm) else checks
+        faulty = self.ranks.gather([s for check in suspects for s in _non_finite_samples(*check)]) if suspects else []
         return UpdateMetrics(
             loss=float(total[0]) / chains,
             step_losses=(divergence / live.clamp(min=1)).tolist(),
@@ -174,3 +168,72 @@ class TrainStep:
 def _non_finite_samples(samples: list[int], lengths: tuple[int, ...], chain_rows: Tensor, finite: Tensor) -> list[int]:
     owners = torch.searchsorted(torch.tensor(lengths).cumsum(0), chain_rows[~finite].cpu(), right=True)
     return [samples[owner] for owner in owners.unique().tolist()]
+
+
+class Muon(torch.optim.Optimizer):
+    """`torch.optim.Muon` always orthogonalises in bfloat16, which is forty times slower where that is emulated.
+
+    Under DDP every rank has the same gradients, so one rank orthogonalises each matrix and sends the others the result.
+    Every rank still keeps every momentum, which is cheap, and so a checkpoint does not depend on the world size.
+    """
+
+    def __init__(self, matrices: Sequence[Tensor], dtype: torch.dtype, world_size: int = 1) -> None:
+        super().__init__(matrices, {"lr": 0.0})
+        self.dtype, self.world_size = dtype, world_size
+        self.rank = dist.get_rank() if world_size > 1 else 0
+        self.owners = share_out([matrix.shape for matrix in matrices], world_size)
+
+    @torch.no_grad()
+    def step(self) -> None:  # type: ignore[override]
+        (group,) = self.param_groups
+        # All of a rank's own work comes before the first broadcast, or the ranks would take turns.
+        updates = [self._update(matrix, owner) for matrix, owner in zip(group["params"], self.owners, strict=True)]
+        for matrix, owner, update in zip(group["params"], self.owners, updates, strict=True):
+            if self.world_size > 1:
+                dist.broadcast(update, owner)
+            # This scale gives an update the size of AdamW's, so that one learning rate serves both.
+            scale = 0.2 * max(matrix.shape) ** 0.5
+            matrix.add_(update, alpha=-group["lr"] * scale)
+
+    def _update(self, matrix: Tensor, owner: int) -> Tensor:
+        """The orthogonalised update on the matrix's owner, and on the other ranks an empty tensor to receive it."""
+        state = self.state[matrix]
+        assert matrix.grad is not None
+        if not state:
+            state["momentum"] = torch.zeros_like(matrix)
+        momentum = state["momentum"].lerp_(matrix.grad, 1 - MOMENTUM)
+        if owner != self.rank:
+            return matrix.new_empty(matrix.shape, dtype=self.dtype)
+        nesterov = matrix.grad.lerp(momentum, MOMENTUM)
+        return _orthogonalise(nesterov.to(self.dtype)).contiguous()
+
+
+def share_out(shapes: Sequence[Sequence[int]], world_size: int) -> list[int]:
+    """The rank that orthogonalises each matrix. From the costliest down, each goes to the rank with the least work."""
+    costs = [min(shape) ** 2 * (2 * max(shape) + min(shape)) for shape in shapes]  # one iteration's multiply-adds
+    owners, loads = [0] * len(shapes), [0] * world_size
+    for index in sorted(range(len(shapes)), key=lambda index: -costs[index]):
+        owners[index] = loads.index(min(loads))
+        loads[owners[index]] += costs[index]
+    return owners
+
+
+def _orthogonalise(matrix: Tensor) -> Tensor:
+    if matrix.shape[0] > matrix.shape[1]:
+        return _orthogonalise(matrix.T).T
+    linear, cubic, quintic = NEWTON_SCHULZ
+    x = matrix / matrix.norm().clamp(min=1e-7)
+    for _ in range(5):
+        gram = x @ x.T
+        x = torch.addmm(x, torch.addmm(gram, gram, gram, beta=cubic, alpha=quintic), x, beta=linear)
+    return x
+
+
+def build_optimizers(module: nn.Module, kind: str, dtype: torch.dtype, world_size: int) -> list[torch.optim.Optimizer]:
+    """AdamW alone, or Muon for the layer's matrices and AdamW for the norms and the output head."""
+    trainable = {name: tensor for name, tensor in module.named_parameters() if tensor.requires_grad}
+    for_muon = [name for name in trainable if kind == "muon" and trainable[name].ndim == 2 and "lm_head" not in name]
+    matrices = [trainable.pop(name) for name in for_muon]
+    fused = all(tensor.is_cuda for tensor in trainable.values())
+    adamw = torch.optim.AdamW(trainable.values(), lr=0.0, betas=(0.9, 0.95), weight_decay=0.0, fused=fused)
+    return [adamw, Muon(matrices, dtype, world_size)] if matrices else [adamw]

@@ -7,12 +7,10 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import Any
 
-import torch
-
 from draftsmith.batch.fast_paths import FastPath
 from draftsmith.devices import out_of_memory, peak_memory_gb
 from draftsmith.errors import Stopped
-from draftsmith.formats.record import Scores
+from draftsmith.formats.folder import Scores
 from draftsmith.formats.tensors import from_tensors, to_tensors
 from draftsmith.heads.eagle3.model import Eagle3Head
 from draftsmith.progress import Meter
@@ -47,9 +45,8 @@ class Trainer:
         plan, progress, ranks = self.plan, self.progress, self.ranks
         self.trackers, self.saved_step = trackers, progress.step
         updates, total = plan.remaining(progress), len(plan.updates)
-        packs = [
-            n for update in updates for n in plan.share(update.packs, self.step.packs_per_rank, ranks.rank, ranks.size)
-        ]
+        shares = (plan.share(update.packs, self.step.packs_per_rank, ranks.rank, ranks.size) for update in updates)
+        packs = [number for share in shares for number in share]
         tokens = sum(update.tokens for update in updates)
 
         with ExitStack() as stack:
@@ -80,9 +77,8 @@ class Trainer:
         stopwatch.lap("head")
 
         # Clocks and signals differ from rank to rank, and all ranks must save and stop together.
-        signalled, now, unsaved_seconds, memory = ranks.max(
-            stop.signal, clock.seconds, clock.seconds - clock.saved_at, peak_memory_gb(ranks.device)
-        )
+        own = stop.signal, clock.seconds, clock.seconds - clock.saved_at, peak_memory_gb(ranks.device)
+        signalled, now, unsaved_seconds, memory = ranks.max(*own)
         clock.advance(now)
         report_fallbacks(self.fast_paths, ranks)
         meter.advance(progress.step, update.tokens, f"loss {metrics.loss:.3f}", clock.seconds_left)
@@ -131,9 +127,7 @@ class Trainer:
 
     def _save(self, scores: Scores) -> None:
         optimizer = self.step.optimizer_state()
-        self.ranks.on_main(
-            lambda: self.folder.save(self.progress, to_tensors(self.head, torch.float32), optimizer, scores)
-        )
+        self.ranks.on_main(lambda: self.folder.save(self.progress, to_tensors(self.head), optimizer, scores))
         self.saved_step = self.progress.step
 
     def _stop(self, number: int) -> None:

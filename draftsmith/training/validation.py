@@ -4,22 +4,22 @@ from dataclasses import asdict, dataclass
 from itertools import zip_longest
 
 import torch
-from transformers import GenerationConfig
+from transformers import PreTrainedConfig
 
 from draftsmith.batch.packs import Sample
 from draftsmith.batch.states import States
-from draftsmith.data.corpus import Corpus
+from draftsmith.data.corpus import Corpus, Split
 from draftsmith.data.prompts import PromptBatch, by_length
 from draftsmith.devices import out_of_memory
 from draftsmith.engine.counters import Counters
 from draftsmith.files import digest
-from draftsmith.formats.record import Scores
+from draftsmith.formats.folder import Scores
 from draftsmith.heads.base import Head
-from draftsmith.recipe.schema import ValidationSettings
+from draftsmith.recipe.schema import Recipe
 from draftsmith.scoring.replay import Replay, answer_and_capture
 from draftsmith.training.ranks import Ranks
 from draftsmith.training.schedule import per_rank
-from draftsmith.verifier.answers import Answer, Decoding, default_temperature, greedy_decoding
+from draftsmith.verifier.answers import Answer, Decoding, default_temperature, greedy_decoding, read_generation_config
 from draftsmith.verifier.sources import StateSource, StateStore
 
 TOO_MANY_PROMPTS = "Lower validation.prompts or validation.max_tokens."
@@ -40,22 +40,15 @@ class PromptSet:
         return sum(len(self.prompts[sample].input_ids) + longest_answer for sample in self.own[key])
 
 
-def plan_prompt_sets(
-    settings: ValidationSettings,
-    *,
-    corpus: Corpus,
-    held_out: list[int],
-    published: GenerationConfig,
-    seed: int,
-    ranks: Ranks,
-) -> list[PromptSet]:
+def plan_prompt_sets(recipe: Recipe, *, config: PreTrainedConfig, split: Split, ranks: Ranks) -> list[PromptSet]:
     """The greedy set, which chooses the best head, and a sampled one unless the temperature is 0."""
+    settings, corpus, published = recipe.validation, split.corpus, read_generation_config(recipe.verifier, config)
     greedy = greedy_decoding(published, corpus.template.tokenizer, settings.max_tokens, settings.draft_tokens)
     temperature = default_temperature(published) if settings.temperature is None else settings.temperature
-    prompts = {sample: corpus.first_prompt(sample) for sample in held_out}
+    prompts = {sample: corpus.first_prompt(sample) for sample in split.held_out.tolist()}
     batches, sets = list(by_length(prompts, settings.max_tokens)), []
     for decoding in [greedy, greedy.sampled_with_a_head(temperature)] if temperature else [greedy]:
-        decoding_key = (asdict(decoding), seed if decoding.temperature else None)
+        decoding_key = (asdict(decoding), recipe.data_seed if decoding.temperature else None)
         own_batches = batches[ranks.rank :: ranks.size]
         own = {f"answers-{digest(corpus.contents[batch].tolist(), decoding_key)}": batch for batch in own_batches}
         sets.append(PromptSet(decoding, prompts, own, per_rank(len(batches), ranks.size)))

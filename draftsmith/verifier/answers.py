@@ -1,6 +1,5 @@
 """The verifier's answers, generated in transformers as vLLM would generate them."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -8,6 +7,7 @@ import torch
 from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel
 from transformers.utils import cached_file
 
+from draftsmith.data.prompts import PromptBatch
 from draftsmith.downloads import loading
 from draftsmith.recipe.schema import VerifierSettings
 from draftsmith.verifier.loading import on_device
@@ -33,9 +33,8 @@ class Decoding:
 
     def sampled_with_a_head(self, temperature: float) -> Self:
         """While it serves a head, vLLM refuses min-p."""
-        return replace(
-            self, temperature=temperature, published={k: v for k, v in self.published.items() if k != "min_p"}
-        )
+        published = {key: value for key, value in self.published.items() if key != "min_p"}
+        return replace(self, temperature=temperature, published=published)
 
 
 def read_generation_config(verifier: VerifierSettings, config: PreTrainedConfig) -> GenerationConfig:
@@ -68,14 +67,10 @@ class Answer:
 
 
 def generate_answers(
-    model: PreTrainedModel,
-    prompts: Sequence[list[int]],
-    pixel_inputs: dict[str, torch.Tensor],
-    decoding: Decoding,
-    *,
-    sharded: bool = False,
+    model: PreTrainedModel, batch: PromptBatch, decoding: Decoding, *, sharded: bool = False
 ) -> list[Answer]:
     """Answer the prompts in one batch, and go on for `draft_tokens` tokens past each answer's end."""
+    prompts = [sample.input_ids for sample in batch.samples]
     max_tokens, look_ahead = decoding.max_tokens, decoding.draft_tokens
     image_token_id = getattr(model.config, "image_token_id", None)
     width = max(map(len, prompts))
@@ -83,7 +78,7 @@ def generate_answers(
     inputs: dict[str, Any] = {
         "input_ids": torch.tensor([prompt[-1:] * (width - len(prompt)) + prompt for prompt in prompts]),
         "attention_mask": torch.tensor([[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts]),
-        **pixel_inputs,
+        **batch.pixel_inputs,
     }
     if "image_grid_thw" in inputs:
         inputs["mm_token_type_ids"] = (inputs["input_ids"] == image_token_id).int()
@@ -123,8 +118,7 @@ def generate_answers(
 
     answers = []
     for tokens in generated[:, width:].tolist():
-        length = next(
-            (index + 1 for index, token in enumerate(tokens[:max_tokens]) if token in decoding.stop), max_tokens
-        )
+        stops = (index + 1 for index, token in enumerate(tokens[:max_tokens]) if token in decoding.stop)
+        length = next(stops, max_tokens)
         answers.append(Answer(tokens[: length + look_ahead], length))
     return answers

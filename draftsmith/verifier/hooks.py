@@ -21,6 +21,7 @@ from draftsmith.verifier.packing import can_pack, forward_replaced, packed_decod
 # The conversations on which the fast paths are proven. The compiler tunes its kernels for the first pack that it sees,
 # and a few hundred rows get the kernels that a full pack would. They also span several of the flash kernel's blocks.
 PROOF_LENGTHS = (150, 371)
+MaxOverRanks = Callable[[int], int]  # an all-reduce max, so that ranks that share a model run equally many passes
 
 
 def unshared(count: int) -> int:
@@ -29,10 +30,7 @@ def unshared(count: int) -> int:
 
 
 def hook_verifier(
-    model: PreTrainedModel,
-    aux_layers: Sequence[int],
-    max_over_ranks: Callable[[int], int] = unshared,
-    compile: bool = False,
+    model: PreTrainedModel, aux_layers: Sequence[int], max_over_ranks: MaxOverRanks = unshared, compile: bool = False
 ) -> "Verifier":
     """A verifier that has been checked on text."""
     verifier = Verifier(model, aux_layers, max_over_ranks, compile)
@@ -41,10 +39,7 @@ def hook_verifier(
 
 
 class Verifier:
-    def __init__(
-        self, model: PreTrainedModel, aux_layers: Sequence[int], max_over_ranks: Callable[[int], int], compile: bool
-    ) -> None:
-        """`max_over_ranks` is an all-reduce max, so that ranks that share a sharded model run equally many passes."""
+    def __init__(self, model: PreTrainedModel, aux_layers: Sequence[int], max_over_ranks: MaxOverRanks, compile: bool):
         self.model, self.decoder, self.max_over_ranks = model, model.get_decoder(), max_over_ranks
         self.io = VerifierIO(model.get_input_embeddings().weight, output_head_of(model))
         self.can_pack = can_pack(self.decoder)  # if not, conversations run one at a time

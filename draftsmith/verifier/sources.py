@@ -14,7 +14,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from transformers import PreTrainedConfig
 
 from draftsmith.batch.fast_paths import FastPath
-from draftsmith.batch.packs import Pack, build_pack
+from draftsmith.batch.packs import Pack, Sample, build_pack
 from draftsmith.batch.states import States, VerifierIO
 from draftsmith.data.chat.media import Vision
 from draftsmith.data.prompts import PromptBatch
@@ -25,7 +25,7 @@ from draftsmith.heads.eagle3.model import HeadSpec
 from draftsmith.recipe.schema import VerifierSettings
 from draftsmith.verifier.answers import Answer, Decoding, generate_answers
 from draftsmith.verifier.files import weights_digest
-from draftsmith.verifier.hooks import hook_verifier, unshared
+from draftsmith.verifier.hooks import MaxOverRanks, hook_verifier, unshared
 from draftsmith.verifier.loading import describe_precision, load_model, stays_quantized, verifier_dtype
 
 STORE_FORMAT = 1
@@ -63,21 +63,19 @@ class StateSource(Protocol):
     def answer(self, prompts: PromptBatch, decoding: Decoding) -> list[Answer]: ...
 
 
+@dataclass
 class HookSource:
     """The `StateSource` that runs the verifier in transformers. Before `load`, only `origin` can be used."""
 
-    def __init__(
-        self,
-        settings: VerifierSettings,
-        config: PreTrainedConfig,
-        *,
-        aux_layers: Sequence[int],
-        vision: Vision | None,
-        device: torch.device,
-    ) -> None:
-        self.settings, self.config, self.device = settings, config, device
-        self.aux_layers, self.vision = aux_layers, vision
-        self.dtype = verifier_dtype(settings, config, has_bfloat16(device))
+    settings: VerifierSettings
+    config: PreTrainedConfig
+    aux_layers: Sequence[int]
+    vision: Vision | None
+    device: torch.device
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return verifier_dtype(self.settings, self.config, has_bfloat16(self.device))
 
     @cached_property
     def origin(self) -> dict[str, Any]:
@@ -96,7 +94,7 @@ class HookSource:
         with_images: bool,
         compile: bool = False,
         mesh: DeviceMesh | None = None,
-        max_over_ranks: Callable[[int], int] = unshared,
+        max_over_ranks: MaxOverRanks = unshared,
         say: Callable[[str], None] = lambda line: None,
     ) -> Self:
         """Load the weights, and check that capture reproduces the model.
@@ -128,9 +126,9 @@ class HookSource:
         if not self.max_over_ranks(len(prompts.samples)):
             return []
         if not prompts.samples:  # this rank only lends its shards to the others
-            generate([[0]], {}, replace(decoding, max_tokens=2))
+            generate(PromptBatch([0], [Sample([0], [])], {}), replace(decoding, max_tokens=2))
             return []
-        return generate([sample.input_ids for sample in prompts.samples], prompts.pixel_inputs, decoding)
+        return generate(prompts, decoding)
 
 
 @dataclass(frozen=True)

@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 
 from draftsmith import UserError, train
 from draftsmith.data import cache
+from draftsmith.data.corpus import most_frequent
 from draftsmith.data.read import files as readers
-from draftsmith.data.split import most_frequent
 from tests.support import rows as support
 from tests.support.rows import chat, random_rows, small_recipe, write_rows
 from tests.support.verifiers import ID, TEMPLATES

@@ -12,7 +12,7 @@ from draftsmith import UserError, evaluate, push
 from draftsmith.cli import main
 from draftsmith.engine.client import Reply
 from draftsmith.engine.server import started
-from draftsmith.evaluation.measure import Pass, Request, advise, speed_figures
+from draftsmith.evaluation.run import Pass, Request, advise, speed_figures
 from tests.support import heads
 from tests.support.foreign import classic_head
 from tests.support.hub import running_hub

@@ -9,7 +9,7 @@ from huggingface_hub import ModelCard
 from draftsmith import UserError, check, export, load_head, push, train
 from draftsmith.cli import main
 from draftsmith.data.chat.template import load_template
-from draftsmith.formats.record import Record, write_record
+from draftsmith.formats.folder import Record, write_record
 from draftsmith.training import run
 from draftsmith.verifier.config import read_config
 from draftsmith.verifier.files import weights_digest

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 
 from draftsmith import UserError, load_recipe, train
 from draftsmith.data import prompts
-from draftsmith.training import optimizer, states
+from draftsmith.training import states
 from draftsmith.training import step as train_step
 from draftsmith.training.ranks import join_ranks, zero_stage
 from draftsmith.training.schedule import EMPTY_PACK, UpdatePlan, per_rank
@@ -101,14 +101,14 @@ def test_a_run_resumes_at_another_world_size_and_under_another_wrapper(words, al
 
 
 def count_orthogonalisations():
-    orthogonalise = optimizer._orthogonalise
+    orthogonalise = train_step._orthogonalise
 
     def counted(matrix):
         if matrix.shape[0] <= matrix.shape[1]:  # a tall one comes here again, transposed
             print(f"rank {os.environ['RANK']} orthogonalises", flush=True)
         return orthogonalise(matrix)
 
-    optimizer._orthogonalise = counted
+    train_step._orthogonalise = counted
 
 
 def leave_all_matrices_to_every_rank():

@@ -12,7 +12,7 @@ from draftsmith.data.read.rows import IMAGE_MARKER, BadRow, first, mapping, mayb
 
 ROLES = ("system", "developer", "user", "assistant", "tool")
 TEXT_PARTS, IMAGE_PARTS = ("text", "input_text", "output_text"), ("image", "image_url", "input_image")
-PART_KEYS = ("type", "text", "image", "image_url", "url", "path", "index", "detail")
+PART_KEYS = {"type", "text", "image", "image_url", "url", "path", "index", "detail"}
 TOOL_FIELDS = ("name", "description", "parameters")
 IMAGE = {"type": "image"}
 Message = dict[str, Any]  # its content is a list of {"type": "text", "text": ...} and IMAGE
@@ -153,9 +153,7 @@ def _is_parts(value: Any, images: bool) -> bool:
     """Whether it is a list of content parts. The test is strict, because a tool's result can be similar JSON."""
 
     def is_part(entry: Any) -> bool:
-        if not isinstance(entry, dict) or any(
-            inner is not None and key not in PART_KEYS for key, inner in entry.items()
-        ):
+        if not isinstance(entry, dict) or any(entry[key] is not None for key in entry.keys() - PART_KEYS):
             return False
         return entry.get("type") in IMAGE_PARTS * images + TEXT_PARTS * ("text" in entry)
 

@@ -1,5 +1,6 @@
 """The verifier's own chat template and tokenizer, used as vLLM uses them."""
 
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
@@ -23,20 +24,18 @@ THINK_OPEN, THINK_CLOSE = "<think>", "</think>"
 MAX_TEMPLATE_BYTES = 1 << 20
 
 
+@dataclass(eq=False)
 class Template:
-    def __init__(
-        self,
-        tokenizer: Any,
-        vision: Vision | None,
-        config: PreTrainedConfig,
-        arguments: dict[str, Any],
-        custom: str | None,
-    ) -> None:
-        """`arguments` go to the template at every call. `custom` is a template's text, in place of the verifier's."""
-        self.tokenizer, self.vision, self.arguments, self.custom = tokenizer, vision, arguments, custom
-        self.text = custom or (vision and vision.processor.chat_template) or tokenizer.chat_template
-        self.max_positions: int = config.get_text_config().max_position_embeddings
-        self.vocab_size: int = config.get_text_config().vocab_size
+    tokenizer: Any
+    vision: Vision | None
+    config: PreTrainedConfig
+    arguments: dict[str, Any]  # they go to the template at every call
+    custom: str | None  # a template's text, in place of the verifier's
+
+    def __post_init__(self) -> None:
+        self.text = self.custom or (self.vision and self.vision.processor.chat_template) or self.tokenizer.chat_template
+        self.max_positions: int = self.config.get_text_config().max_position_embeddings
+        self.vocab_size: int = self.config.get_text_config().vocab_size
         self.added_tokens = {number: token.content for number, token in self.tokenizer.added_tokens_decoder.items()}
 
     def render(self, request: Conversation, answer: Message | None = None) -> str:

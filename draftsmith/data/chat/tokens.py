@@ -57,9 +57,8 @@ def tokenize(
 
     if not (samples or waiting):
         raise BadRow(NO_ANSWER)
-    return Tokenized(
-        samples, lost + len(waiting) + _estimate_tokens("".join(map(_own_words, waiting.values())), template)
-    )
+    unreached = "".join(map(_own_words, waiting.values()))
+    return Tokenized(samples, lost + len(waiting) + _estimate_tokens(unreached, template))
 
 
 def given_tokens(row: dict[str, Any], template: Template, max_length: int) -> Tokenized:
@@ -115,9 +114,8 @@ def _own_words(answer: Message) -> str:
 
 
 def _estimate_tokens(text: str, template: Template) -> int:
-    return (
-        round(len(template.encode(text[:COUNTED_CHARACTERS])) * max(1, len(text) / COUNTED_CHARACTERS)) if text else 0
-    )
+    counted = len(template.encode(text[:COUNTED_CHARACTERS])) if text else 0
+    return round(counted * max(1, len(text) / COUNTED_CHARACTERS))
 
 
 def _vector(value: Any, key: str) -> np.ndarray:

@@ -52,9 +52,8 @@ class Source:
         """Where the row's relative image paths start."""
         if self.given_image_root or self.hub_id:
             return self.given_image_root or Path.cwd()
-        return (
-            self.path if self._is_saved or self._has_card else self.files[self._numbering.locate(row)[0]].parent
-        ).absolute()
+        is_data_set = self._is_saved or self._has_card
+        return (self.path if is_data_set else self.files[self._numbering.locate(row)[0]].parent).absolute()
 
     def would_hold(self, file: Path) -> bool:
         """Whether the file, once it is written, would be read as a part of this source."""

@@ -43,9 +43,8 @@ def start_copying(head: Eagle3Head, verifier_io: VerifierIO, input_ids: Tensor, 
 
     own_tokens = _centred(verifier_io.embed(input_ids).cpu(), table)
     head.fc.weight[:, :width] = _fit(head.normed_aux(aux)[:, :width], own_tokens, 1 / input_ids.bincount()[input_ids])
-    queries, keys, values = (
-        layer.weight.unflatten(0, (-1, size)) for layer in (attention.q_proj, attention.k_proj, attention.v_proj)
-    )
+    projections = attention.q_proj, attention.k_proj, attention.v_proj
+    queries, keys, values = (layer.weight.unflatten(0, (-1, size)) for layer in projections)
     # RoPE hardly turns its low-frequency dimensions, so a match in them holds at any distance.
     slow = torch.arange(size).view(2, -1)[:, size // 4 :].flatten()[: len(whiten)]
     for group in range(spec.num_kv_heads):
@@ -56,9 +55,8 @@ def start_copying(head: Eagle3Head, verifier_io: VerifierIO, input_ids: Tensor, 
         queries[query_head], keys[group, slow], values[group] = 0, 0, 0
         queries[query_head, slow, :width], keys[group, slow, width:] = match, match
         values[group, : len(copied), :width] = directions[copied]
-        attention.o_proj.weight[:, query_head * size : query_head * size + len(copied)] = (
-            COPY_GAIN * to_output[:, copied]
-        )
+        first = query_head * size
+        attention.o_proj.weight[:, first : first + len(copied)] = COPY_GAIN * to_output[:, copied]
 
 
 def _fit(states: Tensor, tokens: Tensor, weights: Tensor) -> Tensor:
