@@ -7,8 +7,8 @@ from torch import Tensor
 from transformers import PreTrainedConfig
 
 from draftsmith.data.cache import last_tokenized
+from draftsmith.data.corpus import Split
 from draftsmith.data.read.sources import Source
-from draftsmith.data.split import Split
 from draftsmith.engine.support import Finding, engine_findings, kv_shape
 from draftsmith.errors import UserError, counted
 from draftsmith.formats.check import check_files
