@@ -21,7 +21,7 @@ from draftsmith.batch.fast_paths import FastPath
 from draftsmith.batch.packs import Pack
 from draftsmith.batch.states import LOGITS_PER_CHUNK, OutputHead
 from draftsmith.heads.proofs import prove_compiled_step
-from draftsmith.training.step import Muon, build_optimizers, share_out
+from draftsmith.training.optimizer import Muon, build_optimizers, share_out
 from draftsmith.verifier.hooks import Verifier, hook_verifier
 from draftsmith.verifier.loading import decoder_layers, tower_layers
 

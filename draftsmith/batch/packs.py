@@ -24,6 +24,14 @@ class Sample:
         return sum(end - start - 1 for start, end in self.answers)
 
 
+class PromptBatch(NamedTuple):
+    """Prompts that the verifier can answer at once."""
+
+    keys: list[int]  # the caller's number for each prompt
+    samples: list[Sample]
+    pixel_inputs: dict[str, torch.Tensor]
+
+
 class Span(NamedTuple):
     """The chains of one answer: `chains` consecutive rows from `first_row` on."""
 

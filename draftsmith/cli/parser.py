@@ -54,7 +54,7 @@ def _parser() -> argparse.ArgumentParser:
             description=summary,
             epilog=f"Bundled recipes: {', '.join(BUNDLED_RECIPES)}. docs/recipes.md lists every setting.",
         )
-        command.add_argument("words", nargs="*", metavar="key=value", help="recipe=NAME or FILE.yaml, and any settings")
+        command.add_argument("words", nargs="*", metavar="key=value", help="recipe=NAME or recipe=FILE, and settings")
         command.set_defaults(run=getattr(commands, name))
         return command
 

@@ -3,11 +3,9 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-import torch
-
-from draftsmith.batch.packs import Sample
+from draftsmith.batch.packs import PromptBatch, Sample
 from draftsmith.data.chat.conversation import Conversation, parse_conversation, says_something
 from draftsmith.data.chat.media import load_image
 from draftsmith.data.chat.template import Template
@@ -86,14 +84,6 @@ def read_prompt_rows(path: str) -> list[PromptRow]:
         except BadRow as problem:
             raise UserError(f"{source.place(row)}: {problem}") from None
     return prompt_rows
-
-
-class PromptBatch(NamedTuple):
-    """Prompts that the verifier can answer at once."""
-
-    keys: list[int]  # the caller's number for each prompt
-    samples: list[Sample]
-    pixel_inputs: dict[str, torch.Tensor]
 
 
 def by_length(prompts: dict[int, Sample], max_tokens: int) -> Iterator[list[int]]:

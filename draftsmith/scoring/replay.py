@@ -6,9 +6,8 @@ from typing import Self
 
 import torch
 
-from draftsmith.batch.packs import Pack, Sample, build_pack
+from draftsmith.batch.packs import Pack, PromptBatch, Sample, build_pack
 from draftsmith.batch.states import States, VerifierIO
-from draftsmith.data.prompts import PromptBatch
 from draftsmith.devices import compute_dtype
 from draftsmith.engine.counters import Counters
 from draftsmith.heads.base import Head

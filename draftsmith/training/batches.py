@@ -4,7 +4,7 @@ import shutil
 import signal
 from collections import deque
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -84,7 +84,12 @@ class BatchLoader:
             pin_memory=self.device.type == "cuda",
             worker_init_fn=_ignore_signals,
         )
-        with _dead_workers_explained(), _workers_running(loader) as loads:
+        with _dead_workers_explained(), ExitStack() as stack:
+            loads: Any = iter(loader)
+            if self.workers:  # they ignore SIGTERM, so at exit Python would wait for them for ever
+                for worker in loads._workers:
+                    stack.callback(worker.kill)
+                stack.callback(loads._shutdown_workers)
             yield self._batches(loads)
 
     def empty_batch(self, aux_count: int) -> Batch:
@@ -105,7 +110,7 @@ class BatchLoader:
         for states in self.source.states(requests()):
             samples, request = waiting.popleft()
             states = states.to(self.device)
-            self.stopwatch.lap("verifier" if request.needs_verifier else "data")
+            self.stopwatch.lap("verifier" if request.needs_verifier or self.source.shards > 1 else "data")
             pack = request.pack.to(self.device)
             yield Batch(samples, pack, states, self.source.io.embed(pack.input_ids))
             self.stopwatch.lap("head")
@@ -121,21 +126,6 @@ def _dead_workers_explained() -> Iterator[None]:
             raise
         mend = "It may have run out of memory: lower data.workers, or give a container more --shm-size."
         raise UserError(f"A process that loads data has died.\n{mend}") from None
-
-
-@contextmanager
-def _workers_running(loader: DataLoader) -> Iterator[Any]:
-    """The workers ignore SIGTERM, so Python would wait for them for ever at exit if they were not stopped here."""
-    loads: Any = iter(loader)
-    try:
-        yield loads
-    finally:
-        if loader.num_workers:
-            try:
-                loads._shutdown_workers()
-            finally:
-                for worker in loads._workers:
-                    worker.kill()
 
 
 def _ignore_signals(worker: int) -> None:

@@ -21,6 +21,7 @@ from draftsmith.training.ranks import Ranks
 
 PHASES = ("data", "verifier", "head")
 CONNECT_SECONDS, UPLOAD_SECONDS = 15, 60
+KEY_LENGTH = 40  # a shorter password is no key of Weights & Biases
 
 
 class Stopwatch:
@@ -140,16 +141,17 @@ def _has_wandb_login() -> bool:
     if os.environ.get("WANDB_API_KEY") or os.environ.get("WANDB_IDENTITY_TOKEN_FILE"):
         return True
     try:
-        hosts = netrc(user_path(os.environ.get("NETRC", "~/.netrc"))).hosts
+        logins = netrc(user_path(os.environ.get("NETRC", "~/.netrc")))
     except (OSError, ValueError, NetrcParseError):
         return False
-    if not hosts:
-        return False
+    if not logins.hosts:
+        return False  # before the import, which takes seconds
     import wandb
 
     url = wandb.setup().settings.base_url
     # wandb has renamed its default host, and still accepts a login under the old name.
-    return urlsplit(url).netloc in hosts or (url == wandb.Settings().base_url and "api.wandb.ai" in hosts)
+    hosts = [urlsplit(url).netloc] + ["api.wandb.ai"] * (url == wandb.Settings().base_url)
+    return any(len(password) >= KEY_LENGTH for *_, password in filter(None, map(logins.authenticators, hosts)))
 
 
 def _flat(value: Any, name: str = "") -> Iterator[tuple[str, Any]]:

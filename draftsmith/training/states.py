@@ -58,8 +58,8 @@ def open_states(
     corpus, store, is_kept = split.corpus, open_store(recipe, hooks.origin), recipe.train.states_dir is not None
     prompt_sets = plan_prompt_sets(recipe, config=hooks.config, split=split, ranks=ranks)
     missing = [number for number in set(packs) if plan.keys[number] not in store]
-    own_answers = sum(prompts.max_tokens(key) for prompts in prompt_sets for key in prompts.own if key not in store)
-    answers = sum(ranks.gather(own_answers))
+    own_answers = (one.max_tokens(samples) for one in prompt_sets for key, samples in one.own if key not in store)
+    answers = sum(ranks.gather(sum(own_answers)))
     tokens, chains = int(plan.tokens[missing].sum()) + answers, int(plan.chains[missing].sum()) + answers
     size = stored_bytes(spec, hooks.dtype, tokens, chains)
     if is_kept:

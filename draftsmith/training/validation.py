@@ -1,15 +1,14 @@
 """Validation: the verifier answers the held-out prompts once, and every head is scored on those answers."""
 
 from dataclasses import asdict, dataclass
-from itertools import zip_longest
 
 import torch
 from transformers import PreTrainedConfig
 
-from draftsmith.batch.packs import Sample
+from draftsmith.batch.packs import PromptBatch, Sample
 from draftsmith.batch.states import States
 from draftsmith.data.corpus import Corpus, Split
-from draftsmith.data.prompts import PromptBatch, by_length
+from draftsmith.data.prompts import by_length
 from draftsmith.devices import out_of_memory
 from draftsmith.engine.counters import Counters
 from draftsmith.files import digest
@@ -31,13 +30,13 @@ class PromptSet:
 
     decoding: Decoding
     prompts: dict[int, Sample]  # by sample number
-    own: dict[str, list[int]]  # this rank's batches: the key in the state store -> sample numbers
+    own: list[tuple[str, list[int]]]  # this rank's batches: the key in the state store, and the sample numbers
     batches_per_rank: int
 
-    def max_tokens(self, key: str) -> int:
+    def max_tokens(self, samples: list[int]) -> int:
         """How many tokens a batch can have with its answers."""
         longest_answer = self.decoding.max_tokens + self.decoding.draft_tokens
-        return sum(len(self.prompts[sample].input_ids) + longest_answer for sample in self.own[key])
+        return sum(len(self.prompts[sample].input_ids) + longest_answer for sample in samples)
 
 
 def plan_prompt_sets(recipe: Recipe, *, config: PreTrainedConfig, split: Split, ranks: Ranks) -> list[PromptSet]:
@@ -50,7 +49,7 @@ def plan_prompt_sets(recipe: Recipe, *, config: PreTrainedConfig, split: Split, 
     for decoding in [greedy, greedy.sampled_with_a_head(temperature)] if temperature else [greedy]:
         decoding_key = (asdict(decoding), recipe.data_seed if decoding.temperature else None)
         own_batches = batches[ranks.rank :: ranks.size]
-        own = {f"answers-{digest(corpus.contents[batch].tolist(), decoding_key)}": batch for batch in own_batches}
+        own = [(f"answers-{digest(corpus.contents[batch].tolist(), decoding_key)}", batch) for batch in own_batches]
         sets.append(PromptSet(decoding, prompts, own, per_rank(len(batches), ranks.size)))
     return sets
 
@@ -68,8 +67,8 @@ class Validator:
             decoding, total = prompt_set.decoding, prompt_set.batches_per_rank
             how = f"at temperature {decoding.temperature}" if decoding.temperature else "greedily"
             # A rank without a batch still calls the source, because the ranks may share one verifier.
-            for number, key in zip_longest(range(1, total + 1), prompt_set.own):
-                samples = prompt_set.own[key] if key and key not in self.store else []
+            for number, (key, samples) in enumerate(prompt_set.own + [("", [])] * (total - len(prompt_set.own)), 1):
+                samples = [] if key in self.store else samples
                 if samples:
                     self.ranks.say(f"The verifier answers the held-out prompts {how}: batch {number} of {total}")
                     torch.manual_seed(int(key[-8:], 16))
@@ -100,7 +99,7 @@ class Validator:
     def count(self, head: Head, prompt_set: PromptSet) -> dict[int, Counters]:
         """The counters of all ranks' prompts, by the number of their data source."""
         own, draft_tokens = list[tuple[int, Counters]](), prompt_set.decoding.draft_tokens
-        for key, samples in prompt_set.own.items():
+        for key, samples in prompt_set.own:
             stored = self.store.get(key)
             lengths = stored.pop("lengths").tolist()
             tokens = stored.pop("tokens").split([length + draft_tokens for length in lengths])

@@ -7,7 +7,7 @@ import torch
 from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel
 from transformers.utils import cached_file
 
-from draftsmith.data.prompts import PromptBatch
+from draftsmith.batch.packs import PromptBatch
 from draftsmith.downloads import loading
 from draftsmith.recipe.schema import VerifierSettings
 from draftsmith.verifier.loading import on_device

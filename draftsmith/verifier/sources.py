@@ -14,10 +14,9 @@ from torch.distributed.device_mesh import DeviceMesh
 from transformers import PreTrainedConfig
 
 from draftsmith.batch.fast_paths import FastPath
-from draftsmith.batch.packs import Pack, Sample, build_pack
+from draftsmith.batch.packs import Pack, PromptBatch, Sample, build_pack
 from draftsmith.batch.states import States, VerifierIO
 from draftsmith.data.chat.media import Vision
-from draftsmith.data.prompts import PromptBatch
 from draftsmith.devices import has_bfloat16
 from draftsmith.errors import UserError
 from draftsmith.files import digest, write_tensors

@@ -3,8 +3,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from draftsmith.training.optimizer import Muon, share_out
 from draftsmith.training.schedule import schedule
-from draftsmith.training.step import Muon, share_out
 
 
 @pytest.mark.parametrize("shape", [(24, 40), (40, 24)])

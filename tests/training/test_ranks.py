@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 
 from draftsmith import UserError, load_recipe, train
 from draftsmith.data import prompts
-from draftsmith.training import states
+from draftsmith.training import optimizer, states
 from draftsmith.training import step as train_step
 from draftsmith.training.ranks import join_ranks, zero_stage
 from draftsmith.training.schedule import EMPTY_PACK, UpdatePlan, per_rank
@@ -101,14 +101,14 @@ def test_a_run_resumes_at_another_world_size_and_under_another_wrapper(words, al
 
 
 def count_orthogonalisations():
-    orthogonalise = train_step._orthogonalise
+    orthogonalise = optimizer._orthogonalise
 
     def counted(matrix):
         if matrix.shape[0] <= matrix.shape[1]:  # a tall one comes here again, transposed
             print(f"rank {os.environ['RANK']} orthogonalises", flush=True)
         return orthogonalise(matrix)
 
-    train_step._orthogonalise = counted
+    optimizer._orthogonalise = counted
 
 
 def leave_all_matrices_to_every_rank():
@@ -334,6 +334,15 @@ def test_a_mistake_that_all_ranks_meet_is_said_once_and_ends_the_launchers_repor
     printed = launch("ddp.yaml", ["train.epoch=1"]).communicate(timeout=200)[0]
     assert printed.count("error: Unknown setting 'train.epoch'") == 1
     assert "Did you mean 'train.epochs'?" in printed.partition("Root Cause")[2]
+
+
+def test_equal_batches_of_validation_prompts_all_count(words, tmp_path, monkeypatch):
+    monkeypatch.setattr(prompts, "BATCH_TOKENS", 1)
+    held_out = write_rows(tmp_path / "held_out.jsonl", random_rows(1, seed=5))
+    settings = [f"data.validation=[{held_out},{held_out}]", "train.max_steps=1", f"output_dir={tmp_path}/run"]
+    train(load_recipe("smollm2_135m", [*words, *settings]))
+    first, second = read_metrics(tmp_path / "run")[-1]["validation_by_source"].values()
+    assert first == second and first["drafts"] > 0
 
 
 def a_batch_for_each_prompt():

@@ -1,0 +1,79 @@
+"""The optimizers: Muon for the head's matrices, and AdamW for the rest."""
+
+from collections.abc import Sequence
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+MOMENTUM = 0.95
+NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)  # Keller Jordan's coefficients for five iterations
+
+
+class Muon(torch.optim.Optimizer):
+    """`torch.optim.Muon` always orthogonalises in bfloat16, which is forty times slower where that is emulated.
+
+    Under DDP every rank has the same gradients, so one rank orthogonalises each matrix and sends the others the result.
+    Every rank still keeps every momentum, which is cheap, and so a checkpoint does not depend on the world size.
+    """
+
+    def __init__(self, matrices: Sequence[Tensor], dtype: torch.dtype, world_size: int = 1) -> None:
+        super().__init__(matrices, {"lr": 0.0})
+        self.dtype, self.world_size = dtype, world_size
+        self.rank = dist.get_rank() if world_size > 1 else 0
+        self.owners = share_out([matrix.shape for matrix in matrices], world_size)
+
+    @torch.no_grad()
+    def step(self) -> None:  # type: ignore[override]
+        (group,) = self.param_groups
+        # All of a rank's own work comes before the first broadcast, or the ranks would take turns.
+        updates = [self._update(matrix, owner) for matrix, owner in zip(group["params"], self.owners, strict=True)]
+        for matrix, owner, update in zip(group["params"], self.owners, updates, strict=True):
+            if self.world_size > 1:
+                dist.broadcast(update, owner)
+            # This scale gives an update the size of AdamW's, so that one learning rate serves both.
+            scale = 0.2 * max(matrix.shape) ** 0.5
+            matrix.add_(update, alpha=-group["lr"] * scale)
+
+    def _update(self, matrix: Tensor, owner: int) -> Tensor:
+        """The orthogonalised update on the matrix's owner, and on the other ranks an empty tensor to receive it."""
+        state = self.state[matrix]
+        assert matrix.grad is not None
+        if not state:
+            state["momentum"] = torch.zeros_like(matrix)
+        momentum = state["momentum"].lerp_(matrix.grad, 1 - MOMENTUM)
+        if owner != self.rank:
+            return matrix.new_empty(matrix.shape, dtype=self.dtype)
+        nesterov = matrix.grad.lerp(momentum, MOMENTUM)
+        return _orthogonalise(nesterov.to(self.dtype)).contiguous()
+
+
+def share_out(shapes: Sequence[Sequence[int]], world_size: int) -> list[int]:
+    """The rank that orthogonalises each matrix. From the costliest down, each goes to the rank with the least work."""
+    costs = [min(shape) ** 2 * (2 * max(shape) + min(shape)) for shape in shapes]  # one iteration's multiply-adds
+    owners, loads = [0] * len(shapes), [0] * world_size
+    for index in sorted(range(len(shapes)), key=lambda index: -costs[index]):
+        owners[index] = loads.index(min(loads))
+        loads[owners[index]] += costs[index]
+    return owners
+
+
+def _orthogonalise(matrix: Tensor) -> Tensor:
+    if matrix.shape[0] > matrix.shape[1]:
+        return _orthogonalise(matrix.T).T
+    linear, cubic, quintic = NEWTON_SCHULZ
+    x = matrix / matrix.norm().clamp(min=1e-7)
+    for _ in range(5):
+        gram = x @ x.T
+        x = torch.addmm(x, torch.addmm(gram, gram, gram, beta=cubic, alpha=quintic), x, beta=linear)
+    return x
+
+
+def build_optimizers(module: nn.Module, kind: str, dtype: torch.dtype, world_size: int) -> list[torch.optim.Optimizer]:
+    """AdamW alone, or Muon for the layer's matrices and AdamW for the norms and the output head."""
+    trainable = {name: tensor for name, tensor in module.named_parameters() if tensor.requires_grad}
+    for_muon = [name for name in trainable if kind == "muon" and trainable[name].ndim == 2 and "lm_head" not in name]
+    matrices = [trainable.pop(name) for name in for_muon]
+    fused = all(tensor.is_cuda for tensor in trainable.values())
+    adamw = torch.optim.AdamW(trainable.values(), lr=0.0, betas=(0.9, 0.95), weight_decay=0.0, fused=fused)
+    return [adamw, Muon(matrices, dtype, world_size)] if matrices else [adamw]
