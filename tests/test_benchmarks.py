@@ -27,7 +27,7 @@ def benchmarks(monkeypatch):
     monkeypatch.syspath_prepend(ROOT / "benchmarks")
 
 
-@pytest.mark.launch
+@pytest.mark.long
 @pytest.mark.parametrize("absent", [[], BEYOND_TRANSFORMERS], ids=["with the peer", "torch and transformers alone"])
 def test_the_step_benchmark(absent):
     printed = subprocess.check_output([sys.executable, "-c", WITHOUT_PACKAGES, *absent], cwd=ROOT / "benchmarks")
@@ -110,7 +110,7 @@ def test_the_estimate_of_a_gpus_step_meets_its_targets():
     assert text["graphs_after_start_up"] == pictures["graphs_after_start_up"] == 0
 
 
-@pytest.mark.launch
+@pytest.mark.long
 def test_the_gpu_check_reports_every_part_though_one_fails(tmp_path, monkeypatch):
     """The GPU tests are the part that fails, because they see no GPU here."""
     for name, value in ON_CPU.items():

@@ -15,7 +15,7 @@ def run(*command, cwd):
     return subprocess.check_output([str(word) for word in command], cwd=cwd, text=True)
 
 
-@pytest.mark.launch
+@pytest.mark.long
 @pytest.mark.parametrize("route", ["wheel", "git"])
 def test_an_installed_package_trains_from_an_empty_folder(route, verifier_folder, tmp_path):
     """With a bundled recipe and its bundled data, and a small verifier in place of the recipe's."""

@@ -65,6 +65,7 @@ class Pack:
     input_ids: torch.Tensor  # [T]
     positions: torch.Tensor  # [T], the index within the conversation
     lengths: tuple[int, ...]  # of the conversations
+    image_counts: tuple[int, ...]  # of the conversations
     chain_rows: torch.Tensor  # [C]
     chain_depths: torch.Tensor  # [C], how many chains of the same answer come before this one
     spans: tuple[Span, ...]
@@ -120,6 +121,7 @@ def build_pack(samples: Sequence[Sample], pixel_inputs: dict[str, torch.Tensor] 
         input_ids=torch.tensor(input_ids),
         positions=torch.tensor(positions),
         lengths=lengths,
+        image_counts=tuple(len(sample.image_sizes) for sample in samples),
         chain_rows=torch.tensor(rows, dtype=torch.long),
         chain_depths=torch.tensor(depths, dtype=torch.long),
         spans=tuple(spans),

@@ -77,6 +77,10 @@ def export(arguments: Namespace) -> None:
         print(f"Mended: {', '.join(exported.mended)}")
     for finding in exported.findings:
         print(finding)
+    if exported.sglang_command:
+        for finding in exported.sglang_findings:
+            print(f"In SGLang, {finding}")
+        print(f"To launch it in SGLang:\n\n{exported.sglang_command}\n")
     print(f"The head is in {exported.folder}. Serve it with vLLM {exported.oldest_vllm} or newer:")
     print(f"\n{exported.serve_command}")
 
@@ -93,7 +97,8 @@ def check(arguments: Namespace) -> None:
     else:
         for finding in verdict.findings:
             print(finding)
-        good, bad = "Nothing found stops vLLM from serving this pair.", "vLLM will not serve this pair well."
+        engine = "SGLang" if getattr(arguments, "engine", None) == "sglang" else "vLLM"
+        good, bad = f"Nothing found stops {engine} from serving this pair.", f"{engine} will not serve this pair well."
         print(good if verdict.ok else bad)
         if verdict.counters:
             print(f"Predicted for vLLM, greedy: {verdict.counters}")

@@ -112,6 +112,7 @@ def _export_flags(command: argparse.ArgumentParser) -> None:
 def _check_flags(command: argparse.ArgumentParser) -> None:
     add = command.add_argument
     add("--verifier", metavar="NAME", help=VERIFIER_HELP)
+    add("--engine", choices=["vllm", "sglang"], help="the engine that will serve it (default: vllm)")
     add("--tensor-parallel-size", type=_as(Count), metavar="N", help="as you will give it to vLLM (default: 1)")
     add("--prompts", metavar="FILE", help="also load the verifier, and predict vLLM's greedy counters on these")
     add("--draft-tokens", type=_as(DraftTokens), metavar="K", help=f"default: {DEFAULT_DRAFT_TOKENS}")

@@ -17,6 +17,7 @@ import torch
 from datasets import Features, List, Value
 from filelock import FileLock
 
+from draftsmith.data.chat.answers import AnswerWriter
 from draftsmith.data.chat.conversation import IMAGE, Conversation, parse_conversation
 from draftsmith.data.chat.media import load_image, locate
 from draftsmith.data.chat.template import Template, read_template_file
@@ -27,7 +28,7 @@ from draftsmith.errors import UserError
 from draftsmith.files import cache_folder, digest, replacing, stamp
 from draftsmith.recipe.schema import DataSettings, VerifierSettings
 
-CACHE_VERSION = 2  # raise it whenever a change of the code changes a row's entries
+CACHE_VERSION = 3  # raise it whenever a change of the code changes a row's entries
 ROWS_PER_WORKER = 1000
 ROWS_PER_BATCH = 64
 IMAGE_STAMP = "images.txt"
@@ -111,11 +112,11 @@ def _build(source: Source, settings: DataSettings, template: Template, folder: P
     if not len(source):
         raise UserError(f"{source.name} has no rows.")
     folder.mkdir()
-    workers = min(worker_count(settings.workers), len(source) // ROWS_PER_WORKER)
+    writer, workers = AnswerWriter(template), min(worker_count(settings.workers), len(source) // ROWS_PER_WORKER)
     datasets.Dataset.from_dict({"row": range(len(source))}).map(
         _entries,
         input_columns="row",
-        fn_kwargs={"source": source, "template": template, "max_length": settings.max_length, "parent": os.getpid()},
+        fn_kwargs={"source": source, "writer": writer, "max_length": settings.max_length, "parent": os.getpid()},
         batched=True,
         batch_size=ROWS_PER_BATCH,
         features=FEATURES,
@@ -126,14 +127,14 @@ def _build(source: Source, settings: DataSettings, template: Template, folder: P
     )
 
 
-def _entries(rows: list[int], source: Source, template: Template, max_length: int, parent: int) -> dict[str, list[Any]]:
+def _entries(rows: list[int], source: Source, writer: AnswerWriter, max_length: int, parent: int) -> dict[str, list]:
     if os.getpid() != parent:
         torch.set_num_threads(1)  # a forked process hangs in the thread pool that it inherits
-    entries = [entry for row in rows for entry in row_entries(source, row, template, max_length)]
+    entries = [entry for row in rows for entry in row_entries(source, row, writer, max_length)]
     return {column: [entry[column] for entry in entries] for column in FEATURES}
 
 
-def row_entries(source: Source, row: int, template: Template, max_length: int) -> list[dict[str, Any]]:
+def row_entries(source: Source, row: int, writer: AnswerWriter, max_length: int) -> list[dict[str, Any]]:
     about: dict[str, Any] = {}
     try:
         fields, pixels = source[row], []
@@ -143,12 +144,12 @@ def row_entries(source: Source, row: int, template: Template, max_length: int) -
             # Decoded in full: a truncated file has a sound header, and must not stop the run hours later.
             images = (load_image(ref, root) for ref in conversation.images)
             pixels = [(image.size, _hash64(image.tobytes())) for image in images]
-            samples, about["lost"] = tokenize(conversation, [size for size, _ in pixels], template, max_length)
-            about["warning"] = _warning(conversation, template)
+            samples, about["lost"] = tokenize(conversation, [size for size, _ in pixels], writer, max_length)
+            about["warning"] = _warning(conversation, writer)
             first: list[Any] = next((m["content"] for m in conversation.messages if m["role"] == "user"), [])
             opening: Any = (first, pixels[: first.count(IMAGE)])
         else:
-            samples, about["lost"] = given_tokens(fields, template, max_length)
+            samples, about["lost"] = given_tokens(fields, writer.template, max_length)
             opening = [sample.input_ids[: sample.answers[0][0]] for sample in samples]
         if "absent_column" in fields:
             about["warning"] = f"have nothing in the mapped column `{fields['absent_column']}`."
@@ -172,10 +173,10 @@ def _image_files(conversation: Conversation, root: Path) -> list[str]:
     return [str(locate(ref, root))[:4096].encode(errors="replace").decode() for ref in named]
 
 
-def _warning(conversation: Conversation, template: Template) -> str | None:
-    if template.vision and conversation.has_stray_marker:
+def _warning(conversation: Conversation, writer: AnswerWriter) -> str | None:
+    if writer.template.vision and conversation.has_stray_marker:
         return STRAY_MARKER
-    if any("reasoning" in answer for answer in conversation.answers.values()) and not template.thinks:
+    if any("reasoning" in answer for answer in conversation.answers.values()) and not writer.writes_reasoning:
         return UNUSED_REASONING
     return None
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 import shlex
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -11,7 +12,9 @@ from typing import TYPE_CHECKING, Any, Literal, Protocol
 
 from transformers import PreTrainedConfig
 
+from draftsmith.engine.architectures import UNTRAINABLE, WITH_EAGLE3, WITHOUT_EAGLE3, served_architecture
 from draftsmith.heads.eagle3.model import HeadSpec
+from draftsmith.pretrained import position_limit
 
 if TYPE_CHECKING:  # benchmarks/step.py imports this module on machines without pydantic
     from draftsmith.recipe.schema import VerifierSettings
@@ -19,29 +22,15 @@ if TYPE_CHECKING:  # benchmarks/step.py imports this module on machines without 
 Format = Literal["speculators", "plain"]
 TEMPLATE_FILE = "chat_template.jinja"
 EXPORT_MENDS = "`draftsmith export` writes a mended copy."
-# The common architectures whose vLLM class implements `SupportsEagle3`. A test asks vLLM about each.
-_TEXT_FAMILIES = (
-    *("Llama", "Llama4", "Mistral", "Ministral3", "Qwen2", "Qwen3", "Qwen3Moe", "Qwen3Next", "Qwen3_5", "Qwen3_5Moe"),
-    *("GptOss", "Gemma4", "Granite", "Phi3", "SmolLM3", "Olmo2", "Olmo3", "Apertus", "SeedOss", "NemotronH"),
-    *("DeepseekV2", "DeepseekV3", "MiniCPM", "MiniMaxM2", "HunYuanDenseV1", "HunYuanMoEV1"),
-)
-_QWEN_VISION_FAMILIES = ("Qwen2_5_VL", "Qwen3VL", "Qwen3VLMoe", "Qwen3_5", "Qwen3_5Moe")
-_VISION_FAMILIES = (*_QWEN_VISION_FAMILIES, "Llava", "Llama4", "Mistral3", "Gemma4")
-EAGLE3_ARCHITECTURES = {f"{family}ForCausalLM" for family in _TEXT_FAMILIES} | {
-    f"{family}ForConditionalGeneration" for family in _VISION_FAMILIES
-}
-WITHOUT_EAGLE3 = {
-    *("Gemma2ForCausalLM", "Gemma3ForCausalLM", "Gemma3ForConditionalGeneration", "Qwen2VLForConditionalGeneration"),
-    *("Idefics3ForConditionalGeneration", "SmolVLMForConditionalGeneration"),
-}
 # The oldest release in whose source each feature was seen to be read. Only 0.32 has been run.
+FIRST_WITH_MIN_P = (0, 35, 0)  # while they serve a head, older releases refuse a min-p, even the verifier's own
 _IN_BOTH_FORMATS = {"other aux layers": (0, 11, 1), "other than three aux layers": (0, 22, 0)}
+_IN_BOTH_FORMATS |= {"norm_before_fc": (0, 19, 0), "aux layer 0": (0, 35, 0), "min_p": FIRST_WITH_MIN_P}
+_IN_SPECULATORS = {"qk_norm": (0, 24, 0), "sliding_window": (0, 11, 0), "a sliding window with qk_norm": (0, 26, 0)}
+_IN_SPECULATORS |= {"fc_norm": (0, 23, 0), "norm_output": (0, 23, 0)}
 FIRST_RELEASE = {
     "plain": _IN_BOTH_FORMATS | {"format": (0, 10, 0), "fc_norm": (0, 22, 0), "norm_output": (0, 22, 0)},
-    "speculators": _IN_BOTH_FORMATS
-    | {"format": (0, 10, 1), "norm_before_fc": (0, 19, 0), "qk_norm": (0, 24, 0)}
-    | {"sliding_window": (0, 11, 0), "a sliding window with qk_norm": (0, 26, 0)}
-    | {"fc_norm": (0, 25, 0), "norm_output": (0, 25, 0)},
+    "speculators": _IN_BOTH_FORMATS | _IN_SPECULATORS | {"format": (0, 10, 1)},
 }
 # Without this flag, vLLM refuses to start if the verifier's whole context does not fit the device.
 CONTEXT_THAT_FITS = "--max-model-len=-1"
@@ -55,7 +44,7 @@ class Finding:
     topic: str
     text: str  # what will happen, and how to mend it
     blocks_import: bool = False  # draftsmith cannot know, or cannot run, what the head computes
-    still_drafts: bool = False  # even so, newer vLLM gives the acceptance that `check` predicts
+    still_drafts: bool = False  # even so, vLLM gives the acceptance that `check` predicts
 
     def __str__(self) -> str:
         return f"{self.level}: {self.topic}: {self.text}"
@@ -74,10 +63,12 @@ def warning(topic: str, text: str, *, blocks_import: bool = False) -> Finding:
     return Finding("warning", topic, text, blocks_import)
 
 
-def oldest_vllm(spec: HeadSpec, form: Format, config: PreTrainedConfig) -> str:
+def oldest_vllm(spec: HeadSpec, form: Format, config: PreTrainedConfig, has_min_p: bool = False) -> str:
     """The oldest vLLM known to honour everything in the head's config. The verifier itself may need a newer one."""
     uses = vars(spec) | {
         "format": True,
+        "min_p": has_min_p,
+        "aux layer 0": 0 in spec.aux_layers,
         "a sliding window with qk_norm": spec.sliding_window and spec.qk_norm,
         "other aux layers": spec.aux_layers != default_aux_layers(config.get_text_config().num_hidden_layers),
         "other than three aux layers": len(spec.aux_layers) != 3,
@@ -87,19 +78,16 @@ def oldest_vllm(spec: HeadSpec, form: Format, config: PreTrainedConfig) -> str:
 
 def engine_findings(spec: HeadSpec, config: PreTrainedConfig, tensor_parallel_size: int = 1) -> Iterator[Finding]:
     """What keeps vLLM from serving any head of this shape with this verifier. Both `train` and `check` report it."""
-    architecture = (config.architectures or [config.model_type])[0]
-    if architecture in WITHOUT_EAGLE3:
-        problem = f"vLLM 0.32 will not start: it has no Eagle3 support for {architecture}. Choose another verifier."
-        yield Finding("error", "engine", problem)
-    elif EAGLE3_ARCHITECTURES.isdisjoint(config.architectures or []):
-        problem = f"vLLM 0.32 is not known to serve an Eagle3 head for {architecture}."
+    architecture = served_architecture(config)
+    if architecture in UNTRAINABLE:
+        yield Finding("error", "engine", f"{architecture} cannot be served: {UNTRAINABLE[architecture]}.")
+    elif architecture in WITHOUT_EAGLE3:
+        problem = f"vLLM 0.35 will not start: its class for {architecture} has no Eagle3 support."
+        mend = "Choose another verifier, or try whether it serves this one with --model-impl transformers."
+        yield Finding("error", "engine", f"{problem} {mend}")
+    elif architecture not in WITH_EAGLE3:
+        problem = f"vLLM 0.35 does not list {architecture}. It can serve a head only if it can run it in transformers."
         yield warning("engine", f"{problem} See whether it starts; a head from train.max_steps=1 is enough for that.")
-    if 0 in spec.aux_layers:
-        problem = (
-            "By vLLM's source, aux layer 0 is overwritten on a GPU with --enforce-eager, and stops the families that "
-            "vLLM runs through transformers, such as SmolLM3 and OLMo."
-        )
-        yield warning("aux layers", f"{problem} Leave it out of head.aux_layers, or try `draftsmith evaluate`.")
 
     def splits(size: int) -> bool:
         # With fewer KV heads than ranks, vLLM copies them.
@@ -117,7 +105,6 @@ class ServeOptions(Protocol):
     """What the serve line has to know of a head. A head's record has these fields."""
 
     verifier_has_code: bool
-    verifier_has_min_p: bool
     chat_template: str | None
     chat_template_kwargs: dict[str, Any]
 
@@ -153,9 +140,12 @@ def serve_command(head: str, form: Format, verifier: VerifierSettings, options: 
         words = serve_arguments(verifier, head, draft_tokens, template)
     if options.chat_template_kwargs:
         words += ["--default-chat-template-kwargs", json.dumps(options.chat_template_kwargs)]
-    if options.verifier_has_min_p:  # with a head, vLLM would refuse every sampled request
-        words += ["--override-generation-config", json.dumps({"min_p": 0})]
     return shlex.join(["vllm", "serve", *words])
+
+
+def takes_min_p(version: str) -> bool:
+    """Whether a server of this version accepts a min-p while it serves a head."""
+    return tuple(map(int, re.findall(r"\d+", version)[:3])) >= FIRST_WITH_MIN_P
 
 
 def image_options_note(options: dict[str, Any]) -> str:
@@ -171,7 +161,12 @@ def inherited_window(config: PreTrainedConfig) -> int | None:
     """vLLM gives a head the window of a verifier whose layers all slide, whatever the head was trained with."""
     text = config.get_text_config()
     window, kinds = getattr(text, "sliding_window", None), set(getattr(text, "layer_types", None) or ())
-    return window if window and window < text.max_position_embeddings and kinds <= {"sliding_attention"} else None
+    return window if window and window < position_limit(config) and kinds <= {"sliding_attention"} else None
+
+
+def has_latent_attention(config: PreTrainedConfig) -> bool:
+    """Such a verifier, like DeepSeek V3, caches one compressed vector for each token, in place of KV heads."""
+    return any(getattr(config.get_text_config(), name, None) for name in ("kv_lora_rank", "q_lora_rank"))
 
 
 def kv_shape(config: PreTrainedConfig) -> tuple[int, int]:

@@ -17,7 +17,7 @@ from draftsmith.data.prompts import PromptRow, answer_in_turns, read_prompt_rows
 from draftsmith.engine.client import Client, Reply
 from draftsmith.engine.counters import Counters
 from draftsmith.engine.server import Server, started
-from draftsmith.engine.support import CONTEXT_THAT_FITS, TEMPLATE_FILE, image_options_note, serve_arguments
+from draftsmith.engine.support import CONTEXT_THAT_FITS, TEMPLATE_FILE, image_options_note, serve_arguments, takes_min_p
 from draftsmith.errors import UserError, counted
 from draftsmith.evaluation.report import Report, write_report
 from draftsmith.files import BUNDLED_DATA, user_path
@@ -84,7 +84,10 @@ def evaluate(
     with serve(0) as server:
         if server.counters() is not None:
             raise server.failure("uses speculative decoding, so it cannot be the baseline. Start it without a head.")
-        client, version = Client(server, options), server.version()
+        version = server.version()
+        if not takes_min_p(Server(url).version() if url else version):
+            options |= {"min_p": 0}  # on every server, so that all sample alike
+        client = Client(server, options)
         requests, refused = build_requests(client, prompt_rows, levels[-1])
         if refused:
             say(f"Left out {counted(len(refused), 'prompt')} that the server refused, such as {refused[0]}")
@@ -129,8 +132,7 @@ def evaluate(
 
 def _request_options(files: HeadFiles, max_tokens: int, temperature: float) -> dict[str, Any]:
     """The head's template arguments go in each request, so that they hold on anyone's server."""
-    # With a head, vLLM refuses a min-p, even the verifier's own.
-    options = {"max_tokens": max_tokens, "temperature": temperature, "min_p": 0}
+    options = {"max_tokens": max_tokens, "temperature": temperature}
     arguments = files.record.chat_template_kwargs
     return options | ({"chat_template_kwargs": arguments} if arguments else {})
 

@@ -1,19 +1,31 @@
 """Will vLLM serve this head well with this verifier? Judged from configs and tensor headers."""
 
+import re
 from collections.abc import Iterable, Iterator
 
 from transformers import PreTrainedConfig
 
-from draftsmith.engine.support import EXPORT_MENDS, Finding, engine_findings, fatal, kv_shape, warning
+from draftsmith.engine.architectures import EMBEDDINGS_NOT_SHARED, served_architecture
+from draftsmith.engine.support import (
+    EXPORT_MENDS,
+    Finding,
+    engine_findings,
+    fatal,
+    has_latent_attention,
+    kv_shape,
+    warning,
+)
 from draftsmith.errors import UserError
-from draftsmith.formats.config import read_spec
+from draftsmith.formats.config import read_spec, unsupported_kind
 from draftsmith.formats.folder import HeadFiles
-from draftsmith.formats.tensors import read_tensors
-from draftsmith.heads.eagle3.model import HeadSpec
+from draftsmith.formats.tensors import EMBEDDINGS, read_tensors
+from draftsmith.heads.eagle3.model import HeadSpec, meta_head
+from draftsmith.pretrained import position_limit
 from draftsmith.recipe.schema import VerifierSettings
-from draftsmith.verifier.config import head_rope
+from draftsmith.verifier.config import verifier_ropes
 from draftsmith.verifier.files import fingerprint
 
+PADDING_SHARE = 0.005  # models pad their tables to a round size, and some trainers take the tokenizer's
 OTHER_VERIFIER = "Use the verifier that it was trained for, or train a head for this one."
 
 
@@ -25,28 +37,54 @@ def check_files(
 
 def file_findings(files: HeadFiles, config: PreTrainedConfig, tensor_parallel_size: int = 1) -> list[Finding]:
     """The findings that need none of the verifier's weights. Every error is among them."""
+    if unsupported := unsupported_kind(files):
+        return [unsupported]
     spec, findings = read_spec(files, config)
-    of_tensors = read_tensors(spec, files.tensors)[1]
+    of_tensors = _tensor_findings(files, spec)
     if any(finding.topic == "config" for finding in findings):
         # A config that draftsmith cannot run may rightly have more tensors, or other shapes, than it expects.
         of_tensors = [finding for finding in of_tensors if finding.topic != "tensor shapes"]
     findings += of_tensors
     findings += [*pairing_findings(files, spec, config), *engine_findings(spec, config, tensor_parallel_size)]
+    if served_architecture(config) in EMBEDDINGS_NOT_SHARED and not has_embeddings(files):
+        problem = "By vLLM's source, it cannot share this verifier's embeddings with a head."
+        findings.append(warning("embeddings", f"{problem} Export the head with --embeddings."))
     errors = [finding for finding in findings if finding.level == "error"]
     return errors + [finding for finding in findings if finding.topic not in {error.topic for error in errors}]
+
+
+def has_embeddings(files: HeadFiles) -> bool:
+    return any(name.endswith(EMBEDDINGS) for name in files.tensors)
+
+
+def _tensor_findings(files: HeadFiles, spec: HeadSpec) -> list[Finding]:
+    """vLLM builds no `fc` for a head that reads the verifier's final state in place of the aux states."""
+    tensors = files.tensors
+    if (files.config.get("eagle_config") or {}).get("use_aux_hidden_state") is False:
+        before_the_layer = {
+            name: t for name, t in meta_head(spec).state_dict().items() if name.startswith(("fc", "inp"))
+        }
+        tensors = tensors | before_the_layer
+    return read_tensors(spec, tensors)[1]
 
 
 def pairing_findings(files: HeadFiles, spec: HeadSpec, config: PreTrainedConfig) -> Iterator[Finding]:
     text = config.get_text_config()
     made_for, given = files.pairing.architectures, config.architectures or []
-    if made_for and given and not set(made_for) & set(given):
+    if made_for and given and {*map(_family, made_for)}.isdisjoint(map(_family, given)):
         problem = f"It was trained for a {made_for[0]}, so it will accept next to nothing from a {given[0]}."
         yield fatal("verifier", f"{problem} {OTHER_VERIFIER}")
     width = files.config.get("target_hidden_size") or spec.hidden_size
     if width != text.hidden_size:
         problem = f"vLLM will fail: it is {width}, and the verifier's {text.hidden_size}."
         yield fatal("hidden size", f"{problem} {OTHER_VERIFIER}")
-    if spec.vocab_size != text.vocab_size:
+    if 0 < abs(spec.vocab_size - text.vocab_size) <= PADDING_SHARE * text.vocab_size:
+        problem = (
+            f"It has {spec.vocab_size} tokens and the verifier {text.vocab_size}, which may differ by padding alone."
+        )
+        mend = "vLLM serves it well if the tokenizer is the same. draftsmith cannot run or convert it."
+        yield warning("vocabulary", f"{problem} {mend}", blocks_import=True)
+    elif spec.vocab_size != text.vocab_size:
         problem = f"It has {spec.vocab_size} tokens and the verifier {text.vocab_size}. vLLM will fail or misread ids."
         yield fatal("vocabulary", f"{problem} {OTHER_VERIFIER}")
     if not 0 <= spec.aux_layers[0] <= spec.aux_layers[-1] <= text.num_hidden_layers:
@@ -54,19 +92,26 @@ def pairing_findings(files: HeadFiles, spec: HeadSpec, config: PreTrainedConfig)
         yield fatal("aux layers", f"{problem} {OTHER_VERIFIER}")
 
     kv_heads, head_dim = kv_shape(config)
-    if (spec.num_kv_heads, spec.head_dim) != (kv_heads, head_dim):
-        problem = (
-            f"It is {spec.num_kv_heads} x {spec.head_dim} and the verifier's {kv_heads} x {head_dim}. Older vLLM stops "
-            "at start-up, and newer vLLM wastes KV memory. Train a new head; draftsmith gives it the verifier's shape."
-        )
-        yield Finding("error", "KV shape", problem, still_drafts=True)
-    if spec.max_positions < text.max_position_embeddings:
-        problem = f"It is {spec.max_positions:,} and the verifier's {text.max_position_embeddings:,}"
-        problem += f", so longer prompts crash older vLLM, which does not raise it by itself. {EXPORT_MENDS}"
-        yield Finding("error", "position limit", problem, still_drafts=True)
-    if spec.rope != (theirs := head_rope(getattr(text, "rope_parameters", None), "The verifier")):
-        problem = f"It has {spec.rope} and the verifier {theirs}. That is sound only if it was trained so"
+    if (spec.num_kv_heads, spec.head_dim) != (kv_heads, head_dim) and not has_latent_attention(config):
+        problem = f"It is {spec.num_kv_heads} x {spec.head_dim} and the verifier's {kv_heads} x {head_dim}."
+        cost = "vLLM 0.32 and newer serve it, but can waste KV memory, and old releases stop at start-up."
+        yield warning("KV shape", f"{problem} {cost} A head that draftsmith trains has the verifier's shape.")
+    if spec.max_positions < (limit := position_limit(config)):
+        problem = f"It is {spec.max_positions:,} and the verifier's {limit:,}."
+        if spec.rope["rope_type"] == "yarn":
+            problem += f" Under YaRN vLLM cannot raise it, so longer prompts will fail. {EXPORT_MENDS}"
+            yield Finding("error", "position limit", problem, still_drafts=True)
+        else:
+            problem += f" vLLM 0.32 and newer raise it, but old releases crash on longer prompts. {EXPORT_MENDS}"
+            yield warning("position limit", problem)
+    if (ropes := verifier_ropes(config)) and spec.rope not in ropes:
+        problem = f"It has {spec.rope} and the verifier {ropes[0]}. That is sound only if it was trained so"
         yield warning("RoPE", f"{problem}; otherwise it will accept less. `draftsmith export --rope-theta` sets theta.")
+
+
+def _family(architecture: str) -> str:
+    """A model with its vision tower and its language model alone take the same head."""
+    return re.sub(r"(Text|Thinker)?(For[A-Z]\w*|LMHeadModel)$", "", architecture)
 
 
 def require_importable(findings: Iterable[Finding]) -> None:

@@ -10,7 +10,16 @@ from typing import Any
 from huggingface_hub.errors import StrictDataclassError
 from transformers import AutoConfig, PreTrainedConfig
 
-from draftsmith.engine.support import Finding, Format, default_aux_layers, fatal, inherited_window, mendable, warning
+from draftsmith.engine.support import (
+    EXPORT_MENDS,
+    Finding,
+    Format,
+    default_aux_layers,
+    fatal,
+    inherited_window,
+    mendable,
+    warning,
+)
 from draftsmith.errors import UserError
 from draftsmith.formats.folder import HeadFiles, Pairing
 from draftsmith.heads.base import ROPE_KEYS
@@ -36,6 +45,7 @@ ARCHITECTURES = {
     *("LlamaForCausalLMEagle3", "Eagle3LlamaForCausalLM", "Eagle3Qwen3ForCausalLM"),
     *("Eagle3Qwen2_5vlForCausalLM", "Eagle3Qwen3vlForCausalLM", "Eagle3MiniMaxM2ForCausalLM"),
 }
+LATENT_ARCHITECTURES = {"Eagle3DeepseekV2ForCausalLM", "Eagle3DeepseekV3ForCausalLM"}
 # Fields whose other values make a head that draftsmith cannot run.
 USUAL = {
     **{"num_hidden_layers": 1, "hidden_act": "silu", "attention_bias": False, "mlp_bias": False, "logit_scale": 1},
@@ -94,17 +104,18 @@ def to_config(spec: HeadSpec, form: Format, dtype: str, pairing: Pairing) -> dic
             "verifier": verifier,
         },
         **shared,
-        "transformer_layer_config": layer,
+        # The converter of vLLM 0.23, and so of vllm-ascend, drops two of the flags unless they also stand here.
+        "transformer_layer_config": layer | {flag: getattr(spec, flag) for flag in ("fc_norm", "norm_output")},
     }
 
 
 def _refuse_what_sglang_lacks(spec: HeadSpec) -> None:
-    features = ("qk_norm", "norm_before_residual", "norm_before_fc", "sliding_window")
+    features = ("qk_norm", "norm_before_residual", "sliding_window")
     lacking = [feature for feature in features if getattr(spec, feature)]
     if lacking := lacking + ["aux layer 0"] * (0 in spec.aux_layers):
         raise UserError(
             f"The plain format, which SGLang also reads, cannot express this head's {' and '.join(lacking)}.\n"
-            "Use --format speculators, or train a head with head.classic=true."
+            "Use --format speculators, or train a head with the default settings."
         )
 
 
@@ -112,6 +123,14 @@ def _rope_fields(rope: dict[str, Any]) -> dict[str, Any]:
     """RoPE for transformers 4 and 5. Version 5 takes `rope_scaling` as an alias, so that must hold theta too."""
     fields = {"rope_parameters": rope, "rope_theta": rope["rope_theta"]}
     return fields if rope["rope_type"] == "default" else fields | {"rope_scaling": rope}
+
+
+def unsupported_kind(files: HeadFiles) -> Finding | None:
+    """A finding for a kind of Eagle3 head that vLLM serves, and of which draftsmith can read nothing."""
+    if files.form == "plain" and (architecture := _architecture(files.config)) in LATENT_ARCHITECTURES:
+        text = f"vLLM serves a {architecture}, whose attention is latent. draftsmith cannot check, run or convert it"
+        return warning("config", f"{text}; serve it as it is.", blocks_import=True)
+    return None
 
 
 def read_spec(
@@ -126,6 +145,8 @@ def read_spec(
         raise UserError(f"{files.location} is a {config['speculators_model_type']} speculator, not an Eagle3 head.")
     if not any("hidden_norm" in name or name.endswith("fc.weight") for name in files.tensors):
         raise UserError(f"{files.location} is not an Eagle3 head: it has no fc and no hidden_norm tensor.")
+    if finding := unsupported_kind(files):
+        raise UserError(finding.text)
     layer = config if is_plain else config.get("transformer_layer_config") or {}
     nested = layer.get("eagle_config") or {}
     parsed = _parse(layer, files.location)
@@ -214,7 +235,7 @@ def _rope(layer: dict[str, Any], parsed: Any, given_theta: float | None, finding
         text = f"Its keys disagree, so vLLM will use theta {served.get('rope_theta')} and not {stated['rope_theta']}."
         findings.append(mendable("RoPE", text))
     theta = given_theta or stated["rope_theta"] or UNSTATED_THETA
-    return head_rope(served | stated | {"rope_theta": theta}, "The head")
+    return head_rope(served | stated | {"rope_theta": theta})
 
 
 def _aux_layers(
@@ -226,6 +247,9 @@ def _aux_layers(
 
     nested = layer.get("eagle_config") or {}
     top, inputs = config.get(AUX_IDS) or layer.get(AUX_IDS), after(nested.get(AUX_IDS))
+    # No layer has the number of layers as its id, so such a list is counted as vLLM counts. NVIDIA's heads have one.
+    if counts_inputs := bool(verifier and inputs and max(inputs) > verifier.get_text_config().num_hidden_layers):
+        inputs = nested[AUX_IDS]
     only_v2 = after(layer.get("target_layer_ids")) or nested.get("layer_ids")
     angelslims = after(layer.get("aux_hidden_states_layer_ids"))
     default = verifier and list(default_aux_layers(verifier.get_text_config().num_hidden_layers))
@@ -238,11 +262,19 @@ def _aux_layers(
             findings.append(warning("aux layers", text))
     elif only_v2:
         findings.append(warning("aux layers", f"Only vLLM's V2 runner finds them, as {ids}. An export mends that."))
+    elif inputs and ids == default:
+        text = f"Only eagle_config has them. vLLM's V2 runner ignores them there, but its default is the same, {ids}."
+        findings.append(warning("aux layers", f"{text} {EXPORT_MENDS}"))
+    elif counts_inputs:
+        text = f"Only eagle_config has them, as {ids}. vLLM's V2 runner ignores them there, and will read {default}."
+        findings.append(mendable("aux layers", text))
     elif inputs:
         text = f"Only eagle_config has them, where SGLang counts layer outputs: {nested[AUX_IDS]} means {ids} to vLLM."
         findings.append(mendable("aux layers", f"{text} Its V2 runner ignores them, and V1 reads them one off."))
     elif ids != default:
         findings.append(mendable("aux layers", f"vLLM ignores aux_hidden_states_layer_ids, and will not read {ids}."))
+    if nested.get("use_aux_hidden_state") is False:
+        return tuple(sorted(set(ids)))  # the head reads none of them
     if ids != sorted(set(ids)):
         text = f"vLLM joins the states in ascending order without repeats, not as {ids}. Train the head again."
         findings.append(fatal("aux layers", text))

@@ -8,14 +8,16 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedConfig
 
-from draftsmith.engine.support import Finding, Format, inherited_window, oldest_vllm, serve_command
+from draftsmith.engine.sglang import own_embeddings_finding, sglang_command, sglang_findings
+from draftsmith.engine.support import EXPORT_MENDS, Finding, Format, inherited_window, oldest_vllm, serve_command
 from draftsmith.errors import UserError
 from draftsmith.files import user_path
 from draftsmith.formats.check import check_files, file_findings, pairing_findings, require_importable
-from draftsmith.formats.config import read_spec, to_config
+from draftsmith.formats.config import read_spec, to_config, unsupported_kind
 from draftsmith.formats.folder import HeadFiles, Pairing, Record, Scores, read_folder, write_folder
 from draftsmith.formats.tensors import EMBEDDINGS, from_tensors, published, read_tensors, rounded
 from draftsmith.heads.eagle3.model import Eagle3Head, HeadSpec
+from draftsmith.pretrained import position_limit
 from draftsmith.recipe.arguments import Dtype, Theta, checked
 from draftsmith.recipe.schema import VerifierSettings
 from draftsmith.verifier.files import embedding_table, fingerprint
@@ -25,9 +27,11 @@ from draftsmith.verifier.files import embedding_table, fingerprint
 class Exported:
     folder: Path
     oldest_vllm: str
-    mended: list[str]  # the topics of the source's errors that the export does not have
+    mended: list[str]  # the topics of the source's faults that the export does not have
     findings: list[Finding]  # what `check` says of the export
     serve_command: str
+    sglang_command: str | None = None  # for the plain format
+    sglang_findings: tuple[Finding, ...] = ()  # what `check --engine sglang` says of it
 
 
 def import_head(
@@ -40,7 +44,7 @@ def import_head(
     require_importable(findings)
     if config is not None:
         require_importable(pairing_findings(files, spec, config))
-        spec = replace(spec, max_positions=max(spec.max_positions, config.get_text_config().max_position_embeddings))
+        spec = replace(spec, max_positions=max(spec.max_positions, position_limit(config)))
     return spec, tensors
 
 
@@ -107,6 +111,7 @@ def export(
     files = read_folder(source)
     settings, config = files.read_verifier(verifier, trust_remote_code=trust_remote_code)
     spec, tensors = import_head(files, config, rope_theta, norm_output)
+    with_window = spec
     if format == "plain" and spec.sliding_window == inherited_window(config):
         spec = replace(spec, sliding_window=None)  # the format has no place for it, and vLLM needs none
 
@@ -126,7 +131,26 @@ def export(
         findings = check_files(read_folder(staged), settings, config)
         require_importable(findings)
         staged.rename(out)
-    errors = {finding.topic for finding in file_findings(files, config) if finding.level == "error"}
-    mended = sorted(errors - {finding.topic for finding in findings if finding.level == "error"})
+    mended = sorted(_faults(file_findings(files, config)) - _faults(findings))
     line = serve_command(str(out.resolve()), format, settings, record, pairing.draft_tokens)
-    return Exported(out, oldest_vllm(spec, format, config), mended, findings, line)
+    exported = Exported(out, oldest_vllm(spec, format, config, record.verifier_has_min_p), mended, findings, line)
+    if format != "plain":
+        return exported
+    line = sglang_command(str(out.resolve()), with_window, settings, record, pairing.draft_tokens)
+    differences = [f for f in findings_in_sglang(read_folder(out), settings, config) if f.topic != "sliding window"]
+    return replace(exported, sglang_command=line, sglang_findings=tuple(differences))
+
+
+def findings_in_sglang(files: HeadFiles, verifier: VerifierSettings, config: PreTrainedConfig) -> list[Finding]:
+    """What SGLang would compute differently from the head as it was trained."""
+    if unsupported_kind(files):
+        return []
+    spec = read_spec(files, config)[0]
+    tensors = read_tensors(spec, files.tensors)[0]
+    findings = list(sglang_findings(spec, files.form, files.config, tensors.get("norm.weight"), config))
+    has_own_table = EMBEDDINGS in without_shared_embeddings(tensors, verifier, config)
+    return findings + [own_embeddings_finding()] * has_own_table
+
+
+def _faults(findings: list[Finding]) -> set[str]:
+    return {finding.topic for finding in findings if finding.level == "error" or EXPORT_MENDS in finding.text}

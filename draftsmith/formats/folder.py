@@ -21,9 +21,9 @@ from draftsmith.engine.support import TEMPLATE_FILE, Format, oldest_vllm
 from draftsmith.errors import UserError, first_line
 from draftsmith.files import is_hub_id, read_json, replacing, user_path, write_json, write_tensors
 from draftsmith.heads.eagle3.model import HeadSpec
+from draftsmith.pretrained import read_generation_config
 from draftsmith.recipe.arguments import DEFAULT_DRAFT_TOKENS
 from draftsmith.recipe.schema import VerifierSettings
-from draftsmith.verifier.answers import read_generation_config
 from draftsmith.verifier.config import read_config
 
 FORMAT_VERSION = 1
@@ -80,11 +80,12 @@ class Record(Scores):
         self, spec: HeadSpec, form: Format, verifier: VerifierSettings, config: PreTrainedConfig
     ) -> "Record":
         """This record, with the serve options that follow from the head's shape and the verifier."""
+        has_min_p = bool(read_generation_config(verifier, config).min_p)
         return self.replace(
-            oldest_vllm=oldest_vllm(spec, form, config),
+            oldest_vllm=oldest_vllm(spec, form, config, has_min_p),
             verifier_revision=verifier.revision,
             verifier_has_code=verifier.trust_remote_code or self.verifier_has_code,
-            verifier_has_min_p=bool(read_generation_config(verifier, config).min_p),
+            verifier_has_min_p=has_min_p,
         )
 
 

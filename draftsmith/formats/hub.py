@@ -158,6 +158,8 @@ def model_card(spec: HeadSpec, base_model: str, serve_line: str, record: Record,
     ]
     if record.oldest_vllm:
         parts.append(f"It needs vLLM {markdown_text(record.oldest_vllm)} or newer.")
+    if record.verifier_has_min_p:
+        parts.append("That model samples with a min-p, which vLLM accepts beside a head only from 0.35 on.")
     if record.custom_chat_template:
         parts.append("It was trained with a chat template other than that model's own, which is not published here.")
     if scores := [score for score in (record.validation, record.sampled_validation) if score]:

@@ -53,6 +53,9 @@ def read_tensors(spec: HeadSpec, stored: dict[str, Tensor]) -> tuple[dict[str, T
             tensors[name] = tensor
     if any(name.startswith("model.") for name in stored):
         findings.append(mendable("tensors", "vLLM will not start, because their names begin with `model.`."))
+    if tensors.pop("mask_hidden", None) is not None:
+        text = "It was trained to draft in parallel, which vLLM 0.35 does not do. vLLM will skip its mask_hidden"
+        findings.append(warning("tensors", f"{text}, and draft one token at a time."))
     d2t, t2d = tensors.pop("d2t", None), tensors.pop("t2d", None)
     findings += _shape_findings(spec, tensors)
     return tensors | _vocabulary_maps(spec, _sound_draft_ids(spec, d2t, t2d, findings)), findings

@@ -23,17 +23,12 @@ from draftsmith.engine.server import Server, find_program, started
 from draftsmith.engine.support import CONTEXT_THAT_FITS, image_options_note, serve_arguments
 from draftsmith.errors import UserError, counted
 from draftsmith.files import user_path
+from draftsmith.pretrained import read_generation_config
 from draftsmith.progress import Meter, Say
 from draftsmith.recipe.arguments import Count, Seconds, Temperature, checked
 from draftsmith.recipe.schema import Recipe
 from draftsmith.regeneration.rows import Journal, Outcome, Rewrite, SourceRows, open_journal
-from draftsmith.verifier.answers import (
-    Decoding,
-    default_temperature,
-    generate_answers,
-    greedy_decoding,
-    read_generation_config,
-)
+from draftsmith.verifier.answers import Decoding, default_temperature, generate_answers, greedy_decoding
 from draftsmith.verifier.config import read_config
 from draftsmith.verifier.loading import load_model
 

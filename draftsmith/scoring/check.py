@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
 
 from draftsmith.data.chat.conversation import Conversation
 from draftsmith.data.chat.template import Template, load_template
@@ -13,14 +14,17 @@ from draftsmith.engine.counters import Counters
 from draftsmith.engine.support import Finding
 from draftsmith.errors import UserError
 from draftsmith.formats.check import check_files
-from draftsmith.formats.convert import import_head
+from draftsmith.formats.convert import findings_in_sglang, import_head
 from draftsmith.formats.folder import read_folder
 from draftsmith.formats.tensors import from_tensors
 from draftsmith.heads.base import Head
+from draftsmith.pretrained import read_generation_config
 from draftsmith.recipe.arguments import DEFAULT_DRAFT_TOKENS, Count, DraftTokens, checked
 from draftsmith.scoring.replay import answer_and_capture
-from draftsmith.verifier.answers import Decoding, greedy_decoding, read_generation_config
+from draftsmith.verifier.answers import Decoding, greedy_decoding
 from draftsmith.verifier.sources import HookSource, StateSource
+
+VLLM_ONLY = ("engine", "architecture", "aux layers", "KV shape", "embeddings")
 
 
 @dataclass(frozen=True)
@@ -40,17 +44,22 @@ def check(
     head: str | Path,
     verifier: str | Path | None = None,
     *,
+    engine: Literal["vllm", "sglang"] = "vllm",
     tensor_parallel_size: Count = 1,
     prompts: str | Path | None = None,
     draft_tokens: DraftTokens = DEFAULT_DRAFT_TOKENS,
     max_tokens: Count = 256,
     trust_remote_code: bool = False,
 ) -> Verdict:
-    """Say whether vLLM will serve the pair well. With `prompts`, also predict its greedy counters."""
+    """Say whether the engine will serve the pair well. With `prompts`, also predict vLLM's greedy counters."""
     files = read_folder(head)
     settings, config = files.read_verifier(verifier, trust_remote_code=trust_remote_code)
     prompt_rows = read_prompt_rows(str(prompts)) if prompts else []
     verdict = Verdict(check_files(files, settings, config, tensor_parallel_size))
+    if engine == "sglang":
+        # What vLLM makes of the verifier's class and of the config's keys does not matter there.
+        shared = [finding for finding in verdict.findings if finding.blocks_import or finding.topic not in VLLM_ONLY]
+        verdict = Verdict(findings_in_sglang(files, settings, config) + shared)
     if not (prompt_rows and all(map(_allows_prediction, verdict.findings))):
         return verdict
 

@@ -5,7 +5,7 @@ safetensors and JSON, and is the same under DDP and DeepSpeed and at any world s
 """
 
 import json
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from operator import attrgetter
 from pathlib import Path
 from typing import Any
@@ -35,6 +35,7 @@ NOT_COMPARED = (
     *("data.train", "data.validation", "data.image_root", "data.max_bad_share", "data.workers", "data.seed"),
     *("train.save_", "train.keep_checkpoints", "train.state", "train.max_hours", "train.optimizer", "train.compile"),
 )
+DERIVED_SHAPE = ("num_heads", "num_kv_heads", "head_dim", "intermediate_size", "rope")
 CONTENT = "the content of "
 
 
@@ -116,6 +117,15 @@ def run_identity(
         samples = corpus.usable[corpus.source_of[corpus.usable] == number]
         identity[f"{CONTENT}data source {number + 1}"] = digest(corpus.contents[samples].tolist())
     return json.loads(json.dumps(identity))
+
+
+def with_earlier_shape(initial: InitialHead, earlier: dict[str, Any], weights_digest: str) -> InitialHead:
+    """A later release may derive another shape from the same verifier. A run that has begun keeps the one it has."""
+    is_warm = initial.tensors or earlier.get(CONTENT + "head.init_from")
+    if is_warm or earlier.get(CONTENT + "the verifier's weights") != weights_digest:
+        return initial
+    shape = {name: earlier[f"the head's {name}"] for name in DERIVED_SHAPE}
+    return replace(initial, spec=replace(initial.spec, **shape))
 
 
 def lockstep_settings(recipe: Recipe) -> dict[str, Any]:

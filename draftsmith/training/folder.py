@@ -48,6 +48,14 @@ def unscored_record(recipe: Recipe, *, config: PreTrainedConfig, spec: HeadSpec,
     return record.served_with(spec, "speculators", recipe.verifier, config)
 
 
+def earlier_identity(output_dir: Path) -> dict[str, Any]:
+    """The identity of the run in this folder, or nothing if no run has left a checkpoint or a head there."""
+    if checkpoints := sorted(output_dir.glob("checkpoints/step-*/checkpoint.json")):
+        return Checkpoint(checkpoints[-1].parent).read_state()[0]
+    has_finished = (output_dir / "head").exists() and (output_dir / "run.json").exists()
+    return read_json(output_dir / "run.json").get("identity", {}) if has_finished else {}
+
+
 @dataclass(frozen=True, kw_only=True)
 class RunFolder:
     path: Path

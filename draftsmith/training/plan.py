@@ -9,7 +9,8 @@ from transformers import PreTrainedConfig
 from draftsmith.data.cache import last_tokenized
 from draftsmith.data.corpus import Split
 from draftsmith.data.read.sources import Source
-from draftsmith.engine.support import Finding, engine_findings, kv_shape
+from draftsmith.engine.architectures import UNTRAINABLE, served_architecture
+from draftsmith.engine.support import Finding, engine_findings, has_latent_attention, kv_shape
 from draftsmith.errors import UserError, counted
 from draftsmith.formats.check import check_files
 from draftsmith.formats.config import to_config
@@ -19,7 +20,14 @@ from draftsmith.formats.tensors import draft_ids_of
 from draftsmith.heads.eagle3.model import HeadSpec, meta_head
 from draftsmith.recipe.schema import HeadSettings, Recipe, VerifierSettings
 from draftsmith.verifier.config import derive_spec, read_config
-from draftsmith.verifier.loading import decoder_layers, quantization, skeleton, stays_quantized, verifier_dtype
+from draftsmith.verifier.loading import (
+    decoder_layers,
+    find_decoder,
+    quantization,
+    skeleton,
+    stays_quantized,
+    verifier_dtype,
+)
 
 # The CUDA context, a chunk of logits, the verifier's layer in flight, and the allocator's slack.
 WORKSPACE_BYTES = 5e9
@@ -41,6 +49,8 @@ class InitialHead:
 
 
 def plan_initial_head(settings: HeadSettings, verifier: VerifierSettings, config: PreTrainedConfig) -> InitialHead:
+    if (architecture := served_architecture(config)) in UNTRAINABLE:
+        raise UserError(f"A head cannot be trained for {architecture}: {UNTRAINABLE[architecture]}.")
     if not settings.init_from:
         return InitialHead(derive_spec(config, settings))
     files = read_folder(settings.init_from)
@@ -67,7 +77,8 @@ def describe_plan(recipe: Recipe) -> Iterator[str]:
         f"Head         {parameters:,} parameters: width {spec.hidden_size}, MLP {spec.intermediate_size}, "
         f"{spec.num_heads} query heads, {spec.draft_vocab_size:,} of {spec.vocab_size:,} tokens"
     )
-    yield f"KV shape     head {spec.num_kv_heads} x {spec.head_dim}, verifier {kv_heads} x {head_dim}"
+    theirs = "latent attention" if has_latent_attention(config) else f"{kv_heads} x {head_dim}"
+    yield f"KV shape     head {spec.num_kv_heads} x {spec.head_dim}, verifier {theirs}"
     yield f"Update       {counted(recipe.packs_per_update, 'pack')} of up to {recipe.pack_tokens:,} tokens"
     parts = ", ".join(f"{name} {size / 1e9:.1f}" for name, size in memory.items())
     yield f"Memory       an estimated {sum(memory.values()) / 1e9:.1f} GB on each GPU: {parts}"
@@ -86,7 +97,7 @@ def estimate_memory(recipe: Recipe, config: PreTrainedConfig, spec: HeadSpec, sh
     """The bytes on one GPU in bfloat16, without ZeRO, for a full pack in which every token belongs to an answer."""
     verifier = skeleton(recipe.verifier, config)
     size = verifier_dtype(recipe.verifier, config, bfloat16=True).itemsize
-    layers = decoder_layers(verifier.get_decoder())
+    layers = decoder_layers(find_decoder(verifier))
     in_layers, in_all = (sum(weight.numel() for weight in module.parameters()) for module in (layers, verifier))
     # Beside its shards, a rank holds the layer at work, the next one, and the buffer in which that arrives.
     held = min(1, 1 / shards + 3 / len(layers))

@@ -30,9 +30,9 @@ from draftsmith.progress import Meter, Say
 from draftsmith.recipe.arguments import checked
 from draftsmith.recipe.schema import Recipe, VerifierSettings
 from draftsmith.training.batches import BatchLoader
-from draftsmith.training.checkpoints import Progress, difference, lockstep_settings, run_identity
+from draftsmith.training.checkpoints import Progress, difference, lockstep_settings, run_identity, with_earlier_shape
 from draftsmith.training.faults import PACK_TOO_LARGE, Watchdog, lost_ranks, report_fallbacks
-from draftsmith.training.folder import RunFolder, unscored_record
+from draftsmith.training.folder import RunFolder, earlier_identity, unscored_record
 from draftsmith.training.metrics import require_trackers, tracking
 from draftsmith.training.plan import InitialHead, plan_initial_head
 from draftsmith.training.ranks import Ranks, join_ranks, require_compiler
@@ -70,6 +70,8 @@ def train(recipe: Recipe) -> Result:
 
     initial, split, hooks = read_inputs(recipe, ranks)
     corpus, config, weights_digest = split.corpus, hooks.config, hooks.origin["verifier_weights"]
+    earlier = ranks.on_main(partial(earlier_identity, user_path(recipe.output_dir)))
+    initial = with_earlier_shape(initial, earlier, weights_digest)
     identity = run_identity(recipe, initial=initial, corpus=corpus, weights_digest=weights_digest, optimizer=optimizer)
     folder = RunFolder(
         path=user_path(recipe.output_dir),

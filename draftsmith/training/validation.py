@@ -1,6 +1,6 @@
 """Validation: the verifier answers the held-out prompts once, and every head is scored on those answers."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 
 import torch
 from transformers import PreTrainedConfig
@@ -14,11 +14,12 @@ from draftsmith.engine.counters import Counters
 from draftsmith.files import digest
 from draftsmith.formats.folder import Scores
 from draftsmith.heads.base import Head
+from draftsmith.pretrained import read_generation_config
 from draftsmith.recipe.schema import Recipe
 from draftsmith.scoring.replay import Replay, answer_and_capture
 from draftsmith.training.ranks import Ranks
 from draftsmith.training.schedule import per_rank
-from draftsmith.verifier.answers import Answer, Decoding, default_temperature, greedy_decoding, read_generation_config
+from draftsmith.verifier.answers import Answer, Decoding, default_temperature, greedy_decoding
 from draftsmith.verifier.sources import StateSource, StateStore
 
 TOO_MANY_PROMPTS = "Lower validation.prompts or validation.max_tokens."
@@ -46,7 +47,7 @@ def plan_prompt_sets(recipe: Recipe, *, config: PreTrainedConfig, split: Split, 
     temperature = default_temperature(published) if settings.temperature is None else settings.temperature
     prompts = {sample: corpus.first_prompt(sample) for sample in split.held_out.tolist()}
     batches, sets = list(by_length(prompts, settings.max_tokens)), []
-    for decoding in [greedy, greedy.sampled_with_a_head(temperature)] if temperature else [greedy]:
+    for decoding in [greedy, replace(greedy, temperature=temperature)] if temperature else [greedy]:
         decoding_key = (asdict(decoding), recipe.data_seed if decoding.temperature else None)
         own_batches = batches[ranks.rank :: ranks.size]
         own = [(f"answers-{digest(corpus.contents[batch].tolist(), decoding_key)}", batch) for batch in own_batches]

@@ -1,16 +1,14 @@
 """The verifier's answers, generated in transformers as vLLM would generate them."""
 
-from dataclasses import dataclass, replace
-from typing import Any, Self
+from dataclasses import dataclass
+from typing import Any
 
 import torch
-from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel
-from transformers.utils import cached_file
+from transformers import GenerationConfig, PreTrainedModel
 
 from draftsmith.batch.packs import PromptBatch
-from draftsmith.downloads import loading
-from draftsmith.recipe.schema import VerifierSettings
-from draftsmith.verifier.loading import on_device
+from draftsmith.pretrained import stop_token_ids
+from draftsmith.verifier.loading import on_device, with_token_types
 
 # What vLLM takes from a generation config, beside the temperature.
 PUBLISHED = ("top_k", "top_p", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty")
@@ -31,20 +29,6 @@ class Decoding:
         """The published settings that have an effect at this temperature."""
         return {key: value for key, value in self.published.items() if self.temperature or key.endswith("_penalty")}
 
-    def sampled_with_a_head(self, temperature: float) -> Self:
-        """While it serves a head, vLLM refuses min-p."""
-        published = {key: value for key, value in self.published.items() if key != "min_p"}
-        return replace(self, temperature=temperature, published=published)
-
-
-def read_generation_config(verifier: VerifierSettings, config: PreTrainedConfig) -> GenerationConfig:
-    """Look for the file first, because transformers raises the same error for an absent and for a damaged one."""
-    optional = {"_raise_exceptions_for_missing_entries": False}
-    with loading(f"the generation config of '{verifier.name}'", "Mend that file, or remove it."):
-        if cached_file(verifier.name, "generation_config.json", revision=verifier.revision, **optional):
-            return GenerationConfig.from_pretrained(verifier.name, revision=verifier.revision)
-    return GenerationConfig.from_model_config(config)
-
 
 def default_temperature(published: GenerationConfig) -> float:
     """The temperature of the verifier's generation config. If it names none: 1 if it samples, and otherwise 0."""
@@ -52,10 +36,8 @@ def default_temperature(published: GenerationConfig) -> float:
 
 
 def greedy_decoding(published: GenerationConfig, tokenizer: Any, max_tokens: int, draft_tokens: int) -> Decoding:
-    configured = published.eos_token_id
-    stop = [*(configured if isinstance(configured, list) else [configured]), tokenizer.eos_token_id]
     options = {key: getattr(published, key) for key in PUBLISHED if getattr(published, key, None)}
-    return Decoding([token for token in stop if token is not None], max_tokens, draft_tokens, options)
+    return Decoding(stop_token_ids(published, tokenizer), max_tokens, draft_tokens, options)
 
 
 @dataclass(frozen=True)
@@ -80,8 +62,6 @@ def generate_answers(
         "attention_mask": torch.tensor([[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts]),
         **batch.pixel_inputs,
     }
-    if "image_grid_thw" in inputs:
-        inputs["mm_token_type_ids"] = (inputs["input_ids"] == image_token_id).int()
     stop_ids = torch.tensor(decoding.stop, device=model.device)
 
     def far_enough(input_ids: torch.Tensor, scores: Any, **kwargs: Any) -> torch.Tensor:
@@ -108,7 +88,7 @@ def generate_answers(
     )
     try:
         generated = model.generate(
-            **on_device(model, inputs),
+            **on_device(model, with_token_types(model, inputs) if batch.pixel_inputs else inputs),
             stopping_criteria=[far_enough],
             logits_processor=[penalise] if presence or frequency else [],
             synced_gpus=sharded,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import shlex
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -11,15 +12,18 @@ from transformers import AutoConfig, PreTrainedConfig
 from transformers.utils import find_adapter_config_file
 
 from draftsmith.downloads import loading
-from draftsmith.engine.support import default_aux_layers, inherited_window, kv_shape
+from draftsmith.engine.support import default_aux_layers, has_latent_attention, inherited_window, kv_shape
 from draftsmith.errors import UserError
 from draftsmith.files import read_json
 from draftsmith.heads.base import ROPE_KEYS
 from draftsmith.heads.eagle3.model import HEAD_FLAGS, HeadSpec
+from draftsmith.pretrained import position_limit
 
 if TYPE_CHECKING:  # benchmarks/step.py imports this module on machines without pydantic
     from draftsmith.recipe.schema import HeadSettings, VerifierSettings
 
+# For a verifier without RoPE. A large theta leaves dimensions that hardly turn, so that attention reaches far.
+ROPE_WITHOUT_A_MODEL = {"rope_type": "default", "rope_theta": 1e6}
 MERGE_ADAPTER = (
     "import sys, peft, transformers as t; base, adapter, out = sys.argv[1:]; "
     "model = getattr(t, t.AutoConfig.from_pretrained(base).architectures[0]).from_pretrained(base); "
@@ -56,38 +60,55 @@ def checkpoint_dtype(config: PreTrainedConfig) -> torch.dtype:
 def derive_spec(config: PreTrainedConfig, settings: HeadSettings) -> HeadSpec:
     """Everything about the head that the verifier determines."""
     text = config.get_text_config().per_layer_config[0]
-    rope = head_rope(getattr(text, "rope_parameters", None), f"The {config.model_type} verifier")
-    hidden, heads = text.hidden_size, text.num_attention_heads
-    kv_heads, head_dim = kv_shape(config)
+    if not getattr(text, "num_attention_heads", None):
+        raise UserError(f"The {config.model_type} verifier has no attention layers, and vLLM serves no head for it.")
+    hidden, mlp = text.hidden_size, getattr(text, "intermediate_size", None)
+    heads, kv_heads, head_dim = _attention_shape(config)
     # An expert's MLP is far too narrow for a dense layer.
     has_experts = any(getattr(text, key, None) for key in ("num_experts", "num_local_experts", "n_routed_experts"))
     return HeadSpec(
         hidden_size=hidden,
-        intermediate_size=3 * hidden if has_experts else getattr(text, "intermediate_size", 3 * hidden),
-        num_heads=_query_heads(hidden, heads, kv_heads),
+        intermediate_size=mlp if isinstance(mlp, int) and not has_experts else 3 * hidden,
+        num_heads=heads,
         num_kv_heads=kv_heads,
         head_dim=head_dim,
         vocab_size=text.vocab_size,
         draft_vocab_size=min(settings.draft_vocab_size or text.vocab_size, text.vocab_size),
-        max_positions=text.max_position_embeddings,
-        rms_norm_eps=getattr(text, "rms_norm_eps", 1e-6),
-        rope=rope,
+        max_positions=position_limit(config),
+        rms_norm_eps=getattr(text, "rms_norm_eps", None) or 1e-6,
+        rope=next(iter(verifier_ropes(config)), ROPE_WITHOUT_A_MODEL),
         aux_layers=_aux_layers(settings.aux_layers, text.num_hidden_layers),
         sliding_window=inherited_window(config),
         **{flag: getattr(settings, flag) and not settings.classic for flag in HEAD_FLAGS},
     )
 
 
-def head_rope(parameters: dict[str, Any] | None, owner: str) -> dict[str, Any]:
+def verifier_ropes(config: PreTrainedConfig) -> list[dict[str, Any]]:
+    """A verifier may have no RoPE, or one for each kind of layer. That of its full-attention layers comes first."""
+    text = config.get_text_config().per_layer_config[0]
+    stated = getattr(text, "rope_parameters", None) or {}
+    kinds = [stated.get("full_attention"), stated, *stated.values(), {"rope_theta": getattr(text, "rope_theta", None)}]
+    return [head_rope(kind) for kind in kinds if isinstance(kind, dict) and kind.get("rope_theta")]
+
+
+def head_rope(parameters: dict[str, Any]) -> dict[str, Any]:
     """A head takes over the verifier's theta and static scaling, but neither M-RoPE nor a partial rotary factor."""
-    parameters = parameters or {}
-    parameters = parameters.get("full_attention", parameters)
-    if not parameters.get("rope_theta"):
-        raise UserError(f"{owner} states no RoPE theta, and an Eagle3 head needs one. Its config must set rope_theta.")
     kind = parameters.get("rope_type", parameters.get("type"))
     kind = kind if kind in ROPE_KEYS else "default"
     scaling = {key: parameters[key] for key in ROPE_KEYS[kind] if parameters.get(key) is not None}
     return {"rope_type": kind, "rope_theta": float(parameters["rope_theta"]), **scaling}
+
+
+def _attention_shape(config: PreTrainedConfig) -> tuple[int, int, int]:
+    """The head's query heads, its KV heads, and their size."""
+    text = config.get_text_config().per_layer_config[0]
+    if has_latent_attention(config):
+        # The published heads for DeepSeek V3 have ordinary attention, with 56 query heads and 8 KV heads of 128.
+        head_dim = math.gcd(text.hidden_size // 2, 128)
+        heads = text.hidden_size // head_dim
+        return heads, math.gcd(heads, 8), head_dim
+    kv_heads, head_dim = kv_shape(config)
+    return _query_heads(text.hidden_size, text.num_attention_heads, kv_heads), kv_heads, head_dim
 
 
 def _query_heads(hidden: int, heads: int, kv_heads: int) -> int:

@@ -22,12 +22,14 @@ from draftsmith.recipe.schema import VerifierSettings
 
 FLOATS = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
 WEIGHTS_FILES = [name + index for name in ("model.safetensors", "pytorch_model.bin") for index in ("", ".index.json")]
+NOT_THE_DECODER = r"^(?!.*(vis|mtp|audio|talker|code2wav|encoder|tower))"
+EMBEDDINGS_NAME = NOT_THE_DECODER + r".*\b(embed_tokens|embeddings?|embed|embed_in|wte|tok_embeddings)\.weight$"
 FINGERPRINT_TENSORS, FINGERPRINT_VALUES = 12, 1024
 
 
 def fingerprint(verifier: VerifierSettings, config: PreTrainedConfig) -> str | None:
     """A hash of a few values from the last decoder layer, which fine-tuning changes. None if they cannot be read."""
-    last_layer = rf"^(?!.*(vis|mtp)).*\.layers\.{config.get_text_config().num_hidden_layers - 1}\."
+    last_layer = rf"^(?!.*(vis|mtp|talker|code2wav)).*\.layers\.{config.get_text_config().num_hidden_layers - 1}\."
     weights, sampled = _Weights(verifier), hashlib.sha256()
     try:
         # Saving a model again can change its prefix, its experts' layout and its dtype. The hash must stay the same.
@@ -59,9 +61,9 @@ def weights_digest(verifier: VerifierSettings) -> str:
 def embedding_table(verifier: VerifierSettings, config: PreTrainedConfig) -> torch.Tensor:
     weights = _Weights(verifier)
     with loading(f"the embeddings of '{verifier.name}'"):
-        names = [name for name in weights.files if name.endswith("embed_tokens.weight") and "mtp" not in name]
+        names = [name for name in weights.files if re.search(EMBEDDINGS_NAME, name)]
         if not names or (values := weights.values(names[0])) is None:
-            raise ValueError("it has no float embed_tokens.weight")
+            raise ValueError("it has no table of float embeddings under a known name")
     return values.view(-1, config.get_text_config().hidden_size)
 
 

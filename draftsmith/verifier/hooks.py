@@ -15,8 +15,15 @@ from draftsmith.batch.packs import Pack, Sample, build_pack, without_tokens
 from draftsmith.batch.states import OutputHead, States, VerifierIO
 from draftsmith.devices import VERIFIER_TOO_LARGE, out_of_memory
 from draftsmith.errors import UserError
-from draftsmith.verifier.loading import decoder_layers, on_device, tower_layers
-from draftsmith.verifier.packing import can_pack, forward_replaced, packed_decoder, packed_tower, takes_bounds
+from draftsmith.verifier.loading import decoder_layers, find_decoder, on_device, tower_layers, with_token_types
+from draftsmith.verifier.packing import (
+    can_pack,
+    can_pack_images,
+    forward_replaced,
+    packed_decoder,
+    packed_tower,
+    takes_bounds,
+)
 
 # The conversations on which the fast paths are proven. The compiler tunes its kernels for the first pack that it sees,
 # and a few hundred rows get the kernels that a full pack would. They also span several of the flash kernel's blocks.
@@ -40,10 +47,12 @@ def hook_verifier(
 
 class Verifier:
     def __init__(self, model: PreTrainedModel, aux_layers: Sequence[int], max_over_ranks: MaxOverRanks, compile: bool):
-        self.model, self.decoder, self.max_over_ranks = model, model.get_decoder(), max_over_ranks
+        self.model, self.decoder, self.max_over_ranks = model, find_decoder(model), max_over_ranks
         self.io = VerifierIO(model.get_input_embeddings().weight, output_head_of(model))
         self.can_pack = can_pack(self.decoder)  # if not, conversations run one at a time
-        self._aux_layers, self._stages, self._tower_layers = aux_layers, _stages(self.decoder), tower_layers(model)
+        self.can_pack_images = can_pack_images(model.config)
+        self._aux_layers, self._tower_layers = aux_layers, tower_layers(model)
+        self._stages = _stages(self.decoder, aux_layers)
 
         # Each of these stays off until it has given the plain path's results.
         self.compiled_decoder = FastPath("compiling the verifier")
@@ -72,22 +81,25 @@ class Verifier:
 
         `example(n)` is what the processor makes of a short text with n pictures.
         """
-        if not (self.can_pack and self._matches_own_logits(example(1))):
-            raise UserError(
-                f"draftsmith cannot capture {type(self.model).__name__} exactly on images. Train it on text."
-            )
-        self._prove_vision_paths(example(2))
+        if self.can_pack and self.can_pack_images and self._matches_own_logits(example(1), images=1):
+            return self._prove_vision_paths(example(2))
+        self.can_pack_images = False
+        if not self._matches_own_logits(example(1), images=1):
+            name = type(self.model).__name__
+            raise UserError(f"draftsmith cannot capture {name} exactly on images. Train it on text.")
 
     @torch.no_grad()
     def capture(self, pack: Pack) -> States:
-        if self.can_pack:
+        at_once = self.can_pack and (self.can_pack_images or not pack.pixel_inputs)
+        if not (self.can_pack and self.can_pack_images):
+            passes = 1 if at_once else len(pack.lengths)
+            for _ in range(passes, self.max_over_ranks(passes)):  # keep in step with ranks that have more
+                self._run(pack.input_ids[:1], None, {})
+        if at_once:
             with self._layers_for(pack):
                 aux, final = self._run(pack.input_ids, self._positions(pack), pack.pixel_inputs)
         else:
-            count = len(pack.lengths)
-            for _ in range(count, self.max_over_ranks(count)):  # keep in step with ranks that have more
-                self._run(pack.input_ids[:1], None, {})
-            runs = [self._run(input_ids, None, {}) for input_ids in pack.input_ids.split(list(pack.lengths))]
+            runs = [self._run(input_ids, None, pixels) for input_ids, pixels in _conversations(pack, self.model)]
             aux, final = (torch.cat(parts) for parts in zip(*runs, strict=True))
         final = final[pack.chain_rows.to(final.device, non_blocking=True) + 1]
         return States(aux, final, *self.io.output_head.summarise(final, self._summarise_chunk))
@@ -112,18 +124,25 @@ class Verifier:
 
         # A pre-hook also sees what is added between two layers, such as Qwen3-VL's DeepStack features.
         def keep(slot: int, module: nn.Module, args: tuple, kwargs: dict[str, Any]) -> None:
-            aux[:, slot] = (args[0] if args else kwargs["hidden_states"])[0]
+            state = (args[0] if args else kwargs["hidden_states"])[0]
+            # DeepSeek V4 and GLM-5 have several residual streams [T, streams, H], of which vLLM takes the mean.
+            aux[:, slot] = state.mean(1) if state.ndim == 3 else state
 
         inputs = {"input_ids": input_ids[None], **pixel_inputs}
         if positions is not None:
             inputs["position_ids"] = positions
+        elif pixel_inputs:
+            inputs = with_token_types(self.model, inputs)
+        finals: list[torch.Tensor] = []
         with ExitStack() as hooks:
             for slot, layer in enumerate(self._aux_layers):
                 module = self._stages[layer]
                 hooks.enter_context(module.register_forward_pre_hook(partial(keep, slot), with_kwargs=True))
-            # The base model stops before the output head, so no logits are made for unsupervised rows.
-            output = self.model.base_model(**on_device(self.model, inputs), use_cache=False)
-        return aux.flatten(1), output.last_hidden_state[0]
+            hooks.enter_context(self.decoder.register_forward_hook(lambda *call: finals.append(call[-1][0][0])))
+            # The base model stops before the output head. A family that has none makes the logits of one row.
+            few_logits = {"logits_to_keep": 1} if self.model.base_model is self.model else {}
+            self.model.base_model(**on_device(self.model, inputs), use_cache=False, **few_logits)
+        return aux.flatten(1), finals[0]
 
     def _positions(self, pack: Pack) -> torch.Tensor:
         """The position ids [1, T], or under M-RoPE [3, 1, T]. They start again with every conversation."""
@@ -139,11 +158,18 @@ class Verifier:
         return torch.cat(positions, dim=-1)
 
     @torch.no_grad()
-    def _matches_own_logits(self, inputs: dict[str, torch.Tensor]) -> bool:
+    def _matches_own_logits(self, inputs: dict[str, torch.Tensor], images: int = 0) -> bool:
         """Whether a conversation, captured behind another, gives the logits that the model gives it alone."""
         # A fault of a fast path must not be blamed on the family, so those are proven afterwards.
         with flash.KERNEL.paused(), self.compiled_decoder.paused():
-            states = self.capture(_behind_another(inputs, 24))
+            try:
+                states = self.capture(_behind_another(inputs, 24, images))
+            except torch.OutOfMemoryError:
+                raise
+            except (TypeError, ValueError, LookupError, AttributeError, RuntimeError):
+                if self.can_pack and (self.can_pack_images or not images):
+                    return False  # this family's code does not take a pack
+                raise
         own = self.model(**on_device(self.model, inputs), use_cache=False).logits[0, 1:-1].float()
         tolerance = 1e-3 if self.model.dtype == torch.float32 else 0.1
         return bool((self.io.output_head(states.final) - own).norm() <= tolerance * own.norm())
@@ -193,26 +219,50 @@ class Verifier:
             return {"the logits": logits, "the aux states": states.aux, "the argmax": top, "the log-sum-exp": total}
 
         tower_depth = len(self._tower_layers) if pack.pixel_inputs else 0
-        for compute, depth in ((all_states, len(self._stages)), (lowest_state, self._aux_layers[0])):
+        for compute, depth in (
+            (all_states, len(decoder_layers(self.decoder)) + 1),
+            (lowest_state, self._aux_layers[0]),
+        ):
             path.prove(compute, rounding_tolerance(self.model.dtype, layers=tower_depth + depth))
 
 
 def output_head_of(model: PreTrainedModel) -> OutputHead:
-    config, layer = model.config.get_text_config(), model.get_output_embeddings()
-    scale = (getattr(config, "logit_scale", None) or 1.0) / (getattr(config, "logits_scaling", None) or 1.0)
+    config = model.config.get_text_config()
+    layer = model.get_output_embeddings() or model.get_decoder().get_output_embeddings()
+    factor = getattr(config, "logit_scale", None) or getattr(config, "output_multiplier", None) or 1.0
+    scale = factor / (getattr(config, "logits_scaling", None) or 1.0)
     return OutputHead(layer.weight, layer.bias, scale, getattr(config, "final_logit_softcapping", None))
 
 
-def _behind_another(inputs: dict[str, torch.Tensor], other_length: int) -> Pack:
+def _behind_another(inputs: dict[str, torch.Tensor], other_length: int, images: int = 0) -> Pack:
     """A pack in which a conversation without an answer is followed by `inputs`, which is all answer."""
     other, own = [60 + row % 24 for row in range(other_length)], inputs["input_ids"][0].tolist()
-    return build_pack([Sample(other, []), Sample(own, [(1, len(own))])], without_tokens(inputs))
+    return build_pack([Sample(other, []), Sample(own, [(1, len(own))], ((0, 0),) * images)], without_tokens(inputs))
 
 
-def _stages(decoder: PreTrainedModel) -> list[nn.Module]:
+def _conversations(pack: Pack, model: PreTrainedModel) -> Iterator[tuple[torch.Tensor, dict[str, torch.Tensor]]]:
+    """Each conversation's tokens, with its share of the pack's pixel inputs.
+
+    Such an input has a row for each image, or else for each tile or patch, of which each makes equally many tokens.
+    """
+    conversations, shares = pack.input_ids.split(list(pack.lengths)), {}
+    for name, tensor in pack.pixel_inputs.items():
+        counts = list(pack.image_counts)
+        if len(tensor) != sum(counts):
+            tokens = [int((input_ids == model.config.image_token_id).sum()) for input_ids in conversations]
+            counts = [count * len(tensor) // sum(tokens) for count in tokens]
+        shares[name] = tensor.split(counts)
+    for number, input_ids in enumerate(conversations):
+        yield input_ids, {name: parts[number] for name, parts in shares.items() if pack.image_counts[number]}
+
+
+def _stages(decoder: PreTrainedModel, aux_layers: Sequence[int]) -> list[nn.Module]:
     """The module that aux id k enters: decoder layer k, and after the last one the final norm."""
     layers, children = decoder_layers(decoder), list(decoder.children())
     norms = [module for module in children[children.index(layers) :] if type(module).__name__.endswith("Norm")]
-    if not norms:
-        raise UserError(f"Cannot find the final norm of {type(decoder).__name__}.")
-    return [*layers, norms[0]]
+    has_streams = getattr(decoder.config, "hc_mult", 1) > 1
+    # With several residual streams, vLLM's ends are not the inputs of these modules.
+    for layer in sorted({0, len(layers)} & {*aux_layers} if has_streams else {len(layers)} & {*aux_layers}):
+        if has_streams or not norms:
+            raise UserError(f"Cannot capture id {layer} of {type(decoder).__name__}. Choose other head.aux_layers.")
+    return [*layers, *norms[:1]]

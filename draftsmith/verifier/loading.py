@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import sys
 from contextlib import redirect_stderr
 from copy import deepcopy
@@ -13,7 +14,16 @@ import torch
 from safetensors import SafetensorError
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
-from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, PreTrainedConfig, PreTrainedModel
+from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
+    MODEL_FOR_MULTIMODAL_LM_MAPPING,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    AutoModelForMultimodalLM,
+    PreTrainedConfig,
+    PreTrainedModel,
+)
 from transformers.utils import is_compressed_tensors_available
 
 from draftsmith.devices import VERIFIER_TOO_LARGE, has_bfloat16, out_of_memory
@@ -28,13 +38,28 @@ OLDEST_DEQUANTIZER = "0.17"
 
 
 def model_class(config: PreTrainedConfig) -> Any:
-    return AutoModelForImageTextToText if hasattr(config, "vision_config") else AutoModelForCausalLM
+    is_wrapper = config.get_text_config() is not config and type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    if hasattr(config, "vision_config") or is_wrapper:
+        return AutoModelForImageTextToText
+    is_omni = type(config) in MODEL_FOR_MULTIMODAL_LM_MAPPING and type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING
+    return AutoModelForMultimodalLM if is_omni else AutoModelForCausalLM
 
 
 def skeleton(settings: VerifierSettings, config: PreTrainedConfig) -> PreTrainedModel:
     """A model whose weights have shapes and take no memory."""
-    with torch.device("meta"):
-        return model_class(config).from_config(deepcopy(config), trust_remote_code=settings.trust_remote_code)
+    with loading(f"'{settings.name}' as a model that writes text"), torch.device("meta"):
+        return model_class(config).from_config(_as_loaded(config), trust_remote_code=settings.trust_remote_code)
+
+
+def _as_loaded(config: PreTrainedConfig) -> PreTrainedConfig:
+    """A copy, without the parts of an omni model that speak."""
+    config = deepcopy(config)
+    if hasattr(config, "enable_audio_output"):
+        config.enable_audio_output = False
+        # transformers reads this id from the thinker's config, but gives it a default only in the talker's.
+        usual = getattr(config.talker_config, "vision_start_token_id", -1)
+        vars(config.thinker_config).setdefault("vision_start_token_id", usual)
+    return config
 
 
 def load_model(
@@ -44,8 +69,8 @@ def load_model(
     # cuDNN's attention builds a plan for every new shape, and every conversation and image has its own.
     torch.backends.cuda.enable_cudnn_sdp(False)
     require_dequantizer(config)
-    config = deepcopy(config)
-    if quantization(config) in ("fp8", "compressed-tensors"):
+    config = _as_loaded(config)
+    if quantization(config) in ("fp8", "mxfp4", "compressed-tensors"):
         # compressed-tensors would otherwise unpack its weights in a hook on the whole model, which capture never calls.
         config.quantization_config["dequantize"] = not stays_quantized(settings, config)
     if stays_quantized(settings, config) and device.type == "cuda":
@@ -84,7 +109,7 @@ def load_model(
             f"{len(misshapen)} tensors of '{settings.name}', such as {misshapen[0]}, are not of its config's shapes."
             + "\nExperts that transformers 5 has saved again can have this fault only when sharded." * bool(mesh)
         )
-    return model.eval().requires_grad_(False)
+    return getattr(model, "thinker", model).eval().requires_grad_(False)
 
 
 def verifier_dtype(settings: VerifierSettings, config: PreTrainedConfig, bfloat16: bool) -> torch.dtype:
@@ -131,17 +156,29 @@ def require_fp8_kernel(device: torch.device) -> None:
         load_finegrained_fp8_kernel()
 
 
-def decoder_layers(decoder: PreTrainedModel) -> nn.ModuleList:
-    for module in decoder.children():
-        if isinstance(module, nn.ModuleList) and len(module) == decoder.config.num_hidden_layers:
+def find_decoder(model: PreTrainedModel) -> PreTrainedModel:
+    """The module that holds the text layers. For some families, such as Llama 4, `get_decoder` gives one around it."""
+    text_config = type(model.config.get_text_config())
+    for module in (*model.get_decoder().modules(), *model.modules()):
+        if isinstance(module, PreTrainedModel) and isinstance(module.config, text_config) and _layer_lists(module):
             return module
-    raise UserError(f"Cannot find the decoder layers of {type(decoder).__name__}.")
+    raise UserError(f"Cannot find the decoder layers of {type(model).__name__}.")
+
+
+def decoder_layers(decoder: PreTrainedModel) -> nn.ModuleList:
+    return _layer_lists(decoder)[0]
+
+
+def _layer_lists(decoder: PreTrainedModel) -> list[nn.ModuleList]:
+    lists = (module for module in decoder.children() if isinstance(module, nn.ModuleList))
+    return [layers for layers in lists if len(layers) == decoder.config.num_hidden_layers]
 
 
 def tower_layers(model: PreTrainedModel) -> list[nn.Module]:
     """The vision tower's layers, or none if the model has no tower that transformers can name."""
     tower = model.get_encoder(modality="image")
-    lists = [] if tower is model else [module for module in tower.modules() if isinstance(module, nn.ModuleList)]
+    modules = [] if tower in (model, None) else tower.modules()
+    lists = [module for module in modules if isinstance(module, nn.ModuleList)]
     return list(max(lists, key=len, default=[]))
 
 
@@ -157,7 +194,7 @@ def sharded_class(skeleton: PreTrainedModel, mesh: DeviceMesh) -> Any:
 
     def construct(model: PreTrainedModel, *arguments: Any, **keywords: Any) -> None:
         plain.__init__(model, *arguments, **keywords)
-        decoder = model.requires_grad_(False).get_decoder()
+        decoder = find_decoder(model.requires_grad_(False))
         layers = decoder_layers(decoder)
         for layer in layers:
             fully_shard(layer, mesh=mesh, reshard_after_forward=True)
@@ -172,6 +209,13 @@ def sharded_class(skeleton: PreTrainedModel, mesh: DeviceMesh) -> Any:
     members = {"__init__": construct, "from_pretrained": classmethod(load)}
     # transformers looks up how to convert a checkpoint by these two names.
     return type(plain.__name__, (plain,), members | {"__module__": plain.__module__})
+
+
+def with_token_types(model: PreTrainedModel, inputs: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    """Mark an image's tokens, as the processor does. Qwen counts positions by these marks, and Gemma 4 its masks."""
+    if "mm_token_type_ids" not in inspect.signature(model.forward).parameters:
+        return inputs
+    return inputs | {"mm_token_type_ids": (inputs["input_ids"] == model.config.image_token_id).int()}
 
 
 def on_device(model: PreTrainedModel, inputs: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:

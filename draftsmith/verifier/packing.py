@@ -13,14 +13,17 @@ from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import partial
+from itertools import accumulate
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from transformers import AttentionInterface, PreTrainedModel
+from transformers import AttentionInterface, PreTrainedConfig, PreTrainedModel
 
 from draftsmith.batch import flash
+from draftsmith.batch.packs import Span
+from draftsmith.heads.attention import PlainKernel
 from draftsmith.verifier.loading import decoder_layers
 
 DECODER_ATTENTION = "draftsmith_packed"
@@ -47,8 +50,18 @@ _SEQUENCES: ContextVar[Sequences] = ContextVar("sequences")
 
 def can_pack(decoder: PreTrainedModel) -> bool:
     layer_types = set(getattr(decoder.config, "layer_types", None) or ())
-    replaceable = decoder._can_set_attn_implementation() and decoder.config._attn_implementation == "sdpa"
-    return replaceable and layer_types <= KNOWN_LAYER_TYPES
+    # transformers runs a family without sdpa if its attention does something unusual. Of those things, we know sinks.
+    has_sinks = any(getattr(module, "sinks", None) is not None for module in decoder.modules())
+    is_known = decoder.config._attn_implementation == "sdpa" or has_sinks
+    return is_known and decoder._can_set_attn_implementation() and layer_types <= KNOWN_LAYER_TYPES
+
+
+def can_pack_images(config: PreTrainedConfig) -> bool:
+    # In the large Gemma 4 models an image's tokens see each other both ways, which a pack's attention does not do.
+    sees_both_ways = getattr(config.get_text_config(), "use_bidirectional_attention", None) == "vision"
+    # Mistral 3's tower builds a mask over all pairs of patches, which for a whole pack would take many gigabytes.
+    masks_all_patches = getattr(getattr(config, "vision_config", None), "model_type", None) == "pixtral"
+    return not (sees_both_ways or masks_all_patches)
 
 
 def takes_bounds(tower_layer: nn.Module) -> bool:
@@ -132,11 +145,15 @@ def _attention_forward(
     attention_mask: None = None,
     scaling: float | None = None,
     sliding_window: int | None = CONFIGURED_WINDOW,
+    s_aux: Tensor | None = None,  # [heads], the sinks
     **kwargs: Any,
 ) -> tuple[Tensor, None]:
     """In the form of transformers' attention functions, which return [1, T, heads, d]."""
     query, key, value = (tensor[0].transpose(0, 1) for tensor in (query, key, value))
-    return torch.ops.draftsmith.attend_each(query, key, value, scaling, sliding_window or NO_WINDOW)[None], None
+    window = sliding_window or NO_WINDOW
+    if s_aux is not None:
+        return torch.ops.draftsmith.attend_each_with_sinks(query, key, value, s_aux, scaling, window)[None], None
+    return torch.ops.draftsmith.attend_each(query, key, value, scaling, window)[None], None
 
 
 @torch.library.custom_op("draftsmith::attend_each", mutates_args=())
@@ -153,6 +170,34 @@ def _attend_each(query: Tensor, key: Tensor, value: Tensor, scale: float | None,
 
 @_attend_each.register_fake
 def _attend_each_shape(query: Tensor, key: Tensor, value: Tensor, scale: float | None, window: int) -> Tensor:
+    return query.new_empty(*query.shape[:2], value.shape[2])
+
+
+@torch.library.custom_op("draftsmith::attend_each_with_sinks", mutates_args=())
+def _attend_with_sinks(
+    query: Tensor, key: Tensor, value: Tensor, sinks: Tensor, scale: float | None, window: int
+) -> Tensor:
+    """A sink, as in gpt-oss, is one more score in each softmax, whose value is zero. So it only scales the output."""
+    sequences, width = _SEQUENCES.get(), value.shape[-1]
+    window = (sequences.window if window == CONFIGURED_WINDOW else window) or sequences.longest
+    value = F.pad(value, (0, key.shape[-1] - width))  # both kernels want values as wide as the keys
+    layout = flash.Layout(sequences.bounds, sequences.bounds, sequences.longest, window, scale)
+
+    def plain() -> tuple[Tensor, Tensor]:
+        lengths = sequences.lengths()
+        spans = [
+            Span(start, start, start, n) for start, n in zip(accumulate(lengths, initial=0), lengths, strict=False)
+        ]
+        scaled = query if scale is None else query * (scale * query.shape[-1] ** 0.5)
+        return PlainKernel(spans, window).forward(scaled, key, value)
+
+    fast = partial(flash.forward, query, key, value, layout)
+    out, lse = flash.KERNEL.run(fast, plain) if flash.is_available(query) else plain()
+    return (out[..., :width] * (lse - sinks).sigmoid()[..., None]).to(query.dtype).contiguous()
+
+
+@_attend_with_sinks.register_fake
+def _attend_with_sinks_shape(query: Tensor, key: Tensor, value: Tensor, *rest: Any) -> Tensor:
     return query.new_empty(*query.shape[:2], value.shape[2])
 
 

@@ -135,7 +135,7 @@ def test_a_long_silence_gets_signs_of_life_which_stay_out_of_json(flags, monkeyp
     assert not other
 
 
-@pytest.mark.launch
+@pytest.mark.long
 def test_a_terminal_gets_a_bar(words):
     command = [sys.executable, "-m", "draftsmith", "train", *words, "train.max_steps=2"]
     screen, terminal = pty.openpty()

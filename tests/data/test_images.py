@@ -1,4 +1,5 @@
 import json
+import shutil
 import struct
 import subprocess
 import sys
@@ -16,7 +17,8 @@ from PIL import Image, ImageFile
 from draftsmith import UserError
 from draftsmith.data.chat.media import load_image
 from draftsmith.data.read.rows import BadRow
-from tests.support.rows import chat, picture, write_rows
+from tests.support import rows
+from tests.support.rows import chat, picture, random_rows, small_recipe, write_rows
 from tests.support.verifiers import ID
 
 PAD = ID["<|image_pad|>"]
@@ -228,3 +230,19 @@ def test_sizes_that_give_the_same_tokens_share_their_memory(split_of, tmp_path):
     data = write_rows(tmp_path / "rows.jsonl", [OTHER, chat("a", "b")])
     vision = split_of(data, family="qwen3_vl").corpus.template.vision
     assert vision.token_ids((64, 64)) is vision.token_ids((65, 63)) != vision.token_ids((128, 64))
+
+
+def test_the_colour_key_of_an_rgb_png_becomes_white_as_in_vllm_0_35(tmp_path):
+    picture().save(tmp_path / "keyed.png", transparency=picture().getpixel((0, 0)))
+    image = load_image("keyed.png", tmp_path)
+    assert (image.getpixel((0, 0)), image.getpixel((50, 30))) == ((255, 255, 255), picture().getpixel((50, 30)))
+
+
+def test_a_vision_verifier_without_its_processor_takes_text_and_says_why_not_images(verifier_folder, tmp_path):
+    verifier = shutil.copytree(verifier_folder("qwen3_vl"), tmp_path / "verifier")
+    (verifier / "processor_config.json").unlink()
+    assert len(rows.split_of(small_recipe(verifier, write_rows(tmp_path / "text.jsonl", random_rows(3)))).train)
+    with pytest.raises(UserError, match="images, but the verifier has no image processor beside it"):
+        rows.split_of(
+            small_recipe(verifier, write_rows(tmp_path / "images.jsonl", random_rows(3, image_folder=tmp_path)))
+        )

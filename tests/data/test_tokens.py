@@ -1,3 +1,4 @@
+import shutil
 from functools import cache
 
 import pytest
@@ -5,6 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from draftsmith import UserError
+from draftsmith.data.chat.answers import AnswerWriter
 from draftsmith.data.chat.conversation import parse_conversation
 from draftsmith.data.chat.template import load_template
 from draftsmith.data.chat.tokens import tokenize
@@ -12,7 +14,7 @@ from draftsmith.data.read.rows import BadRow, standard_row
 from draftsmith.recipe.schema import VerifierSettings
 from draftsmith.verifier.config import read_config
 from tests.support.rows import chat
-from tests.support.verifiers import TEMPLATES
+from tests.support.verifiers import TEMPLATES, byte_tokenizer
 
 END = "<|im_end|>"
 
@@ -33,7 +35,7 @@ def samples_of(row, template, max_length=10_000):
 
 
 def tokenized(row, template, max_length):
-    return tokenize(parse_conversation(standard_row(row)), [], template, max_length)
+    return tokenize(parse_conversation(standard_row(row)), [], AnswerWriter(template), max_length)
 
 
 def supervised(row, template, max_length=10_000):
@@ -208,3 +210,14 @@ def test_a_verifier_without_a_template_is_refused(verifier_folder, tmp_path):
         (tmp_path / name).write_bytes((verifier_folder("qwen3") / name).read_bytes())
     with pytest.raises(UserError, match="has no chat template"):
         template_of(tmp_path)
+
+
+@pytest.mark.parametrize("row", [chat("Is <extra70> new?", "Yes."), chat("What is new?", "It is <extra70>.")])
+def test_a_token_that_was_added_past_the_models_vocabulary_is_named(row, verifier_folder, tmp_path):
+    tokenizer = byte_tokenizer(TEMPLATES["chat"])
+    tokenizer.add_tokens([f"<extra{number}>" for number in range(80)])
+    tokenizer.save_pretrained(shutil.copytree(verifier_folder("qwen3"), tmp_path / "verifier"))
+    template = template_of(tmp_path / "verifier")
+    assert samples_of(chat("Is <extra1> new?", "Yes."), template)
+    with pytest.raises(BadRow, match="gives '<extra70>' the id 334, and the model has 320 tokens"):
+        samples_of(row, template)

@@ -15,11 +15,28 @@ from tests.support.trained import reported, train_on_own_answers
 
 pytestmark = pytest.mark.vllm
 slow = pytest.mark.slow
+ON_V2 = [
+    "llama",
+    "mistral",
+    "qwen3_moe",
+    "qwen3_vl_moe",
+    "llava",
+    "gpt_oss",
+    "gemma4",
+    "gemma4_vl",
+    "mistral3",
+    "llama4",
+    "deepseek_v3",
+]
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
-def test_a_real_verifier(tmp_path):
-    """With other aux layers than the default, a pruned vocabulary, and a head that is rounded to bfloat16."""
+@pytest.mark.parametrize("as_in_0_35", [False, pytest.param(True, marks=slow)], ids=["v1", "v2, in transformers"])
+def test_a_real_verifier(as_in_0_35, tmp_path):
+    """With other aux layers than the default, a pruned vocabulary, and a head that is rounded to bfloat16.
+
+    vLLM 0.35 has only the V2 runner, and runs a Llama through transformers.
+    """
     rows = [json.loads(line) for line in BUNDLED_DATA["bundled:sample"].read_text().splitlines()[-6:]]
     rows += [chat("What is the capital of France?", "Paris."), chat("Say hello.", "Hello!")]  # these end by themselves
     settings = [f"data.validation={write_rows(tmp_path / 'held_out.jsonl', rows)}", f"output_dir={tmp_path / 'run'}"]
@@ -27,7 +44,8 @@ def test_a_real_verifier(tmp_path):
     result = train(load_recipe("smollm2_135m", [*settings, "head.aux_layers=[4,19,30]", "head.draft_vocab_size=1000"]))
 
     conversations = [row["messages"][: [m["role"] for m in row["messages"]].index("assistant")] for row in rows]
-    served = vllm.generate(SMOLLM, result.head, conversations, 48)
+    engine = {"v2": True, "model_impl": "transformers"} if as_in_0_35 else {}
+    served = vllm.generate(SMOLLM, result.head, conversations, 48, **engine)
     assert reported(result) == served["counters"][-1]
     assert result.counters.accepted_per_position[-1] > 0
     assert min(map(len, served["answers"])) < 48
@@ -43,10 +61,7 @@ def test_a_real_verifier(tmp_path):
         ("qwen3", False, ("qk_norm", "fc_norm", "norm_output", "norm_before_residual"), []),
         pytest.param("qwen2", True, ("fc_norm", "norm_output"), [], marks=slow),
         pytest.param("qwen3", True, ("qk_norm", "norm_before_fc"), ["head.aux_layers=[1,3,4,7]"], marks=slow),
-        pytest.param("mistral", False, ("fc_norm", "norm_output"), [], marks=slow),
-        pytest.param("qwen3_moe", False, ("fc_norm", "norm_output"), [], marks=slow),
-        pytest.param("qwen3_vl_moe", True, ("fc_norm", "norm_output"), [], marks=slow),
-        pytest.param("llava", False, ("fc_norm", "norm_output"), [], marks=slow),
+        *(pytest.param(family, True, ("fc_norm", "norm_output"), [], marks=slow) for family in ON_V2),
     ],
     ids=lambda value: {True: "v2", False: "v1"}[value] if isinstance(value, bool) else None,
 )

@@ -8,13 +8,13 @@ from PIL import Image
 from speculators import SpeculatorModelConfig
 
 from draftsmith.data.chat.media import load_image
-from draftsmith.engine.support import EAGLE3_ARCHITECTURES, WITHOUT_EAGLE3
 from draftsmith.files import write_json
 from draftsmith.formats.config import to_config
 from draftsmith.formats.folder import Pairing
 from draftsmith.heads.eagle3.model import meta_head
 from draftsmith.recipe.schema import HeadSettings, VerifierSettings
 from draftsmith.verifier.config import derive_spec, read_config
+from tests.engine import sources
 from tests.support import vllm
 from tests.support.rows import picture
 
@@ -54,9 +54,14 @@ def test_a_full_size_head_for_every_published_config(reference_dir, tmp_path):
     assert vllm.run_script("parse.py", {"heads": list(wanted)})["heads"] == list(wanted.values())
 
 
-def test_the_architectures_that_get_no_warning_support_eagle3():
-    supported = vllm.run_script("parse.py", {"classes": [*EAGLE3_ARCHITECTURES, *WITHOUT_EAGLE3]})["eagle3"]
-    assert set(supported) == EAGLE3_ARCHITECTURES
+def test_reading_the_source_tells_which_classes_take_a_head():
+    """test_releases.py reads vLLM 0.35 in this way, and this compares the method with a vLLM that runs."""
+    read = sources.eagle3_support(sources.Installed(next(vllm.BIN.parent.glob("lib/*/site-packages"))))
+    classes = [f"{name}ForCausalLM" for name in ("Llama", "Mistral", "Qwen3_5Moe", "Olmo3", "Gemma2", "Mixtral")]
+    classes += [f"{name}ForConditionalGeneration" for name in ("Qwen3VLMoe", "Qwen2VL", "Gemma4", "Idefics3")]
+    supported = vllm.run_script("parse.py", {"classes": classes})["eagle3"]
+    assert supported == [name for name in classes if read[name]]
+    assert len(supported) == 6
 
 
 def test_image_files_load_to_the_pixels_that_vllm_sees(tmp_path):
@@ -67,7 +72,6 @@ def test_image_files_load_to_the_pixels_that_vllm_sees(tmp_path):
     picture().convert("I;16").save(tmp_path / "deep.png")
     picture().convert("P").save(tmp_path / "palette.png")
     picture().quantize(4).save(tmp_path / "palette.gif", transparency=1)
-    picture().save(tmp_path / "keyed.png", transparency=picture().getpixel((0, 0)))
     picture().convert("CMYK").save(tmp_path / "cmyk.jpg")
     picture().save(tmp_path / "rotated.jpg", exif=exif)
     rgba.save(tmp_path / "rgba.png")

@@ -13,9 +13,10 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 parser = argparse.ArgumentParser()
-for flag in ("--host", "--port", "--speculative-config", "--fault", "--trace"):
+for flag in ("--host", "--port", "--speculative-config", "--fault", "--trace", "--bodies"):
     parser.add_argument(flag)
 parser.add_argument("--head-delay", type=float, default=0)
+parser.add_argument("--release", default="1.2.3")
 options, _ = parser.parse_known_args()
 drafts = json.loads(options.speculative_config or "{}").get("num_speculative_tokens", 0)
 served = []
@@ -37,7 +38,7 @@ class Handler(BaseHTTPRequestHandler):
                 for n in range(drafts)
             ]
         pages = {
-            "/version": '{"version": "1.2.3"}',
+            "/version": json.dumps({"version": options.release}),
             "/v1/models": '{"data": [{"id": "m"}]}',
             "/metrics": "\n".join(lines),
         }
@@ -51,6 +52,9 @@ class Handler(BaseHTTPRequestHandler):
             print("torch.OutOfMemoryError: CUDA out of memory\nRuntimeError: The engine is dead", flush=True)
             os._exit(1)
         served.append(body)
+        if options.bodies:
+            with Path(options.bodies).open("a") as file:
+                file.write(body + "\n")
         if options.fault == "flaky" and drafts and len(served) % 4 == 0:
             return self.reply('data: {"choices": [{"delta": {"content": "broken off"}}]}\n\n')
         self.reply('data: {"choices": [{"delta": {"content": "a"}}]}\n\n')

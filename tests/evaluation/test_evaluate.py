@@ -16,7 +16,7 @@ from draftsmith.evaluation.run import Pass, Request, advise, speed_figures
 from tests.support import heads
 from tests.support.foreign import classic_head
 from tests.support.hub import running_hub
-from tests.support.rows import chat, write_rows
+from tests.support.rows import chat, read_rows, write_rows
 
 NASTY = "<b>a|b</b> [link](x) *c* `d` $e$ [/red] &amp; 中文"
 
@@ -135,7 +135,7 @@ def test_running_servers_are_used_and_left_running(setup, tmp_path):
         evaluate(**setup | {"out": tmp_path / "again"}, url=head.url, baseline_url=alone.url)
 
 
-@pytest.mark.launch
+@pytest.mark.long
 def test_a_terminated_evaluation_stops_its_server(setup):
     log = setup["out"] / "vllm-0-drafts.log"
     with subprocess.Popen([sys.executable, "-m", "draftsmith", *words(setup), "--vllm-args=--fault stalls"]) as process:
@@ -171,3 +171,9 @@ def test_the_figures_and_the_advice():
 def test_a_server_is_never_judged_without_a_baseline(setup):
     with pytest.raises(UserError, match="Give both --url"):
         evaluate(**setup, url="http://127.0.0.1:9")
+
+
+@pytest.mark.parametrize(("release", "min_p"), [("0.34.0+cpu", 0), ("0.35.0", None), ("0.100.0rc1", None)])
+def test_the_verifiers_min_p_is_turned_off_only_for_a_release_that_refuses_it(release, min_p, setup, tmp_path):
+    evaluate(**setup | {"repeats": 1}, vllm_args=["--release", release, "--bodies", str(tmp_path / "bodies")])
+    assert {body.get("min_p") for body in read_rows(tmp_path / "bodies")} == {min_p}

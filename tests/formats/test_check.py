@@ -6,7 +6,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from draftsmith import UserError, check, export, train
+from draftsmith import UserError, check, export, load_head, train
 from draftsmith.cli import main
 from tests.support import heads
 from tests.support.foreign import TOOLS, classic_head, edit_config, edit_tensors, save_as, save_with_speculators
@@ -47,7 +47,8 @@ def test_a_good_head_from_each_tool_passes(tool, verifier_folder, tmp_path):
     [
         ({"rope_theta": None}, "error", "RoPE"),
         ({"rope_theta": 10000.0}, "warning", "RoPE"),
-        ({"max_position_embeddings": 1024}, "error", "position limit"),
+        ({"max_position_embeddings": 1024}, "warning", "position limit"),
+        ({"eagle_config": {AUX: [1, 3, 4]}}, "warning", "aux layers"),  # the default, as SGLang counts
         ({"eagle_config": {AUX: [0, 3, 6]}}, "error", "aux layers"),
         ({AUX: [1, 4, 7], "eagle_config": {AUX: [1, 4, 7]}}, "warning", "aux layers"),
         ({AUX: [1, 4, 9]}, "error", "aux layers"),
@@ -84,7 +85,11 @@ def test_a_2048_position_limit(head, verifier, tmp_path):
         shutil.copytree(verifier, tmp_path / "long"), lambda c: c.update(max_position_embeddings=40960)
     )
     (finding,) = check(head, str(longer)).findings
-    assert str(finding).startswith("error: position limit: It is 2,048 and the verifier's 40,960")
+    assert str(finding).startswith("warning: position limit: It is 2,048 and the verifier's 40,960")
+    assert export(head, tmp_path / "out", verifier=longer).mended == ["position limit"]
+
+    yarn = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 512}
+    assert ("error", "position limit") in found(edit_config(head, lambda c: c.update(rope_scaling=yarn)), longer)
 
 
 @pytest.mark.parametrize(
@@ -147,6 +152,7 @@ def test_a_verifier_of_another_size(head, verifier, tmp_path):
 
 def test_other_kv_heads_than_the_qwen3_verifier(verifier, tmp_path):
     head = heads.export(classic_head("qwen2"), tmp_path, verifier)
+    assert check(head).ok
     assert "KV shape: It is 1 x 32 and the verifier's 2 x 32" in str(check(head).findings[0])
 
 
@@ -190,9 +196,10 @@ def test_the_command_exits_with_1_on_an_error(head, verifier, capsys):
     assert (verdict["ok"], verdict["findings"][0]["topic"]) == (False, "tensor parallelism")
 
 
-def test_aux_layer_0_gets_a_warning(verifier, tmp_path):
+def test_aux_layer_0_needs_the_release_that_no_longer_overwrites_it(verifier, tmp_path):
     head = heads.export(classic_head(aux_layers=[0, 3, 5]), tmp_path, verifier)
-    assert found(head, verifier) == [("warning", "aux layers")]
+    assert found(head, verifier) == []
+    assert export(head, tmp_path / "out").oldest_vllm == "0.35.0"
 
 
 def fields_of(value):
@@ -230,3 +237,52 @@ def test_a_head_that_only_vllm_can_run_keeps_its_verdict_with_prompts(head, veri
     edit_config(head, lambda config: config.update(hidden_act="gelu"))
     verdict = check(head, verifier, prompts=write_rows(tmp_path / "prompts.jsonl", random_rows(1)))
     assert (verdict.ok, verdict.counters, [finding.topic for finding in verdict.findings]) == (True, None, ["config"])
+
+
+def test_any_kv_shape_suits_a_latent_attention_verifier(head, verifier_folder):
+    assert found(head, verifier_folder("deepseek_v3")) == []
+
+
+def test_nested_aux_layers_that_reach_the_last_id_are_counted_as_vllm_counts(head, verifier, tmp_path):
+    edit_config(head, lambda config: config.update(eagle_config={AUX: [3, 6, 8]}))
+    exported = export(head, tmp_path / "out", verifier=verifier)
+    assert (load_head(exported.folder).spec.aux_layers, exported.mended) == ((3, 6, 8), ["aux layers"])
+
+
+def without_aux_states(head):
+    edit_config(head, lambda config: config.update(eagle_config={"use_aux_hidden_state": False}))
+    edit_tensors(head, lambda tensors: tensors.pop("fc.weight"))
+
+
+def with_latent_attention(head):
+    edit_config(head, lambda config: config.update(architectures=["Eagle3DeepseekV2ForCausalLM"], model_type="kimi_k2"))
+    edit_tensors(head, lambda tensors: tensors.pop("midlayer.self_attn.q_proj.weight"))
+
+
+def with_an_unpadded_vocabulary(head):
+    edit_config(head, lambda config: config.update(vocab_size=319))
+    edit_tensors(head, lambda tensors: tensors.update(t2d=torch.arange(319) < 100, d2t=torch.zeros(100).long()))
+
+
+@pytest.mark.parametrize("change", [without_aux_states, with_latent_attention, with_an_unpadded_vocabulary])
+def test_a_head_that_vllm_serves_and_we_cannot_convert_is_not_called_broken(change, head, verifier, tmp_path):
+    change(head)
+    (finding,) = check(head, verifier).findings
+    assert finding.level == "warning" and "draftsmith cannot" in finding.text
+    with pytest.raises(UserError, match="draftsmith cannot"):
+        export(head, tmp_path / "out", verifier=verifier)
+
+
+def test_a_tensor_that_vllm_skips(head, verifier):
+    assert found(edit_tensors(head, lambda t: t.update(mask_hidden=torch.zeros(1))), verifier) == [
+        ("warning", "tensors")
+    ]
+
+
+def test_a_head_for_a_language_model_suits_the_same_model_with_its_vision_tower(verifier_folder, tmp_path):
+    verifier = verifier_folder("gemma4_vl")
+    head = heads.export(classic_head("gemma4_vl"), tmp_path, verifier)
+    edit_config(
+        head, lambda config: config["speculators_config"]["verifier"].update(architectures=["Gemma4ForCausalLM"])
+    )
+    assert found(head, verifier) == []

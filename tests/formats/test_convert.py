@@ -92,7 +92,7 @@ def test_a_bundled_recipes_head_fits_both_formats(name):
     assert all(to_config(spec, form, "bfloat16", Pairing("a/b", []))["fc_norm"] for form in ("plain", "speculators"))
 
 
-@pytest.mark.parametrize("flag", ["qk_norm", "norm_before_residual", "norm_before_fc"])
+@pytest.mark.parametrize("flag", ["qk_norm", "norm_before_residual"])
 def test_what_the_plain_format_cannot_express_is_refused(flag, verifier, tmp_path):
     source = heads.export(heads.random_head(heads.with_flags(classic_head().spec, [flag])), tmp_path / "a", verifier)
     with pytest.raises(UserError, match=f"cannot express this head's {flag}"):
@@ -147,7 +147,7 @@ def test_embeddings_go_along_when_asked_for_or_when_they_differ(verifier, tmp_pa
 
 @pytest.mark.parametrize(
     ("flags", "layers", "plain", "speculators"),
-    [([], None, "0.10.0", "0.10.1"), ([], [1, 4, 7], "0.11.1", "0.11.1"), (["fc_norm"], None, "0.22.0", "0.25.0")],
+    [([], None, "0.10.0", "0.10.1"), ([], [1, 4, 7], "0.11.1", "0.11.1"), (["fc_norm"], None, "0.22.0", "0.23.0")],
 )
 def test_an_export_states_the_oldest_vllm(flags, layers, plain, speculators, verifier, tmp_path):
     head = heads.random_head(heads.with_flags(classic_head(aux_layers=layers).spec, flags))
@@ -182,13 +182,13 @@ def test_a_window_that_the_verifier_gives_survives_the_plain_format(verifier_fol
     assert_same(load_head(plain, str(verifier)), head)
 
 
-def test_the_serve_line_turns_off_a_min_p_that_vllm_would_refuse(verifier, tmp_path):
+def test_a_verifiers_min_p_stays_on_and_needs_the_release_that_takes_it(verifier, tmp_path):
     folder = shutil.copytree(verifier, tmp_path / "verifier")
     (folder / "generation_config.json").write_text('{"do_sample": true, "min_p": 0.1}')
     source = heads.export(classic_head(), tmp_path / "source", verifier)
-    assert "min_p" not in export(source, tmp_path / "usual").serve_command
-    line = export(source, tmp_path / "other", verifier=str(folder)).serve_command
-    assert line.endswith("""--override-generation-config '{"min_p": 0}'""")
+    assert export(source, tmp_path / "usual").oldest_vllm == "0.10.1"
+    exported = export(source, tmp_path / "other", verifier=str(folder))
+    assert exported.oldest_vllm == "0.35.0" and "--override-generation-config" not in exported.serve_command
 
 
 def test_a_pickle_may_hold_parameters(verifier, tmp_path):

@@ -116,18 +116,21 @@ class PlainVerifier:
         images = [Image.open(path) for path in row.get("images", [])]
         if images and self.model.config.model_type == "llava":
             text = "\n".join(["<image>"] * len(images) + text.split("<image>"))
+        elif images and self.model.config.model_type in ("gemma4", "llama4", "mistral3"):
+            text = text.replace("<image>", self.processor.image_token)
         else:
             text = text.replace("<image>", "<|vision_start|><|image_pad|><|vision_end|>")
         turn = [{"role": "user", "content": text}]
         text = self.processor.apply_chat_template(turn, add_generation_prompt=True, tokenize=False)
         pictures = {"images": images} if images else {}
         inputs = self.processor(text=[text], **pictures, add_special_tokens=False, return_tensors="pt")
-        pixels = {name: inputs[name] for name in ("pixel_values", "image_grid_thw") if name in inputs}
+        pixels = {name: inputs[name] for name in inputs if name.startswith(("pixel", "image"))}
+        pixels = {name: value.float() if value.is_floating_point() else value for name, value in pixels.items()}
         return inputs["input_ids"][0].tolist(), pixels
 
     def inputs(self, tokens, pixels):
         inputs = {"input_ids": torch.tensor([tokens]), **pixels}
-        if "image_grid_thw" in pixels:
+        if "image_grid_thw" in pixels or "image_position_ids" in pixels:
             inputs["mm_token_type_ids"] = (inputs["input_ids"] == self.model.config.image_token_id).int()
         return inputs
 
@@ -139,7 +142,8 @@ class PlainVerifier:
     @torch.no_grad()
     def run(self, tokens, pixels, layer_ids=(), answer_start=None):
         """The logits [T, V], and what enters each of the layers, side by side [T, n H]."""
-        decoder = getattr(self.model.model, "language_model", self.model.model)
+        inner = getattr(self.model, "language_model", self.model).model
+        decoder = getattr(inner, "language_model", inner)
         stages = [*decoder.layers, getattr(decoder, "norm", None) or decoder.embedding_norm]
         seen = []
         hooks = [

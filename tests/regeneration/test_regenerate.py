@@ -180,7 +180,7 @@ def test_a_server_that_dies_hands_over_to_another_or_stops_the_job(run, tmp_path
     assert len(steady.bodies) == 26
 
 
-@pytest.mark.launch
+@pytest.mark.long
 def test_after_a_kill_no_row_is_lost_or_repeated(run, verifier_folder, tmp_path):
     out, data = tmp_path / "out.jsonl", write_rows(tmp_path / "in.jsonl", PROMPTS)
     with ChatServer(lambda body: last_text(body) in ("q3", "q20", "q21") and server.release.wait() and None) as server:

@@ -88,7 +88,7 @@ main(["check", "plain", "--prompts", prompts, "--max-tokens", "4"])
 """
 
 
-@pytest.mark.launch
+@pytest.mark.long
 def test_the_commands_work_offline_without_a_token(trained, tmp_path):
     folder = trained.head.parents[1]
     command = ["env", "-u", "HF_TOKEN", "HF_HUB_OFFLINE=1", f"HF_HOME={tmp_path}/empty", sys.executable, "-c", OFFLINE]

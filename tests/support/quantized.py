@@ -1,4 +1,4 @@
-"""Quantized checkpoints of a small Qwen3, and the float model that each one stands for."""
+"""Quantized checkpoints of small verifiers, and the float model that each one stands for."""
 
 import json
 from functools import partial
@@ -16,6 +16,8 @@ BLOCK = 128
 
 def save_quantized(method, folder):
     """Write `folder`/quantized, and `folder`/plain with the same values as floats."""
+    if method == "mxfp4":
+        return save_mxfp4(folder)
     widths = {"hidden_size": BLOCK, "intermediate_size": 2 * BLOCK, "num_key_value_heads": 4}
     model = build_model("qwen3", hf.Qwen3Config(**TEXT | WIDE_HEADS | widths, **rope()))
     layers = {name: module for name, module in model.named_modules() if name.endswith("_proj")}
@@ -61,3 +63,27 @@ def _fp8(model, layers, quantized, plain):
     scheme = {"quant_method": "fp8", "fmt": "e4m3", "activation_scheme": "dynamic", "weight_block_size": [BLOCK, BLOCK]}
     config = json.loads((plain / "config.json").read_text()) | {"quantization_config": scheme}
     (quantized / "config.json").write_text(json.dumps(config))
+
+
+def save_mxfp4(folder):
+    """A small gpt-oss, whose experts have two 4-bit floats in each byte and a power of two for every 32 of them."""
+    model, stored = build_model("gpt_oss"), {}
+    magnitudes = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
+    for name, weight in model.named_parameters():
+        if name.endswith(("gate_up_proj", "down_proj")):
+            experts, inputs, outputs = weight.shape
+            codes = torch.randint(16, (experts, outputs, inputs // 32, 32), dtype=torch.uint8)
+            exponents = torch.randint(-7, -5, codes.shape[:3])
+            values = torch.cat([magnitudes, -magnitudes])[codes.long()] * 2.0 ** exponents[..., None]
+            weight.data.copy_(values.flatten(2).mT)
+            stored[f"{name}_blocks"] = codes[..., ::2] | codes[..., 1::2] << 4
+            stored[f"{name}_scales"] = (exponents + 127).to(torch.uint8)
+    quantized, plain = folder / "quantized", folder / "plain"
+    for target in (quantized, plain):
+        model.save_pretrained(target)
+        processor("gpt_oss").save_pretrained(target)
+    floats = {name: t for name, t in load_file(plain / "model.safetensors").items() if f"{name}_blocks" not in stored}
+    save_file(floats | stored, quantized / "model.safetensors", {"format": "pt"})
+    config = json.loads((plain / "config.json").read_text()) | {"quantization_config": {"quant_method": "mxfp4"}}
+    (quantized / "config.json").write_text(json.dumps(config))
+    return quantized, plain

@@ -34,6 +34,7 @@ EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 VISION = {"depth": 3, "hidden_size": 64, "intermediate_size": 64, "num_heads": 2, "out_hidden_size": 64}
 QWEN3_VISION = VISION | {"num_position_embeddings": 16, "deepstack_visual_indexes": [0, 1, 2], "initializer_range": 0.1}
+TOWER = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2}
 VISION_IDS = {
     "image_token_id": ID["<|image_pad|>"],
     "video_token_id": ID["<|video_pad|>"],
@@ -94,6 +95,55 @@ CONFIGS = {
         vision_config=VISION | {"num_position_embeddings": 16, "initializer_range": 0.1},
         **VISION_IDS,
     ),
+    # Attention sinks, a window in every second layer, and YaRN without truncation.
+    "gpt_oss": lambda: hf.GptOssConfig(
+        **TEXT | WIDE_HEADS,
+        **rope(rope_type="yarn", factor=4.0, original_max_position_embeddings=512, truncate=False),
+        num_local_experts=4,
+        num_experts_per_tok=2,
+        sliding_window=9,
+    ),
+    "deepseek_v3": lambda: hf.DeepseekV3Config(
+        **TEXT | {"num_key_value_heads": 2},
+        **rope(),
+        **{"n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32, "n_group": 1, "topk_group": 1},
+        **{"kv_lora_rank": 32, "q_lora_rank": 32, "qk_rope_head_dim": 16, "qk_nope_head_dim": 16, "v_head_dim": 16},
+    ),
+    # In its sliding layers, an image's tokens see each other in both directions.
+    "gemma4_vl": lambda: hf.Gemma4Config(
+        text_config=hf.Gemma4TextConfig(
+            **TEXT | WIDE_HEADS | {"pad_token_id": ID["<|endoftext|>"]},
+            global_head_dim=64,
+            sliding_window=96,
+            hidden_size_per_layer_input=0,
+            use_bidirectional_attention="vision",
+        ),
+        vision_config=hf.Gemma4VisionConfig(
+            **TOWER, num_key_value_heads=2, head_dim=32, position_embedding_size=128, default_output_length=70
+        ),
+        image_token_id=ID["<|image_pad|>"],
+        video_token_id=ID["<|video_pad|>"],
+        audio_token_id=ID["<image>"],
+        boi_token_id=ID["<|vision_start|>"],
+        eoi_token_id=ID["<|vision_end|>"],
+    ),
+    # Attention in chunks, layers without RoPE, and a number of tiles that depends on the image.
+    "llama4": lambda: hf.Llama4Config(
+        text_config=hf.Llama4TextConfig(
+            **TEXT | WIDE_HEADS, **rope(), num_local_experts=2, intermediate_size_mlp=96, attention_chunk_size=32
+        ),
+        vision_config=hf.Llama4VisionConfig(
+            **TOWER | {"intermediate_size": 256},
+            **{"image_size": 56, "vision_output_dim": 64, "projector_input_dim": 64, "projector_output_dim": 64},
+        ),
+        image_token_index=256 + len(SPECIAL),  # <|patch|>
+    ),
+    "mistral3": lambda: hf.Mistral3Config(
+        text_config=hf.MistralConfig(**TEXT, **rope(), head_dim=32, sliding_window=None),
+        vision_config=hf.PixtralVisionConfig(**TOWER, image_size=112, patch_size=14),
+        image_token_index=ID["<|image_pad|>"],
+        tie_word_embeddings=False,
+    ),
     "llava": lambda: hf.LlavaConfig(
         text_config=hf.LlamaConfig(**TEXT, **rope()),
         vision_config=hf.CLIPVisionConfig(
@@ -109,23 +159,28 @@ CONFIGS = {
     ),
 }
 FAMILIES = list(CONFIGS)
-VISION_FAMILIES = ["qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe", "qwen3_5", "llava"]
+VISION_FAMILIES = ["qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe", "qwen3_5", "gemma4_vl", "llama4", "mistral3", "llava"]
+# What the template writes for an image, where that is not Qwen's three tokens.
+PLACEHOLDERS = {"gemma4_vl": "<|image_pad|>", "llama4": "<|image|>", "mistral3": "<|image_pad|>"}
 
 
-def byte_tokenizer(template):
+def byte_tokenizer(template, **more):
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
     tokenizer = Tokenizer(models.BPE({symbol: index for index, symbol in enumerate(alphabet)}, []))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()
     tokenizer.add_special_tokens(SPECIAL)
     return hf.PreTrainedTokenizerFast(
-        tokenizer_object=tokenizer, eos_token="<|im_end|>", pad_token="<|endoftext|>", chat_template=template
+        tokenizer_object=tokenizer, eos_token="<|im_end|>", pad_token="<|endoftext|>", chat_template=template, **more
     )
 
 
 def processor(family, template=None):
     if family not in VISION_FAMILIES:
         return byte_tokenizer(template or TEMPLATES["chat"])
+    if family in PLACEHOLDERS:
+        qwens = "<|vision_start|><|image_pad|><|vision_end|>"
+        return other_processor(family, template or TEMPLATES["vision"].replace(qwens, PLACEHOLDERS[family]))
     template = template or TEMPLATES["plain" if family == "llava" else "vision"]
     shared = {"tokenizer": byte_tokenizer(template), "chat_template": template}
     if family == "llava":
@@ -141,6 +196,24 @@ def processor(family, template=None):
     return hf.Qwen3VLProcessor(images, video_processor=hf.Qwen3VLVideoProcessor(size=size), **shared)
 
 
+def other_processor(family, template):
+    tokenizer = byte_tokenizer(template)
+    if family == "mistral3":
+        images = hf.PixtralImageProcessor(size={"longest_edge": 112}, patch_size=14)
+        names = {"image_token": "<|image_pad|>", "image_break_token": "<image>", "image_end_token": "<|vision_end|>"}
+        return hf.PixtralProcessor(images, tokenizer, 14, 2, template, **names)
+    if family == "llama4":
+        tags = ("patch", "image", "image_start", "image_end", "tile_x_separator", "tile_y_separator")
+        tokenizer.add_tokens([f"<|{tag}|>" for tag in tags], special_tokens=True)
+        images = hf.Llama4ImageProcessor(size={"height": 56, "width": 56}, max_patches=4)
+        return hf.Llama4Processor(images, tokenizer, chat_template=template)
+    names = {"image_token": "<|image_pad|>", "boi_token": "<|vision_start|>", "eoi_token": "<|vision_end|>"}
+    names |= {"video_token": "<|video_pad|>", "audio_token": "<image>", "boa_token": "<image>", "eoa_token": "<image>"}
+    tokenizer = byte_tokenizer(template, extra_special_tokens=names)
+    parts = hf.Gemma4AudioFeatureExtractor(), hf.Gemma4ImageProcessor(max_soft_tokens=70), tokenizer
+    return hf.Gemma4Processor(*parts, hf.Gemma4VideoProcessor(), template, image_seq_length=70)
+
+
 def build_model(family, config=None):
     torch.manual_seed(0)
     auto = hf.AutoModelForImageTextToText if family in VISION_FAMILIES else hf.AutoModelForCausalLM
@@ -150,11 +223,13 @@ def build_model(family, config=None):
         for name, weight in model.named_parameters():
             if "norm" in name:
                 weight += 0.2 * torch.randn_like(weight)
-            if family == "gemma4" and "q_norm" in name:
+            if family.startswith("gemma4") and "q_norm" in name:
                 weight *= len(weight) ** -0.5  # its attention does not scale the scores, and would be chaotic
+            if name.endswith("sinks"):
+                weight.normal_(2, 1)  # so that they take a good share of the attention
         if model.config.tie_word_embeddings:
             # Otherwise a tied random model only ever repeats its last token.
-            [weight for name, weight in model.named_parameters() if "norm" in name][-1].normal_()
+            [weight for name, weight in model.get_decoder().named_parameters() if "norm" in name][-1].normal_()
         # It writes only letters, digits and the end of a turn, so that its answers can be kept as text.
         written = byte_tokenizer(None).encode(string.ascii_letters + string.digits + "<|im_end|>")
         unwritten = [token for token in range(TEXT["vocab_size"]) if token not in written]

@@ -154,7 +154,7 @@ def test_a_broken_compiler(path, marker, change, said, run, monkeypatch):
     assert taken == {VERIFIER: [PICTURES, TOWER], TOWER: [VERIFIER, PICTURES], HEAD: [PICTURES]}[path]
 
 
-@pytest.mark.launch
+@pytest.mark.long
 def test_a_machine_without_a_cpp_compiler(short, tmp_path):
     words = [*short[0], "verifier.compile=true", "train.compile=true"]
     job = fork(words, tmp_path / "run", fault=lose_the_compiler, TORCHINDUCTOR_CACHE_DIR=str(tmp_path / "cache"))
@@ -186,7 +186,7 @@ def break_the_compiler_on_rank_1():
     compile_with(miscompiling(DECODER_LAYER, change), pytest.MonkeyPatch())
 
 
-@pytest.mark.launch
+@pytest.mark.long
 def test_a_sharded_verifier_keeps_in_step_when_only_one_rank_can_compile_it(short, tmp_path):
     words = [*short[0], "verifier.compile=true", "verifier.shard=true"]
     (warning,) = warnings_in(fork(words, tmp_path / "run", 2, break_the_compiler_on_rank_1).succeed())

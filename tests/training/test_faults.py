@@ -27,7 +27,7 @@ def overflow_on_row_8():
     Verifier.capture = overflowing
 
 
-@pytest.mark.launch
+@pytest.mark.long
 def test_a_loss_that_is_not_finite_skips_the_update_on_all_ranks_and_names_the_row(words, tmp_path):
     launches = {
         "alone": (1, None, None),

@@ -21,7 +21,7 @@ def recipe_of(verifier_folder, tmp_path):
     return lambda *overrides: small_recipe(verifier_folder("qwen3_vl"), data, *overrides)
 
 
-@pytest.mark.launch
+@pytest.mark.long
 def test_the_qwen3vl_8b_command_with_a_small_verifier(recipe_of, tmp_path):
     small = recipe_of()
     command = [Path(sys.executable).parent / "accelerate", "launch", ROOT / "train" / "eagle3.py", "recipe=qwen3vl_8b"]
@@ -70,8 +70,22 @@ def test_an_image_that_vanishes_during_the_run_is_named(recipe_of, tmp_path, mon
         train(recipe_of("data.workers=1", f"data.validation={validation}", f"output_dir={tmp_path}/second"))
 
 
+def unmarked(inputs):
+    """Positions that count an image's tokens as text."""
+    return {"position_ids": torch.arange(inputs["input_ids"].shape[1])[None]}
+
+
+def test_images_that_a_pack_gets_wrong_run_one_conversation_at_a_time(recipe_of, tmp_path, monkeypatch):
+    packed = train(recipe_of("train.max_steps=2"))
+    monkeypatch.setattr(Verifier, "_positions", lambda self, pack: pack.positions[None])
+    singly = train(recipe_of("train.max_steps=2", f"output_dir={tmp_path}/singly"))
+    losses = [[line["loss"] for line in read_metrics(run.head.parent)] for run in (packed, singly)]
+    assert losses[0] == pytest.approx(losses[1], rel=1e-5)
+
+
 def test_a_capture_that_is_wrong_on_images_is_refused_at_start_up(recipe_of, monkeypatch):
     monkeypatch.setattr(Verifier, "_positions", lambda self, pack: pack.positions[None])
+    monkeypatch.setattr("draftsmith.verifier.hooks.with_token_types", lambda model, inputs: inputs | unmarked(inputs))
     with pytest.raises(UserError, match="cannot capture Qwen3VLForConditionalGeneration exactly on images"):
         train(recipe_of())
 

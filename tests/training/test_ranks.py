@@ -33,6 +33,7 @@ from tests.support.jobs import (
 )
 from tests.support.processes import ROOT, free_port
 from tests.support.rows import random_rows, read_metrics, small_settings, write_rows
+from tests.support.verifiers import VISION_FAMILIES
 
 DDP, ZERO = "DistributedDataParallel", "DeepSpeedEngine"
 ROUNDING = 1e-4
@@ -49,7 +50,7 @@ def assert_same_run(folder, alone):
 
 @pytest.mark.parametrize(
     ("config", "wrapper", "stage"),
-    [("ddp.yaml", DDP, None), pytest.param("zero2.yaml", ZERO, 2, marks=pytest.mark.launch)],
+    [("ddp.yaml", DDP, None), pytest.param("zero2.yaml", ZERO, 2, marks=pytest.mark.long)],
 )
 def test_two_ranks_train_as_one_process_does(config, wrapper, stage, words, alone, tmp_path):
     printed = succeed(launch(config, [*words, f"output_dir={tmp_path}"]))
@@ -78,7 +79,7 @@ def test_one_pack_two_accumulated_halves_and_two_ranks_reach_the_same_weights(wo
 
 
 @pytest.mark.parametrize("stage", [1, 2])
-@pytest.mark.launch
+@pytest.mark.long
 def test_deepspeed_resumes_exactly(stage, words, alone, tmp_path):
     fork(words, tmp_path / "unbroken", 2, **zero(stage)).succeed()
     assert fork(words, tmp_path / "run", 2, partial(stop_after, 2), **zero(stage)).wait() == [128 + signal.SIGTERM] * 2
@@ -88,7 +89,7 @@ def test_deepspeed_resumes_exactly(stage, words, alone, tmp_path):
     assert_same_run(tmp_path / "run", alone)
 
 
-@pytest.mark.launch
+@pytest.mark.long
 def test_a_run_resumes_at_another_world_size_and_under_another_wrapper(words, alone, tmp_path):
     folder = tmp_path / "run"
     for step, ranks, wrapper, stage in ((2, 3, DDP, None), (3, 1, None, None), (5, 2, ZERO, 2)):
@@ -116,7 +117,7 @@ def leave_all_matrices_to_every_rank():
     train_step.build_optimizers = lambda module, kind, dtype, world_size: build(module, kind, dtype, 1)
 
 
-@pytest.mark.launch
+@pytest.mark.long
 def test_ranks_share_out_muons_matrices_and_reach_the_same_checkpoint(words, tmp_path):
     words = [*words, "train.optimizer=muon", "train.max_steps=4"]
     printed = fork(words, tmp_path / "shared", 2, count_orthogonalisations).succeed()
@@ -133,7 +134,7 @@ def test_ranks_share_out_muons_matrices_and_reach_the_same_checkpoint(words, tmp
     assert state_error(tmp_path / "resumed", tmp_path / "shared") < ROUNDING
 
 
-@pytest.mark.launch
+@pytest.mark.long
 def test_two_nodes_with_disks_of_their_own_finish_and_resume(words, alone, tmp_path):
     def start(*more):
         flags = ["--num_machines=2", "--main_process_ip=127.0.0.1", f"--main_process_port={free_port()}"]
@@ -190,19 +191,19 @@ def too_little_memory():
 
 
 @pytest.mark.parametrize(("wrapper", "stage"), [(DDP, None), (ZERO, 2)])
-@pytest.mark.launch
+@pytest.mark.long
 def test_a_verifier_that_does_not_fit_is_sharded(wrapper, stage, words, alone, tmp_path):
     fork(words, tmp_path / "run", 2, too_little_memory, **(zero(stage) if stage else {})).succeed()
     assert launched_as(tmp_path / "run") == (2, wrapper, stage, 2)
     assert_same_run(tmp_path / "run", alone)
 
 
-@pytest.mark.parametrize("family", ["qwen3_moe", "qwen3_vl_moe", "llama", "lfm2"])
-@pytest.mark.launch
+@pytest.mark.parametrize("family", ["qwen3_moe", "qwen3_vl_moe", "llama", "lfm2", "gemma4_vl", "llama4"])
+@pytest.mark.long
 def test_other_families_are_sharded_too(family, verifier_folder, tmp_path):
-    """Experts that are merged on loading, tied weights, and a family that runs one conversation at a time."""
+    """Experts that are merged on loading, tied weights, and families that run one conversation at a time."""
     rows = random_rows(20)
-    if "vl" in family:
+    if family in VISION_FAMILIES:
         rows[5] = random_rows(3, image_folder=tmp_path)[2]  # only one rank ever has images
     data = write_rows(tmp_path / "rows.jsonl", rows)
     words = [*small_settings(verifier_folder(family), data, "run"), "train.tokens_per_update=512", "train.epochs=3"]
@@ -253,7 +254,7 @@ def test_ranks_that_were_started_for_different_runs_are_refused(key, words, tmp_
         (zero(3), [], "ZeRO stage 3 is not supported"),
     ],
 )
-@pytest.mark.launch
+@pytest.mark.long
 def test_what_deepspeed_cannot_do_is_refused(variables, more, message, words, tmp_path):
     job = fork([*words, *more], tmp_path / "run", 2, **variables)
     assert job.wait() == [2, 2]
@@ -276,7 +277,7 @@ def test_a_launch_that_would_not_train_as_one_job_is_refused(variables, message,
         train(load_recipe("smollm2_135m", words))
 
 
-@pytest.mark.launch
+@pytest.mark.long
 def test_a_launcher_that_silently_starts_one_process_is_refused(words):
     printed = launch("ddp.yaml", words, "--cpu").communicate(timeout=300)[0]
     assert "error: This launch asks for several processes, and has started one" in printed
@@ -329,7 +330,7 @@ def test_a_default_accelerate_config_changes_nothing(words, alone, tmp_path):
     assert state_error(tmp_path / "run", alone) == 0
 
 
-@pytest.mark.launch
+@pytest.mark.long
 def test_a_mistake_that_all_ranks_meet_is_said_once_and_ends_the_launchers_report():
     printed = launch("ddp.yaml", ["train.epoch=1"]).communicate(timeout=200)[0]
     assert printed.count("error: Unknown setting 'train.epoch'") == 1

@@ -58,7 +58,7 @@ def slow_saves():
     checkpoints.write_tensors = lambda *arguments: (time.sleep(0.02), write(*arguments), time.sleep(0.02))
 
 
-@pytest.mark.launch
+@pytest.mark.long
 def test_ten_kills_at_random_moments_change_no_bit(words, tmp_path):
     words = [*words, "train.optimizer=muon", "train.epochs=14", "train.save_every=2", "validation.every=7"]
     folder, staged, chance = tmp_path / "run", tmp_path / "run" / "checkpoints" / ".partial", random.Random(0)
@@ -221,3 +221,15 @@ def test_a_head_with_neither_checkpoints_nor_a_record_is_not_taken_for_a_finishe
     shutil.rmtree(tmp_path / "run" / "checkpoints")
     with pytest.raises(UserError, match="holds a head"):
         train(recipe_of("train.max_steps=1"))
+
+
+def test_a_run_keeps_the_shape_that_an_earlier_release_derived(verifier_folder, tmp_path, monkeypatch, capsys):
+    recipe = small_recipe(verifier_folder("deepseek_v3"), write_rows(tmp_path / "rows.jsonl", random_rows(12)))
+    with monkeypatch.context() as patch:
+        patch.setattr("draftsmith.verifier.config.has_latent_attention", lambda config: False)
+        earlier = load_head(train(recipe).head).spec
+    assert earlier.head_dim == 16
+    (tmp_path / "run" / "run.json").write_text("{}")  # as if it had been killed after its last checkpoint
+    assert load_head(train(recipe).head).spec == earlier
+    assert "Resuming from" in capsys.readouterr().out
+    assert load_head(train(recipe.model_copy(update={"output_dir": f"{tmp_path}/new"})).head).spec.head_dim == 32

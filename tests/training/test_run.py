@@ -1,5 +1,6 @@
 import json
 import shutil
+from dataclasses import replace
 
 import pytest
 import torch
@@ -9,11 +10,12 @@ from transformers import GenerationConfig
 from draftsmith import UserError, load_head, load_recipe, regenerate, train
 from draftsmith.engine.counters import Counters
 from draftsmith.heads.eagle3.first_weights import new_head
+from draftsmith.pretrained import read_generation_config
 from draftsmith.recipe.schema import VerifierSettings
 from draftsmith.training import run
 from draftsmith.training.validation import Validator
 from draftsmith.verifier import sources
-from draftsmith.verifier.answers import greedy_decoding, read_generation_config
+from draftsmith.verifier.answers import greedy_decoding
 from draftsmith.verifier.config import read_config
 from draftsmith.verifier.hooks import hook_verifier
 from tests.reference.decoder import PlainVerifier, speculate
@@ -33,7 +35,9 @@ def losses(result):
     return [line["loss"] for line in read_metrics(result.head.parent)]
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize(
+    "family", [pytest.param(name, marks=[] if name in ("llama", "qwen3_vl") else pytest.mark.long) for name in FAMILIES]
+)
 def test_the_reported_counters_equal_an_independent_decoders(family, verifier_folder, tmp_path):
     trained = train_on_own_answers(verifier_folder(family), tmp_path, "head.aux_layers=[1,2,8]")
     counted = speculate(PlainVerifier(verifier_folder(family)), trained.head, trained.rows, trained.max_tokens, 3)
@@ -204,10 +208,10 @@ def test_the_exported_position_limit_is_the_verifiers_and_not_the_training_lengt
     assert "The draft vocabulary of 200 tokens covers" in capsys.readouterr().out
 
 
-def test_published_penalties_reach_the_decoding_and_min_p_does_not_sampled_with_a_head(verifier_folder):
+def test_published_penalties_reach_every_decoding_and_min_p_the_sampled_one(verifier_folder):
     verifier = VerifierSettings(name=str(verifier_folder("mistral")))
     published = read_generation_config(verifier, read_config(verifier))
     published.min_p, penalties = 0.1, {"presence_penalty": 0.1, "frequency_penalty": 0.05}
     greedy = greedy_decoding(published, byte_tokenizer(None), 8, 3)
-    assert greedy.options == greedy.sampled_with_a_head(0.6).options == penalties
-    assert greedy.published == penalties | {"min_p": 0.1}
+    assert greedy.options == penalties
+    assert replace(greedy, temperature=0.6).options == penalties | {"min_p": 0.1}

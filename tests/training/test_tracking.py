@@ -62,7 +62,7 @@ def test_wandb_records_a_run_and_its_resume(words, home, tmp_path):
 
 
 @pytest.mark.parametrize("login", [{}, {"WANDB_API_KEY": "a" * 40}], ids=["no login", "no server"])
-@pytest.mark.launch
+@pytest.mark.long
 def test_wandb_records_offline_where_it_cannot_connect(login, words, home, tmp_path):
     printed = fork([*words, "tracking.to=wandb", "train.max_steps=1"], tmp_path / "run", **home, **login).succeed()
     assert "Weights & Biases records offline" in printed
@@ -102,7 +102,7 @@ def test_without_a_tracker_there_are_metrics_and_a_plot(alone):
     assert max(verifier) > 0 == verifier[-1]  # by then the states come from the store
 
 
-@pytest.mark.launch
+@pytest.mark.long
 def test_a_signal_that_also_ends_wandbs_service_still_leaves_a_checkpoint(words, home, tmp_path):
     folder = tmp_path / "run"
     job = fork([*words, "train.epochs=500"], folder, 2, WANDB_MODE="offline", **home)
@@ -115,7 +115,7 @@ def test_a_signal_that_also_ends_wandbs_service_still_leaves_a_checkpoint(words,
     assert (folder / "checkpoints" / f"step-{steps_logged(folder):06}").exists()
 
 
-@pytest.mark.launch
+@pytest.mark.long
 def test_wandbs_own_settings_hold_and_a_stopped_run_is_not_called_finished(words, tmp_path):
     """As `wandb login --host` and `wandb offline` leave them."""
     host, settings = f"127.0.0.1:{free_port()}", tmp_path / "config" / "settings"

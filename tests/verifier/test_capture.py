@@ -65,7 +65,8 @@ def test_a_conversation_in_a_pack_has_the_states_and_logits_that_it_has_alone(fa
     torch.testing.assert_close(states.logsumexp, logits.logsumexp(-1))
     assert states.argmax.tolist() == logits.argmax(-1).tolist()
     # Newer transformers runs Gemma 2 only with eager attention, because sdpa cannot cap the scores.
-    assert verifier.can_pack == (family != "lfm2" and verifier.model._supports_sdpa)
+    is_eager_gemma2 = family == "gemma2" and not verifier.model._supports_sdpa
+    assert verifier.can_pack == (family not in ("lfm2", "llama4") and not is_eager_gemma2)
     assert not any(weight.requires_grad for weight in verifier.model.parameters())
 
 

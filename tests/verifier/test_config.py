@@ -66,13 +66,35 @@ def test_m_rope_and_a_partial_rotary_factor_are_not_copied():
     assert len(spec.rope_frequencies()[0]) == spec.head_dim // 2
 
 
-def test_no_theta_is_an_error():
-    with pytest.raises(UserError, match="states no RoPE theta"):
-        spec_of(hf.GPT2Config())
+@pytest.mark.parametrize(
+    ("config", "theta"),
+    [
+        (hf.GPT2Config(), 1e6),
+        (hf.NemotronHConfig(), 1e6),
+        (hf.NemotronHConfig(rope_theta=10000), 1e4),
+        (hf.Gemma4TextConfig(), 1e6),  # its full-attention layers' theta, and not the 10,000 of the others
+        (hf.Olmo3Config(), 5e5),
+    ],
+    ids=["no RoPE", "none in a hybrid", "a bare theta", "two kinds", "two equal kinds"],
+)
+def test_every_verifier_gives_its_head_one_rope(config, theta):
+    assert spec_of(config).rope == {"rope_type": "default", "rope_theta": theta}
+
+
+def test_full_attention_layers_without_rope_leave_the_head_that_of_the_others():
     config = CONFIGS["qwen3"]()
-    del config.rope_parameters["rope_theta"]
-    with pytest.raises(UserError, match="states no RoPE theta"):
-        spec_of(config)
+    config.rope_parameters = {"full_attention": None, "sliding_attention": {"rope_type": "default", "rope_theta": 7.0}}
+    assert spec_of(config).rope == {"rope_type": "default", "rope_theta": 7.0}
+
+
+def test_a_latent_attention_verifier_gets_the_shape_of_the_published_heads():
+    spec = spec_of(hf.DeepseekV3Config())
+    assert (spec.num_heads, spec.num_kv_heads, spec.head_dim) == (56, 8, 128)
+
+
+def test_a_model_without_attention_is_refused():
+    with pytest.raises(UserError, match="has no attention layers"):
+        spec_of(hf.MambaConfig())
 
 
 def test_a_folder_without_a_model_is_named(tmp_path):

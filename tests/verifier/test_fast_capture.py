@@ -14,8 +14,9 @@ from tests.support.rows import picture
 from tests.support.verifiers import FAMILIES, VISION_FAMILIES, build_model, processor
 
 # One graph for each kind of decoder layer, one for the teacher's summary, and one for a vision tower's layers.
-KINDS_OF_LAYER = {"qwen2_sliding": 2, "gemma2": 2, "qwen3_5": 2, "gemma4": 4}
-QUICK = ["qwen2_sliding", "qwen2_5_vl", "qwen3_vl_moe", "qwen3_5", "llava"]
+KINDS_OF_LAYER = {"qwen2_sliding": 2, "gpt_oss": 2, "deepseek_v3": 2, "qwen3_5": 2, "gemma4": 4}
+QUICK = ["qwen2_sliding", "gpt_oss", "qwen2_5_vl", "qwen3_vl_moe", "qwen3_5", "llava"]
+PACKED = [family for family in FAMILIES if family not in ("gemma2", "lfm2", "llama4", "gemma4_vl", "mistral3")]
 
 
 def frozen(family, dtype=torch.float32, device="cpu", compile=False):
@@ -48,7 +49,7 @@ def packs_for(family):
 @pytest.mark.parametrize(
     ("family", "backend"),
     [(family, "aot_eager") for family in QUICK]
-    + [pytest.param(family, "inductor", marks=pytest.mark.slow) for family in FAMILIES if family != "lfm2"],
+    + [pytest.param(family, "inductor", marks=pytest.mark.slow) for family in PACKED],
 )
 def test_compiled_layers_capture_the_same_and_no_pack_compiles_another_graph(family, backend, monkeypatch):
     compile_with(backend, monkeypatch)

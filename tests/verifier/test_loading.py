@@ -10,8 +10,8 @@ import torch
 from safetensors.torch import load_file
 
 from draftsmith import UserError, train
+from draftsmith.pretrained import read_generation_config
 from draftsmith.recipe.schema import VerifierSettings
-from draftsmith.verifier.answers import read_generation_config
 from draftsmith.verifier.config import read_config
 from draftsmith.verifier.loading import load_model
 from tests.support.foreign import edit_config
@@ -27,7 +27,12 @@ def load(folder, **settings):
 
 @pytest.mark.parametrize(
     ("method", "name", "overrides"),
-    [("w4a16", "compressed-tensors", []), ("fp8", "fp8", []), ("fp8", "fp8", ["verifier.dequantize=false"])],
+    [
+        ("w4a16", "compressed-tensors", []),
+        ("fp8", "fp8", []),
+        ("mxfp4", "mxfp4", []),
+        ("fp8", "fp8", ["verifier.dequantize=false"]),
+    ],
 )
 def test_a_quantized_verifier_trains_as_its_float_twin_does(method, name, overrides, tmp_path, capsys):
     data, losses = write_rows(tmp_path / "rows.jsonl", random_rows(12)), []
@@ -36,7 +41,7 @@ def test_a_quantized_verifier_trains_as_its_float_twin_does(method, name, overri
         losses.append([line["loss"] for line in read_metrics(head.parent)])
         assert "quantization" not in (head / "config.json").read_text()
     stored = load_file(tmp_path / "quantized" / "model.safetensors")
-    assert {tensor.dtype for tensor in stored.values()} & {torch.int32, torch.float8_e4m3fn}
+    assert {tensor.dtype for tensor in stored.values()} & {torch.int32, torch.uint8, torch.float8_e4m3fn}
     assert losses[0] == pytest.approx(losses[1], rel=1e-4)
     assert f"The verifier's {name} weights were dequantized to float32" in capsys.readouterr().out
 
@@ -59,7 +64,7 @@ def test_a_weights_file_that_was_never_fetched_is_explained(verifier_folder, tmp
         load(folder)
 
 
-@pytest.mark.launch
+@pytest.mark.long
 def test_an_adapter_is_refused_with_a_command_that_merges_it(verifier_folder, tmp_path):
     lora = peft.LoraConfig(target_modules=["q_proj", "v_proj"], init_lora_weights=False)
     tuned = peft.get_peft_model(load(verifier_folder("qwen3_vl")), lora)

@@ -13,6 +13,8 @@ from draftsmith.data.read.rows import IMAGE_MARKER, BadRow, first, mapping, mayb
 ROLES = ("system", "developer", "user", "assistant", "tool")
 TEXT_PARTS, IMAGE_PARTS = ("text", "input_text", "output_text"), ("image", "image_url", "input_image")
 PART_KEYS = {"type", "text", "image", "image_url", "url", "path", "index", "detail"}
+REASONING_FIELDS = ("reasoning", "reasoning_content", "thinking")
+REASONING_PARTS = (*REASONING_FIELDS, "reasoning_text")
 TOOL_FIELDS = ("name", "description", "parameters")
 IMAGE = {"type": "image"}
 Message = dict[str, Any]  # its content is a list of {"type": "text", "text": ...} and IMAGE
@@ -38,6 +40,10 @@ class Conversation:
     def has_stray_marker(self) -> bool:
         """Whether a question has <image> as plain text. Its image may then be in a column that is not read."""
         return any(IMAGE_MARKER in text_of(message) for message in self.messages if message["role"] == "user")
+
+
+def message_of(role: str, text: str) -> Message:
+    return {"role": role, "content": [{"type": "text", "text": text}] if text else []}
 
 
 def text_of(message: Message) -> str:
@@ -93,14 +99,13 @@ class _MessageReader:
         if role not in ROLES:
             raise BadRow("unknown role", f"{role[:40]!r} is none of {', '.join(ROLES)}")
         entries = self._entries(raw.get("content"), role)
-        thoughts = [str(entry.get("thinking") or "") for entry in entries if _kind(entry) == "thinking"]
-        parts = [part for entry in entries if _kind(entry) != "thinking" for part in self._parts(entry, role)]
+        thoughts = [_thought(entry) for entry in entries if _kind(entry) in REASONING_PARTS]
+        parts = [part for entry in entries if _kind(entry) not in REASONING_PARTS for part in self._parts(entry, role)]
         message = {"role": role, "content": parts} | {k: str(raw[k]) for k in ("name", "tool_call_id") if raw.get(k)}
         if role == "assistant":
             if IMAGE in parts:
                 raise BadRow("an image in an answer")
-            given = raw.get("reasoning") or raw.get("reasoning_content") or raw.get("thinking") or "\n".join(thoughts)
-            if given:
+            if given := next(filter(None, map(raw.get, REASONING_FIELDS)), "\n".join(thoughts)):
                 message |= dict.fromkeys(("reasoning", "reasoning_content"), _text(given))
             if calls := objects(raw.get("tool_calls") or raw.get("function_call"), "tool_calls"):
                 message["tool_calls"] = [_tool_call(call) for call in calls]
@@ -147,6 +152,14 @@ class _MessageReader:
 
 def _kind(entry: dict[str, Any]) -> Any:
     return entry.get("type") or next((key for key, value in entry.items() if value is not None), "text")
+
+
+def _thought(entry: dict[str, Any]) -> str:
+    """The text of a part that holds reasoning. Mistral's API nests a list of text parts in it."""
+    given = first(entry, *REASONING_FIELDS, "text", "value") or ""
+    if isinstance(given, list):
+        return "".join(_thought(part) if isinstance(part, dict) else _text(part) for part in given)
+    return _text(given)
 
 
 def _is_parts(value: Any, images: bool) -> bool:

@@ -41,7 +41,7 @@ def load_image(ref: ImageRef, root: Path) -> Image.Image:
         raise BadRow("unreadable image", f"{name} is not an image file") from None
     except (OSError, ValueError, SyntaxError) as error:
         raise BadRow("unreadable image", f"{name}: {first_line(error)}") from None
-    if image.mode == "RGB" or not image.has_transparency_data:
+    if not image.has_transparency_data:
         return image.convert("RGB")
     white, transparent = Image.new("RGB", image.size, "white"), image.convert("RGBA")
     white.paste(transparent, mask=transparent)
@@ -85,7 +85,8 @@ class Vision:
         self._distinct: dict[tuple[int, ...], list[int]] = {}  # most sizes share their tokens with many others
         try:
             self.arguments = _image_arguments(overrides, processor.image_processor)
-            self.example()
+            if overrides:
+                self.example()
         except (ValueError, TypeError) as error:
             raise UserError(f"The image processor refuses verifier.mm_processor_kwargs: {first_line(error)}") from None
 

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from draftsmith.batch.packs import Sample
+from draftsmith.data.chat.answers import AnswerWriter
 from draftsmith.data.chat.conversation import Conversation, Message, says_something, text_of
-from draftsmith.data.chat.media import Vision
-from draftsmith.data.chat.template import THINK_CLOSE, THINK_OPEN, Template
+from draftsmith.data.chat.template import Template, why_text_only
 from draftsmith.data.read.rows import CANNOT_EXPRESS, NO_ANSWER, BadRow, decoded
 
 # Text beyond this many characters for each token allowed is certain to be cut, so it is not tokenized.
@@ -22,9 +22,10 @@ class Tokenized(NamedTuple):
 
 
 def tokenize(
-    conversation: Conversation, image_sizes: Sequence[tuple[int, int]], template: Template, max_length: int
+    conversation: Conversation, image_sizes: Sequence[tuple[int, int]], writer: AnswerWriter, max_length: int
 ) -> Tokenized:
     """A conversation gives one sample, or several if the template rewrites earlier turns in later prompts."""
+    template = writer.template
     max_length = min(max_length, template.max_positions)
     limit, encode = max_length * MAX_CHARACTERS_PER_TOKEN, _Encoder(template)
     waiting = {turn: answer for turn, answer in conversation.answers.items() if turn and says_something(answer)}
@@ -37,15 +38,15 @@ def tokenize(
             break
         bare = encode(prompt_text)
         # Tokens are only ever cut from an answer, so an image is whole or absent.
-        prompt = _expand_images(bare, sizes, template.vision)
+        prompt = _expand_images(bare, sizes, template)
         if len(prompt) + 2 > max_length:
             break
 
-        text = answer_text(request, prompt_text, waiting.pop(turn), template)
+        text = writer.write(request, prompt_text, waiting.pop(turn))
         # Tokenize the answer after its prompt, since alone it may gain a leading space, unless the two would merge.
         together = encode(prompt_text + text[:limit])
         answer = together[len(bare) :] if together[: len(bare)] == bare else template.encode(text[:limit])
-        if template.vision and template.vision.placeholder_id in answer:
+        if not template.image_ids.isdisjoint(answer):
             raise BadRow("a placeholder without an image", f"in the answer of message {turn + 1}")
         input_ids = (prompt + answer)[:max_length]
         lost += len(prompt) + len(answer) - len(input_ids) + _estimate_tokens(text[limit:], template)
@@ -68,7 +69,7 @@ def given_tokens(row: dict[str, Any], template: Template, max_length: int) -> To
         raise BadRow("malformed `loss_mask`", f"it must have a 0 or 1 for each of the {len(input_ids):,} tokens")
     if ((input_ids < 0) | (input_ids >= template.vocab_size) | (input_ids % 1 != 0)).any():
         raise BadRow("tokens of another tokenizer", f"this verifier's ids run from 0 to {template.vocab_size - 1:,}")
-    if template.vision and template.vision.placeholder_id in input_ids:
+    if np.isin(input_ids, list(template.image_ids)).any():
         raise BadRow("a placeholder without an image", "give rows with images as messages")
 
     max_length = min(max_length, template.max_positions)
@@ -86,7 +87,7 @@ def prompt_sample(request: Conversation, image_sizes: Sequence[tuple[int, int]],
     """A request as a sample without an answer. `image_sizes` may also list the images of later turns."""
     image_sizes = image_sizes[: len(request.images)]
     text = template.render(request)[: template.max_positions * MAX_CHARACTERS_PER_TOKEN]
-    input_ids = _expand_images(template.encode(text), image_sizes, template.vision)
+    input_ids = _expand_images(template.encode(text), image_sizes, template)
     if len(input_ids) >= template.max_positions:
         raise BadRow("too long for the verifier", f"it takes {template.max_positions:,} tokens")
     return Sample(input_ids, [], tuple(image_sizes))
@@ -129,14 +130,14 @@ def _vector(value: Any, key: str) -> np.ndarray:
     return vector
 
 
-def _expand_images(prompt: list[int], sizes: Sequence[tuple[int, int]], vision: Vision | None) -> list[int]:
-    if vision is None:
+def _expand_images(prompt: list[int], sizes: Sequence[tuple[int, int]], template: Template) -> list[int]:
+    if (vision := template.vision) is None:
         if sizes:
-            raise BadRow("images, but the verifier takes only text")
+            raise BadRow(f"images, but the verifier {why_text_only(template.config)}")
         return prompt
     placeholders = prompt.count(vision.placeholder_id)
-    if placeholders > len(sizes):
-        raise BadRow("a placeholder without an image", f"the text holds {vision.placeholder}")
+    if placeholders > len(sizes) or not (template.image_ids - {vision.placeholder_id}).isdisjoint(prompt):
+        raise BadRow("a placeholder without an image", f"the text holds {vision.placeholder}, or an image's token")
     if placeholders < len(sizes):
         raise BadRow(CANNOT_EXPRESS, "it leaves out an image")
     remaining = iter(sizes)
@@ -144,70 +145,3 @@ def _expand_images(prompt: list[int], sizes: Sequence[tuple[int, int]], vision: 
     for token in prompt:
         expanded += vision.token_ids(next(remaining)) if token == vision.placeholder_id else [token]
     return expanded
-
-
-def answer_text(request: Conversation, prompt: str, answer: Message, template: Template) -> str:
-    """What the template adds to `prompt`, the request's text, for this answer.
-
-    It ends in the end-of-turn token, unless the answer was cut short.
-    """
-    cut_short = answer["finish_reason"] in ("length", "abort", "content_filter")
-    opened = prompt.rstrip().endswith(THINK_OPEN)
-    message = answer if text_of(answer) else _with_text(answer, "")
-    if template.thinks or opened:
-        message = _split_reasoning(message, prompt, cut_short)
-
-    text = template.render(request, message)
-    if "tool_calls" in message and text == template.render(request, _without_calls(message)):
-        raise BadRow(CANNOT_EXPRESS, "it leaves out tool calls")
-    if "tool_calls" in message and text_of(message).strip() not in text:
-        raise BadRow(CANNOT_EXPRESS, "it leaves out the text beside a tool call")
-    before = prompt.rpartition(THINK_OPEN)[0]
-    if opened and text.startswith(before) and not text.startswith(prompt):
-        # The template opens the reasoning in a prompt, but leaves the reasoning out of a finished turn.
-        text = f"{prompt}{message.get('reasoning', '')}\n{THINK_CLOSE}\n\n{text[len(before) :]}"
-    if not text.startswith(prompt):
-        cause = "has reasoning, and thinking is off" if message.get("reasoning") else "does not follow its own prompt"
-        raise BadRow(CANNOT_EXPRESS, f"message {len(request.messages) + 1} {cause}")
-    surplus, missing = template.ending
-    text = text[len(prompt) :].removesuffix(surplus) + missing
-    return _up_to_the_cut(text, message, template) if cut_short else text
-
-
-def _with_text(message: Message, text: str) -> Message:
-    return message | {"content": [{"type": "text", "text": text}] if text else []}
-
-
-def _without_calls(message: Message) -> Message:
-    return {key: value for key, value in message.items() if key != "tool_calls"}
-
-
-def _split_reasoning(message: Message, prompt: str, cut_short: bool) -> Message:
-    """Tell reasoning in the content from an answer that only mentions its tags."""
-    text, given = text_of(message), message.get("reasoning")
-    has_opening = text.lstrip().startswith(THINK_OPEN)
-    before, closed, after = (text.lstrip().removeprefix(THINK_OPEN) if has_opening else text).partition(THINK_CLOSE)
-    if given:
-        is_reasoning = has_opening and bool(closed)  # the content repeats the reasoning field
-    elif closed:
-        on_its_own_line = before.endswith("\n") and after.startswith("\n")
-        is_reasoning = has_opening or (
-            THINK_OPEN not in before and (on_its_own_line or not prompt.rstrip().endswith(THINK_CLOSE))
-        )
-    else:
-        is_reasoning = cut_short and (has_opening or prompt.rstrip().endswith(THINK_OPEN))
-    if not (is_reasoning or closed):
-        return message
-    # An empty reasoning field, unlike a missing one, keeps a template from splitting the content by itself.
-    reasoning = given or (before.strip("\n") if is_reasoning else "")
-    message = _with_text(message, after.lstrip("\n")) if is_reasoning else message
-    return message | {"reasoning": reasoning, "reasoning_content": reasoning}
-
-
-def _up_to_the_cut(text: str, message: Message, template: Template) -> str:
-    """Remove what the template wrote to close the reasoning and the turn, which a cut answer never reached."""
-    if ends := [token for token in template.added_tokens.values() if text.endswith(token)]:
-        text = text.removesuffix(max(ends, key=len))
-    if not text_of(message) and text.rstrip().endswith(THINK_CLOSE):
-        text = text.rstrip().removesuffix(THINK_CLOSE).rstrip("\n")
-    return text

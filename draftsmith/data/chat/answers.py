@@ -1,0 +1,157 @@
+"""An answer is what the model would write after its prompt: its reasoning, its text, its calls and a stop token.
+
+A template's finished turn is meant for the history of a later prompt, and can differ from that. It may leave out the
+reasoning, lack a block that the prompt has opened, or rewrite earlier turns. So the text and the calls are taken from
+the finished turn, and are joined to the prompt by the state in which the prompt leaves the reasoning.
+"""
+
+import re
+from collections import Counter
+from dataclasses import replace
+
+from draftsmith.data.chat.conversation import IMAGE, Conversation, Message, message_of, text_of
+from draftsmith.data.chat.markers import NEXT, TAG, TEXT, WITH_TEXT, Markers, ReasoningBlock, shared_start
+from draftsmith.data.chat.template import Template
+from draftsmith.data.read.rows import CANNOT_EXPRESS, BadRow
+
+# Servers without a reasoning parser, and many data sets, leave reasoning in the content between these tags.
+THINK_TAGS = ReasoningBlock("<think>", "</think>")
+CUT_SHORT = ("length", "abort", "content_filter")
+
+
+class AnswerWriter:
+    def __init__(self, template: Template) -> None:
+        self.template, self.markers = template, Markers(template)
+        self._headers: dict[str, str] = {}
+
+    @property
+    def writes_reasoning(self) -> bool:
+        return self.markers.reasoning is not None
+
+    def write(self, request: Conversation, prompt: str, answer: Message) -> str:
+        """`prompt` is the request's text. An answer that was cut short ends at its last word, with no stop token."""
+        cut_short, calls = answer["finish_reason"] in CUT_SHORT, answer.get("tool_calls", [])
+        reasoning, text = self._reasoning_and_text(request, prompt, answer, cut_short)
+        message = answer | message_of("assistant", text) if text != text_of(answer) or not text else answer
+        message = {key: message[key] for key in ("role", "content", "tool_calls") if key in message}
+
+        written = self._turn(request, prompt, reasoning, message)
+        _require_calls_and_text(written, reasoning, message)
+        if cut_short and not calls:
+            thought, probe = (reasoning, WITH_TEXT) if text else (TEXT, message)
+            return written.removesuffix(self._turn(request, prompt, thought, probe).rpartition(TEXT)[2])
+        ending = self.markers.ending(bool(calls), request.template_arguments)
+        written = written.removesuffix(ending.surplus) + ending.missing
+        return written.removesuffix(ending.stop) if cut_short else written
+
+    def _turn(self, request: Conversation, prompt: str, reasoning: str, message: Message) -> str:
+        """All that follows the prompt, up to the end of the template's finished turn."""
+        if "tool_calls" in message and text_of(message) and (around := self.markers.around_text_before_calls):
+            only_calls = message | message_of("assistant", "")
+            calls = self._without_reasoning(self._finished(request, prompt, only_calls))
+            before = self._turn(request, prompt, reasoning, only_calls).removesuffix(calls)
+            return before + around[0] + text_of(message) + around[1] + calls
+        if not (block := self.markers.reasoning):
+            return self._finished(request, prompt, message)
+
+        if "</think>" in text_of(message):
+            message = message | {"reasoning_content": ""}  # or the template would split the text at that tag
+        is_open = _ends_with(prompt, block.opening)
+        if not reasoning.strip():
+            finished = self._finished(request, prompt, message)
+            return block.closing + self._without_reasoning(finished) if is_open else finished
+
+        if self._is_off(request, prompt):
+            raise BadRow(CANNOT_EXPRESS, f"message {len(request.messages) + 1} has reasoning, and thinking is off")
+        finished = self._finished(request, prompt, block.holding(message, reasoning))
+        opening = "" if is_open else block.opening.strip()
+        if not block.opening or _starts_with(finished, opening, reasoning.strip(), block.closing.strip()):
+            return finished
+        body = self._without_reasoning(self._finished(request, prompt, message))
+        return ("" if is_open else block.opening) + reasoning.strip("\n") + block.closing + body
+
+    def _finished(self, request: Conversation, prompt: str, message: Message) -> str:
+        """The template's finished turn after the prompt, or else after the header that it shares with the prompt."""
+        if (text := self.template.render(request, message)).startswith(prompt):
+            return text.removeprefix(prompt)
+        # Earlier turns may have been rewritten, so both texts are read from a mark at the end of the request.
+        marked = _marked(request)
+        asked, finished = (self.template.render(marked, turn).rpartition(NEXT)[2] for turn in (None, message))
+        if asked not in self._headers:
+            self._headers[asked] = shared_start(asked, self.template.render(marked, WITH_TEXT).rpartition(NEXT)[2])
+        header = asked if finished.startswith(asked) else shared_start(self._headers[asked], finished)
+        only_in_prompt = asked.removeprefix(header)
+        if only_in_prompt.strip() and not re.search(TAG, only_in_prompt):
+            raise BadRow(CANNOT_EXPRESS, f"message {len(request.messages) + 1} does not follow its own prompt")
+        rest = finished.removeprefix(header)
+        return self._without_reasoning(rest) if only_in_prompt else rest
+
+    def _without_reasoning(self, finished: str) -> str:
+        """Remove an empty reasoning block, or its second half, from the start of a finished turn."""
+        if not ((block := self.markers.reasoning) and block.closing):
+            return finished
+        opening, closing = re.escape(block.opening.strip()), re.escape(block.closing.strip())
+        return re.sub(rf"^\s*({opening})?\s*{closing}({re.escape(block.space_after)})?", "", finished)
+
+    def _is_off(self, request: Conversation, prompt: str) -> bool:
+        block = self.markers.reasoning
+        if block and _ends_with(prompt, block.opening):
+            return False
+        is_closed = block is not None and _ends_with(prompt, block.closing)
+        return is_closed or self.markers.thinking_is_off(request.template_arguments)
+
+    def _reasoning_and_text(
+        self, request: Conversation, prompt: str, answer: Message, cut_short: bool
+    ) -> tuple[str, str]:
+        """Tell reasoning in the content from a text that only mentions the tags."""
+        given, text = answer.get("reasoning", ""), text_of(answer)
+        if not (own := self.markers.reasoning):
+            return "", text
+        is_open = _ends_with(prompt, own.opening)
+        for block in (own, THINK_TAGS) if own.opening else (THINK_TAGS,):
+            opening, closing = block.opening.strip(), block.closing.strip()
+            has_opening = text.lstrip().startswith(opening)
+            before, closed, after = (text.lstrip().removeprefix(opening) if has_opening else text).partition(closing)
+            if given:
+                is_reasoning = has_opening and bool(closed)  # the content repeats the reasoning field
+            elif not closed:
+                is_reasoning = cut_short and (has_opening or (is_open and block is THINK_TAGS))
+            elif has_opening or opening in before:
+                is_reasoning = has_opening
+            else:  # the opening was part of the prompt, of this model or of the one that wrote the data
+                on_its_own_line = before.endswith("\n") and after.startswith("\n")
+                could_be = on_its_own_line or not self._is_off(request, prompt)
+                is_reasoning = is_open or (block is THINK_TAGS and could_be)
+            if is_reasoning:
+                rest = after.removeprefix(block.space_after).lstrip("\n").removeprefix(block.bridge)
+                return given or before.strip("\n"), rest
+        return given, text
+
+
+def _marked(request: Conversation) -> Conversation:
+    *earlier, last = request.messages
+    *parts, end = last["content"] or [{"type": "text", "text": ""}]
+    ending = [end, {"type": "text", "text": NEXT}] if end == IMAGE else [end | {"text": end["text"] + NEXT}]
+    return replace(request, messages=[*earlier, last | {"content": [*parts, *ending]}])
+
+
+def _ends_with(prompt: str, marker: str) -> bool:
+    return bool(marker) and prompt.rstrip().endswith(marker.strip())
+
+
+def _starts_with(text: str, *pieces: str) -> bool:
+    """Whether the text begins with these pieces, with any white space between them."""
+    for piece in pieces:
+        if not (text := text.lstrip()).startswith(piece):
+            return False
+        text = text.removeprefix(piece)
+    return True
+
+
+def _require_calls_and_text(written: str, reasoning: str, message: Message) -> None:
+    said = reasoning + text_of(message)
+    for name, calls in Counter(call["function"]["name"] for call in message.get("tool_calls", [])).items():
+        if text_of(message).strip() not in written and name in written:
+            raise BadRow(CANNOT_EXPRESS, "it leaves out the text beside a tool call")
+        if written.count(name) < calls + said.count(name):
+            raise BadRow(CANNOT_EXPRESS, "it leaves out tool calls")

@@ -1,0 +1,186 @@
+"""How a chat template marks reasoning, tool calls and the end of a turn, learned by rendering small probe messages.
+
+Nothing here knows a model family. Each probe holds words that no template contains, so the text around those words
+shows what the template writes.
+"""
+
+import re
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import takewhile
+from typing import Any, NamedTuple
+
+from draftsmith.data.chat.conversation import Conversation, Message, message_of
+from draftsmith.data.chat.template import Template
+from draftsmith.data.read.rows import BadRow
+
+TEXT, THOUGHT, FUNCTION, NEXT = "Zq7text", "Zq7thought", "Zq7function", "Zq7next"
+TAG = r"(?:<[^<>\s]+>|\[[^\[\]\s]+\])"  # such as </think>, <|end|> or [THINK]
+# Templates read one or the other of these arguments.
+THINKING_ON, THINKING_OFF = ({"enable_thinking": on, "thinking": on} for on in (True, False))
+AS_PART = "a part of the content"
+
+_PARAMETERS = {"type": "object", "properties": {"place": {"type": "string", "description": "Where to look."}}}
+_TOOL = {"type": "function", "function": {"name": FUNCTION, "description": "Looks.", "parameters": _PARAMETERS}}
+_CALL = {"id": "a1b2c3d4e", "type": "function", "function": {"name": FUNCTION, "arguments": {"place": FUNCTION}}}
+WITH_TEXT, WITH_CALL = message_of("assistant", TEXT), message_of("assistant", "") | {"tool_calls": [_CALL]}
+
+
+class ReasoningBlock(NamedTuple):
+    """The text around a turn's reasoning. It is empty if the template does not put it in a block before the text."""
+
+    opening: str
+    closing: str
+    bridge: str = ""  # what follows the closing where the answer's text comes next, as gpt-oss's final channel does
+    field: str | None = None  # where the template looks for a message's reasoning, if it ever writes any
+
+    @property
+    def space_after(self) -> str:
+        return self.closing.removeprefix(self.closing.rstrip())
+
+    def holding(self, message: Message, reasoning: str) -> Message:
+        """The message with its reasoning where the template looks for it."""
+        if self.field == AS_PART:
+            return message | {"content": [{"type": "thinking", "thinking": reasoning}, *message["content"]]}
+        return message | dict.fromkeys(("reasoning", "reasoning_content", self.field or "reasoning"), reasoning)
+
+
+class Ending(NamedTuple):
+    """How the end of a finished turn differs from the end of what the model writes."""
+
+    surplus: str  # the template's text after the stop token
+    missing: str  # the text up to and including the stop token, where a finished turn lacks it
+    stop: str
+
+
+@dataclass(eq=False)
+class Markers:
+    template: Template
+
+    def __post_init__(self) -> None:
+        self._is_off: dict[str, bool] = {}
+        self._endings: dict[tuple[bool, str], Ending] = {}
+
+    @cached_property
+    def reasoning(self) -> ReasoningBlock | None:
+        """None if the template shows no sign that its model reasons."""
+        return self._block_in_turns() or self._block_without_reasoning()
+
+    def thinking_is_off(self, arguments: dict[str, Any]) -> bool:
+        """Whether the template has a switch for thinking, and these arguments leave it off."""
+        if (key := repr(arguments)) not in self._is_off:
+            given, off, on = (self._render(None, arguments | more) for more in ({}, THINKING_OFF, THINKING_ON))
+            self._is_off[key] = given == off != on
+        return self._is_off[key]
+
+    def ending(self, has_calls: bool, arguments: dict[str, Any]) -> Ending:
+        if (key := (has_calls, repr(arguments))) not in self._endings:
+            self._endings[key] = self._find_ending(has_calls, arguments)
+        return self._endings[key]
+
+    @cached_property
+    def around_text_before_calls(self) -> tuple[str, str] | None:
+        """What the model writes before and after a text that precedes its calls. None if the template shows that.
+
+        A template may print the text after the calls, or as reasoning, though a parser would then not find it.
+        """
+        both = self._render(WITH_CALL | {"content": WITH_TEXT["content"]}, THINKING_ON)
+        before, found, after = both.rpartition(TEXT)
+        if found and FUNCTION not in after:
+            return "", ""
+        if not (found and self.reasoning and self.reasoning.opening and before.endswith(self.reasoning.opening)):
+            return None
+        # The reasoning is one of several named channels. The text belongs in the channel of the calls.
+        call = self._render(WITH_CALL, THINKING_ON).removeprefix(self._render(None, THINKING_ON, with_tools=True))
+        named = re.fullmatch(rf"({TAG})\w+({TAG})", self.reasoning.opening)
+        channel = named and re.search(rf"{re.escape(named[1])}\w+", call)
+        return (channel[0] + named[2], after.removesuffix(call)) if named and channel else None
+
+    def _block_in_turns(self) -> ReasoningBlock | None:
+        """From a finished turn that has reasoning. Some templates write it only in a turn that calls a tool."""
+        named = re.findall(r"\w*(?:think|thought|reason)\w*", str(self.template.text))
+        fields = dict.fromkeys(("reasoning_content", "reasoning", *named, *[AS_PART] * self.template.takes_parts))
+        for message in (WITH_TEXT, WITH_CALL):
+            prompt = self._render(None, THINKING_ON, with_tools=message is WITH_CALL)
+            for field in fields:
+                as_part = ReasoningBlock("", "", field=field).holding(message, THOUGHT)
+                turn = self._render(as_part if field == AS_PART else message | {field: THOUGHT}, THINKING_ON)
+                before, found, after = turn.rpartition(THOUGHT)
+                between = after.partition(TEXT)[0] if message is WITH_TEXT else after
+                added = before.removeprefix(prompt) if before.startswith(prompt) else ""
+                opening = added if added.strip() else _search(rf"{TAG}[^<>\[\]]*$", before)
+                closing = _search(rf"^\s*{TAG}\s*", between) or (between if message is WITH_TEXT else "")
+                if found and opening and closing.strip() and TEXT not in before:
+                    bridge = between.removeprefix(closing) if message is WITH_TEXT else ""
+                    return ReasoningBlock(opening, closing, bridge, field)
+                if found:
+                    return ReasoningBlock("", "", field=field)
+        return None
+
+    def _block_without_reasoning(self) -> ReasoningBlock | None:
+        """For a template that never writes reasoning: from an empty block, or from a prompt that opens one."""
+        finished = self._render(WITH_TEXT, THINKING_ON).rpartition(NEXT)[2].partition(TEXT)[0]
+        for arguments in (THINKING_OFF, THINKING_ON):
+            prompt = self._render(None, arguments).rpartition(NEXT)[2]
+            header = shared_start(prompt, finished)
+            if empty := re.fullmatch(rf"(\s*{TAG}[^<>\[\]]*?)(\n?{TAG}\s*)", prompt.removeprefix(header)):
+                return ReasoningBlock(empty[1], empty[2])
+            if opened := re.fullmatch(r"\s*([<\[])([\w:]+[>\]])\s*", prompt.removeprefix(header)):
+                tag, shown = f"{opened[1]}/{opened[2]}", finished.removeprefix(header)
+                return ReasoningBlock(opened[0], shown if shown.strip() == tag else f"\n{tag}\n\n")
+        in_the_turn = re.search(r"(<([\w:]+)>\s*?)(\n?</\2>\s*)$", finished)
+        return ReasoningBlock(in_the_turn[1], in_the_turn[3]) if in_the_turn else None
+
+    def _find_ending(self, has_calls: bool, arguments: dict[str, Any]) -> Ending:
+        """An answer ends at the first stop token after its last word. That can be the next speaker's tag, as in GLM."""
+        message, last_word = (WITH_CALL, FUNCTION) if has_calls else (WITH_TEXT, TEXT)
+        reply = message_of("tool", NEXT) | {"tool_call_id": _CALL["id"]} if has_calls else message_of("user", NEXT)
+        closing = self._render(message, arguments).rpartition(last_word)[2]
+        onward = self._render(None, arguments, message, reply, with_tools=has_calls).rpartition(NEXT)[0]
+        onward = onward.rpartition(last_word)[2]
+        for text in (closing, onward):
+            if stop := _first_of(self.template.stop_tokens, text):
+                written = text[: text.index(stop) + len(stop)]
+                shared = _common_start(written, closing)
+                return Ending(closing.removeprefix(shared), written.removeprefix(shared), stop)
+
+        # The generation config lists none of the tokens that end the template's turns.
+        added = [token for token in self.template.added_tokens.values() if token.strip()]
+        if not has_calls:
+            if stop := _first_of(added, closing):
+                return Ending(closing.partition(stop)[2], "", stop)
+            return Ending(closing, self.template.tokenizer.eos_token, self.template.tokenizer.eos_token)  # as in LLaVA
+        usual = self.ending(False, arguments)
+        last_token = max((token for token in added if closing.rstrip().endswith(token)), key=len, default=None)
+        if last_token and not usual.missing:
+            return Ending(closing.rpartition(last_token)[2], "", last_token)
+        return usual
+
+    def _render(
+        self, answer: Message | None, arguments: dict[str, Any], *later: Message, with_tools: bool = False
+    ) -> str:
+        """A short conversation, or "" if the template refuses it. A probe's error is no fault of the user's rows."""
+        tools = [_TOOL] if with_tools or (answer and "tool_calls" in answer) else None
+        request = Conversation([message_of("user", f"Hello {NEXT}"), *later], {}, [], tools, arguments)
+        try:
+            return self.template.render(request, answer)
+        except BadRow:
+            return ""
+
+
+def shared_start(first: str, second: str) -> str:
+    """The common beginning of two texts, without the first characters of two tags that differ."""
+    return re.sub(r"(<[^<>\s]*|\[[^\[\]\s]*)$", "", _common_start(first, second))
+
+
+def _common_start(first: str, second: str) -> str:
+    return "".join(one for one, _ in takewhile(lambda pair: pair[0] == pair[1], zip(first, second, strict=False)))
+
+
+def _search(pattern: str, text: str) -> str:
+    return found[0] if (found := re.search(pattern, text)) else ""
+
+
+def _first_of(tokens: list[str], text: str) -> str | None:
+    """The token that comes first in the text. Of two at the same place, the longer one."""
+    return min((token for token in tokens if token in text), key=lambda t: (text.index(t), -len(t)), default=None)
