@@ -12,12 +12,14 @@ from draftsmith import load_recipe
 from draftsmith.cli.parser import parse
 from draftsmith.files import BUNDLED_RECIPES
 from draftsmith.recipe.loading import setting_names
+from tests.engine.test_counters import ONLY_IN_BFLOAT16, SMALL_VERIFIERS, WITH_THE_RECIPE
+from tests.support.architectures import ARCHITECTURES, REFUSED
 from tests.support.foreign import classic_head, edit_tensors, save_as
 from tests.support.hub import running_hub
 from tests.support.manual import PAGES, Shell, blocks, commands, own_words
 from tests.support.processes import ROOT
 from tests.support.rows import chat, random_rows, write_rows
-from tests.support.verifiers import ID
+from tests.support.verifiers import FAMILIES, ID, VISION_FAMILIES
 
 # These install, serve for ever, or need a cluster. Other tests run what they stand for.
 NOT_RUN = re.compile(r"(make|source|pip|\S*vllm|sbatch) |.* --num_machines ")
@@ -31,6 +33,18 @@ TO_RUN = [
 def test_the_recipes_page_lists_every_recipe_and_setting_and_no_other():
     listed = re.findall(r"^\| `([\w.]+)` \|", (ROOT / "docs" / "recipes.md").read_text(), re.M)
     assert sorted(listed) == sorted([*setting_names(), *BUNDLED_RECIPES])
+
+
+def test_the_table_of_families_says_what_the_tests_prove():
+    text = (ROOT / "docs" / "verifiers.md").read_text()
+    rows = re.findall(r"^\|[^|]+\| `(\w+)` \| (yes|no) \| (\w+)", text, re.M)
+    on_v2 = {case.values[0] for case in SMALL_VERIFIERS if case.values[1]}
+    in_vllm = dict.fromkeys(on_v2 | {case.values[0] for case in WITH_THE_RECIPE}, "equal")
+    in_vllm |= dict.fromkeys(ONLY_IN_BFLOAT16, "close")
+    proven = [(name, "yes" if name in VISION_FAMILIES else "no", in_vllm.get(name, "not")) for name in FAMILIES]
+    assert sorted(rows) == sorted(proven)
+    assert f"transformers has {len(ARCHITECTURES)} of them" in text
+    assert sorted(re.findall(r"`(\w+For[A-Z]\w+)`", text)) == sorted(REFUSED)
 
 
 def test_the_python_page_has_every_public_name_with_its_arguments():

@@ -63,6 +63,18 @@ KINDS = {
         template("<think></think>" + SAID),
         ["<think>R</think>T<|end|>", "<think></think>T<|end|>", "<think></think>T<|end|>"],
     ),
+    "a block that both the prompt and the last turn open": (
+        template("{{ '<think>\\n' if loop.last }}" + SAID, "<think>{{ '\\n' }}"),
+        ["R\n</think>\n\nT<|end|>", "\n</think>\n\nT<|end|>", "\n</think>\n\nT<|end|>"],
+    ),
+    "blocks that open with the same tags around another name": (
+        template(
+            "{{ '' if enable_thinking is false else '<|open|>think<|sep|>' ~ m.reasoning ~ '<|close|>' }}"
+            "<|open|>say<|sep|>" + SAID,
+            switch("<|open|>think<|sep|>", "<|open|>say<|sep|>"),
+        ),
+        ["R<|close|><|open|>say<|sep|>T<|end|>", "<|close|><|open|>say<|sep|>T<|end|>", "T<|end|>"],
+    ),
     "a system line that changes with the last message": (
         "{{ messages[-1].role }} last. "
         + template("{{ m.reasoning and '<think>' ~ m.reasoning ~ '</think>' }}" + SAID),
@@ -151,6 +163,50 @@ def test_a_template_that_prints_only_the_first_call_says_so(writer_of):
         answer(
             writer_of(template(SAID.replace("m.tool_calls or []", "(m.tool_calls or [])[:1]"))), answer_with(calls=2)
         )
+
+
+def test_a_template_that_walks_only_a_users_parts_gets_the_answer_as_a_string(writer_of):
+    walk = "{% for p in m.content %}{{ p.text }}{% endfor %}"
+    for turn in ("{{ m.content }}", "{{ '' + m.content }}"):
+        writer = writer_of(template("TURN").replace("{{ m.content }}", walk).replace("TURN", turn))
+        assert answer(writer, answer_with("R", "T")) == "T<|end|>"
+        assert not writer.writes_reasoning
+
+
+def test_a_template_that_cuts_a_text_at_the_closing_tag_keeps_a_mention_of_it(writer_of):
+    writer = writer_of(template("{{ m.content.split('</think>')[-1] }}", "<think>"))
+    assert answer(writer, answer_with("R", "Use </think> here.")) == "R\n</think>\n\nUse </think> here.<|end|>"
+
+
+def test_a_row_keeps_its_own_line_breaks_where_the_template_never_writes_reasoning(writer_of):
+    writer = writer_of(template("{{ m.content.split('</think>')[-1] }}", "<think>"))
+    for raw in ("R</think>\nT", "R\n</think>\nT", "R\n\n</think>\n\nT"):
+        assert answer(writer, {"content": raw}) == raw + "<|end|>"
+
+
+def test_the_tags_around_a_raw_logged_text_are_not_doubled(writer_of):
+    writer = writer_of(template("<|say|>{{ m.content }}<|said|>"))
+    assert {answer(writer, {"content": text}) for text in ("T", "<|say|>T<|said|>")} == {"<|say|>T<|said|><|end|>"}
+
+
+def test_a_dropped_call_is_noticed_though_the_tool_is_named_like_a_marker(writer_of):
+    call = {"type": "function", "function": {"name": "think", "arguments": {}}}
+    with pytest.raises(BadRow, match="leaves out tool calls"):
+        answer(writer_of(template("{{ m.content }}", "<think>")), answer_with("R", "T") | {"tool_calls": [call]})
+
+
+def test_an_answer_that_the_template_splits_into_turns_is_refused(writer_of):
+    writer = writer_of(template("{{ m.content }}{{ '<|end|><|assistant|>' if m.content and m.tool_calls }}" + CALLS))
+    with pytest.raises(BadRow, match="as several turns"):
+        answer(writer, answer_with("", "T", 1))
+    assert answer(writer, answer_with("", "Say <|end|>.")) == "Say <|end|>.<|end|>"
+
+
+def test_a_closing_tag_that_ends_every_message_does_not_mean_that_thinking_is_off(writer_of):
+    turn = "{% if m.reasoning %}<|think|>{{ m.reasoning }}<|done|>{% endif %}<|say|>{{ m.content }}<|done|><|end|>"
+    loop = "{% for m in messages %}{% if m.role == 'assistant' %}" + turn + "{% else %}<|user|>{{ m.content }}<|done|>"
+    writer = writer_of(loop + "{% endif %}{% endfor %}")
+    assert answer(writer, answer_with("R", "T")) == "<|think|>R<|done|><|say|>T<|done|><|end|>"
 
 
 @pytest.fixture(scope="module")

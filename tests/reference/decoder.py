@@ -30,7 +30,9 @@ def rope_table(parameters, size):
         return plain * (kept + (1 - kept) / factor), 1.0
     assert kind == "yarn"
     fast, slow = (size / 2 * math.log(trained / (turns * 2 * math.pi), theta) for turns in (32, 1))
-    first, last = max(math.floor(fast), 0), min(math.ceil(slow), size - 1)
+    if parameters.get("truncate", True):
+        fast, slow = math.floor(fast), math.ceil(slow)
+    first, last = max(fast, 0), min(slow, size - 1)
     kept = 1 - np.clip((np.arange(size // 2) - first) / (last - first), 0, 1)
     return plain * (kept + (1 - kept) / factor), 1 + 0.1 * math.log(factor)
 

@@ -32,6 +32,7 @@ TEXT = {
 WIDE_HEADS = {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 32}  # heads x head_dim != hidden
 EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32, "norm_topk_prob": True}
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 512}
 VISION = {"depth": 3, "hidden_size": 64, "intermediate_size": 64, "num_heads": 2, "out_hidden_size": 64}
 QWEN3_VISION = VISION | {"num_position_embeddings": 16, "deepstack_visual_indexes": [0, 1, 2], "initializer_range": 0.1}
 TOWER = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2}
@@ -51,11 +52,26 @@ def qwen3_vl_text(**more):
     return TEXT | WIDE_HEADS | rope(mrope_section=[6, 5, 5], mrope_interleaved=True) | more
 
 
+def gemma4_with_images(**more):
+    text = TEXT | WIDE_HEADS | {"pad_token_id": ID["<|endoftext|>"]} | more
+    return hf.Gemma4Config(
+        text_config=hf.Gemma4TextConfig(**text, global_head_dim=64, sliding_window=96, hidden_size_per_layer_input=0),
+        vision_config=hf.Gemma4VisionConfig(
+            **TOWER, num_key_value_heads=2, head_dim=32, position_embedding_size=128, default_output_length=70
+        ),
+        image_token_id=ID["<|image_pad|>"],
+        video_token_id=ID["<|video_pad|>"],
+        audio_token_id=ID["<image>"],
+        boi_token_id=ID["<|vision_start|>"],
+        eoi_token_id=ID["<|vision_end|>"],
+    )
+
+
 CONFIGS = {
     "llama": lambda: hf.LlamaConfig(
         **TEXT, **rope(**LLAMA3, original_max_position_embeddings=64), tie_word_embeddings=True
     ),
-    "qwen2": lambda: hf.Qwen2Config(**TEXT, **rope(rope_type="yarn", factor=4.0, original_max_position_embeddings=512)),
+    "qwen2": lambda: hf.Qwen2Config(**TEXT, **rope(**YARN)),
     "qwen2_sliding": lambda: hf.Qwen2Config(
         **TEXT, **rope(), use_sliding_window=True, sliding_window=7, max_window_layers=3
     ),
@@ -98,7 +114,7 @@ CONFIGS = {
     # Attention sinks, a window in every second layer, and YaRN without truncation.
     "gpt_oss": lambda: hf.GptOssConfig(
         **TEXT | WIDE_HEADS,
-        **rope(rope_type="yarn", factor=4.0, original_max_position_embeddings=512, truncate=False),
+        **rope(**YARN, beta_fast=32.0, beta_slow=1.0, truncate=False),
         num_local_experts=4,
         num_experts_per_tok=2,
         sliding_window=9,
@@ -108,29 +124,16 @@ CONFIGS = {
         **rope(),
         **{"n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32, "n_group": 1, "topk_group": 1},
         **{"kv_lora_rank": 32, "q_lora_rank": 32, "qk_rope_head_dim": 16, "qk_nope_head_dim": 16, "v_head_dim": 16},
+        **{"topk_method": "noaux_tc", "scoring_func": "sigmoid"},  # transformers assumes these, and vLLM reads them
     ),
     # In its sliding layers, an image's tokens see each other in both directions.
-    "gemma4_vl": lambda: hf.Gemma4Config(
-        text_config=hf.Gemma4TextConfig(
-            **TEXT | WIDE_HEADS | {"pad_token_id": ID["<|endoftext|>"]},
-            global_head_dim=64,
-            sliding_window=96,
-            hidden_size_per_layer_input=0,
-            use_bidirectional_attention="vision",
-        ),
-        vision_config=hf.Gemma4VisionConfig(
-            **TOWER, num_key_value_heads=2, head_dim=32, position_embedding_size=128, default_output_length=70
-        ),
-        image_token_id=ID["<|image_pad|>"],
-        video_token_id=ID["<|video_pad|>"],
-        audio_token_id=ID["<image>"],
-        boi_token_id=ID["<|vision_start|>"],
-        eoi_token_id=ID["<|vision_end|>"],
-    ),
+    "gemma4_vl": lambda: gemma4_with_images(use_bidirectional_attention="vision"),
+    # As in the small Gemma 4 models. vLLM's CPU build has no attention for the kind above.
+    "gemma4_causal": lambda: gemma4_with_images(),
     # Attention in chunks, layers without RoPE, and a number of tiles that depends on the image.
     "llama4": lambda: hf.Llama4Config(
         text_config=hf.Llama4TextConfig(
-            **TEXT | WIDE_HEADS, **rope(), num_local_experts=2, intermediate_size_mlp=96, attention_chunk_size=32
+            **TEXT | WIDE_HEADS, **rope(), num_local_experts=2, intermediate_size_mlp=96, attention_chunk_size=128
         ),
         vision_config=hf.Llama4VisionConfig(
             **TOWER | {"intermediate_size": 256},
@@ -159,9 +162,9 @@ CONFIGS = {
     ),
 }
 FAMILIES = list(CONFIGS)
-VISION_FAMILIES = ["qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe", "qwen3_5", "gemma4_vl", "llama4", "mistral3", "llava"]
 # What the template writes for an image, where that is not Qwen's three tokens.
-PLACEHOLDERS = {"gemma4_vl": "<|image_pad|>", "llama4": "<|image|>", "mistral3": "<|image_pad|>"}
+PLACEHOLDERS = dict.fromkeys(("gemma4_vl", "gemma4_causal", "mistral3"), "<|image_pad|>") | {"llama4": "<|image|>"}
+VISION_FAMILIES = ["qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe", "qwen3_5", *PLACEHOLDERS, "llava"]
 
 
 def byte_tokenizer(template, **more):

@@ -11,12 +11,12 @@ from draftsmith.verifier.hooks import hook_verifier
 from draftsmith.verifier.loading import tower_layers
 from tests.support.fast_paths import compile_with, cudas_attention, graphs_compiled
 from tests.support.rows import picture
-from tests.support.verifiers import FAMILIES, VISION_FAMILIES, build_model, processor
+from tests.support.verifiers import FAMILIES, PLACEHOLDERS, VISION_FAMILIES, build_model, processor
 
 # One graph for each kind of decoder layer, one for the teacher's summary, and one for a vision tower's layers.
 KINDS_OF_LAYER = {"qwen2_sliding": 2, "gpt_oss": 2, "deepseek_v3": 2, "qwen3_5": 2, "gemma4": 4}
 QUICK = ["qwen2_sliding", "gpt_oss", "qwen2_5_vl", "qwen3_vl_moe", "qwen3_5", "llava"]
-PACKED = [family for family in FAMILIES if family not in ("gemma2", "lfm2", "llama4", "gemma4_vl", "mistral3")]
+PACKED = [family for family in FAMILIES if family not in ("gemma2", "lfm2", *PLACEHOLDERS)]
 
 
 def frozen(family, dtype=torch.float32, device="cpu", compile=False):

@@ -16,6 +16,8 @@ from draftsmith.data.read.rows import CANNOT_EXPRESS, BadRow
 
 # Servers without a reasoning parser, and many data sets, leave reasoning in the content between these tags.
 THINK_TAGS = ReasoningBlock("<think>", "</think>")
+# Many templates cut a text at "</think>". This stands in for a closing tag that an answer only mentions.
+MENTIONED_TAG = "Zq7tag"
 CUT_SHORT = ("length", "abort", "content_filter")
 
 
@@ -31,32 +33,50 @@ class AnswerWriter:
     def write(self, request: Conversation, prompt: str, answer: Message) -> str:
         """`prompt` is the request's text. An answer that was cut short ends at its last word, with no stop token."""
         cut_short, calls = answer["finish_reason"] in CUT_SHORT, answer.get("tool_calls", [])
-        reasoning, text = self._reasoning_and_text(request, prompt, answer, cut_short)
+        reasoning, text, block = self._reasoning_and_text(request, prompt, answer, cut_short)
+        if cut_short and not (reasoning or text or calls):
+            return ""
+        text = self._without_own_tags(request, prompt, text).replace(THINK_TAGS.closing, MENTIONED_TAG)
         message = answer | message_of("assistant", text) if text != text_of(answer) or not text else answer
         message = {key: message[key] for key in ("role", "content", "tool_calls") if key in message}
 
-        written = self._turn(request, prompt, reasoning, message)
-        _require_calls_and_text(written, reasoning, message)
+        written = self._turn(request, prompt, reasoning, message, block)
+        _require_calls_and_text(written, reasoning, message, block)
         if cut_short and not calls:
             thought, probe = (reasoning, WITH_TEXT) if text else (TEXT, message)
-            return written.removesuffix(self._turn(request, prompt, thought, probe).rpartition(TEXT)[2])
-        ending = self.markers.ending(bool(calls), request.template_arguments)
-        written = written.removesuffix(ending.surplus) + ending.missing
-        return written.removesuffix(ending.stop) if cut_short else written
+            written = written.removesuffix(self._turn(request, prompt, thought, probe, block).rpartition(TEXT)[2])
+        else:
+            ending = self.markers.ending(bool(calls), request.template_arguments)
+            written = written.removesuffix(ending.surplus) + ending.missing
+            stops = written.count(ending.stop) - (reasoning + text + str(calls)).count(ending.stop)
+            if stops > 1 and ending.stop in self.template.stop_tokens:
+                raise BadRow(CANNOT_EXPRESS, f"it writes message {len(request.messages) + 1} as several turns")
+            written = written.removesuffix(ending.stop) if cut_short else written
+        return written.replace(MENTIONED_TAG, THINK_TAGS.closing)
 
-    def _turn(self, request: Conversation, prompt: str, reasoning: str, message: Message) -> str:
+    def _without_own_tags(self, request: Conversation, prompt: str, text: str) -> str:
+        """A server without a parser logs the tags that the template puts around a text, such as <|START_RESPONSE|>."""
+        if not (tag := re.match(TAG, text)):
+            return text
+        before, _, after = self._finished(request, prompt, WITH_TEXT).partition(TEXT)
+        if not before.endswith(tag[0]):
+            return text
+        closing = re.match(TAG, after)
+        return text.removeprefix(tag[0]).removesuffix(closing[0] if closing else "")
+
+    def _turn(
+        self, request: Conversation, prompt: str, reasoning: str, message: Message, block: ReasoningBlock | None
+    ) -> str:
         """All that follows the prompt, up to the end of the template's finished turn."""
         if "tool_calls" in message and text_of(message) and (around := self.markers.around_text_before_calls):
             only_calls = message | message_of("assistant", "")
             calls = self._without_reasoning(self._finished(request, prompt, only_calls))
-            before = self._turn(request, prompt, reasoning, only_calls).removesuffix(calls)
+            before = self._turn(request, prompt, reasoning, only_calls, block).removesuffix(calls)
             return before + around[0] + text_of(message) + around[1] + calls
-        if not (block := self.markers.reasoning):
+        if not block:
             return self._finished(request, prompt, message)
 
-        if "</think>" in text_of(message):
-            message = message | {"reasoning_content": ""}  # or the template would split the text at that tag
-        is_open = _ends_with(prompt, block.opening)
+        is_open = block.is_open_in(prompt)
         if not reasoning.strip():
             finished = self._finished(request, prompt, message)
             return block.closing + self._without_reasoning(finished) if is_open else finished
@@ -75,6 +95,8 @@ class AnswerWriter:
         if (text := self.template.render(request, message)).startswith(prompt):
             return text.removeprefix(prompt)
         # Earlier turns may have been rewritten, so both texts are read from a mark at the end of the request.
+        if request.messages[-1]["role"] not in ("user", "tool"):
+            raise BadRow(CANNOT_EXPRESS, f"message {len(request.messages) + 1} does not follow its own prompt")
         marked = _marked(request)
         asked, finished = (self.template.render(marked, turn).rpartition(NEXT)[2] for turn in (None, message))
         if asked not in self._headers:
@@ -94,20 +116,18 @@ class AnswerWriter:
         return re.sub(rf"^\s*({opening})?\s*{closing}({re.escape(block.space_after)})?", "", finished)
 
     def _is_off(self, request: Conversation, prompt: str) -> bool:
-        block = self.markers.reasoning
-        if block and _ends_with(prompt, block.opening):
+        if self.markers.reasoning and self.markers.reasoning.is_open_in(prompt):
             return False
-        is_closed = block is not None and _ends_with(prompt, block.closing)
-        return is_closed or self.markers.thinking_is_off(request.template_arguments)
+        return self.markers.is_closed_in(prompt) or self.markers.thinking_is_off(request.template_arguments)
 
     def _reasoning_and_text(
         self, request: Conversation, prompt: str, answer: Message, cut_short: bool
-    ) -> tuple[str, str]:
-        """Tell reasoning in the content from a text that only mentions the tags."""
+    ) -> tuple[str, str, ReasoningBlock | None]:
+        """Tell reasoning in the content from a text that only mentions the tags. The block is the one to write."""
         given, text = answer.get("reasoning", ""), text_of(answer)
         if not (own := self.markers.reasoning):
-            return "", text
-        is_open = _ends_with(prompt, own.opening)
+            return "", text, None
+        is_open = own.is_open_in(prompt)
         for block in (own, THINK_TAGS) if own.opening else (THINK_TAGS,):
             opening, closing = block.opening.strip(), block.closing.strip()
             has_opening = text.lstrip().startswith(opening)
@@ -124,8 +144,12 @@ class AnswerWriter:
                 is_reasoning = is_open or (block is THINK_TAGS and could_be)
             if is_reasoning:
                 rest = after.removeprefix(block.space_after).lstrip("\n").removeprefix(block.bridge)
-                return given or before.strip("\n"), rest
-        return given, text
+                spaced = before[len(before.rstrip("\n")) :] + closed + after.removesuffix(after.lstrip("\n"))
+                if own.field is None and "\n" in spaced and closed == own.closing.strip():
+                    # The template never writes reasoning, so the row knows better where the model breaks its lines.
+                    own = own._replace(closing=spaced)
+                return given or before.strip("\n"), rest, own
+        return given, text, own
 
 
 def _marked(request: Conversation) -> Conversation:
@@ -133,10 +157,6 @@ def _marked(request: Conversation) -> Conversation:
     *parts, end = last["content"] or [{"type": "text", "text": ""}]
     ending = [end, {"type": "text", "text": NEXT}] if end == IMAGE else [end | {"text": end["text"] + NEXT}]
     return replace(request, messages=[*earlier, last | {"content": [*parts, *ending]}])
-
-
-def _ends_with(prompt: str, marker: str) -> bool:
-    return bool(marker) and prompt.rstrip().endswith(marker.strip())
 
 
 def _starts_with(text: str, *pieces: str) -> bool:
@@ -148,10 +168,12 @@ def _starts_with(text: str, *pieces: str) -> bool:
     return True
 
 
-def _require_calls_and_text(written: str, reasoning: str, message: Message) -> None:
-    said = reasoning + text_of(message)
+def _require_calls_and_text(written: str, reasoning: str, message: Message, block: ReasoningBlock | None) -> None:
+    said, has_text = reasoning + text_of(message), text_of(message).strip() in written
+    for marker in (block.opening.strip(), block.closing.strip()) if block and block.opening else ():
+        written, said = written.replace(marker, ""), said.replace(marker, "")  # a tool can be named "think"
     for name, calls in Counter(call["function"]["name"] for call in message.get("tool_calls", [])).items():
-        if text_of(message).strip() not in written and name in written:
+        if not has_text and name in written:
             raise BadRow(CANNOT_EXPRESS, "it leaves out the text beside a tool call")
         if written.count(name) < calls + said.count(name):
             raise BadRow(CANNOT_EXPRESS, "it leaves out tool calls")

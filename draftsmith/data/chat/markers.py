@@ -38,6 +38,9 @@ class ReasoningBlock(NamedTuple):
     def space_after(self) -> str:
         return self.closing.removeprefix(self.closing.rstrip())
 
+    def is_open_in(self, prompt: str) -> bool:
+        return bool(self.opening) and prompt.rstrip().endswith(self.opening.strip())
+
     def holding(self, message: Message, reasoning: str) -> Message:
         """The message with its reasoning where the template looks for it."""
         if self.field == AS_PART:
@@ -72,6 +75,20 @@ class Markers:
             given, off, on = (self._render(None, arguments | more) for more in ({}, THINKING_OFF, THINKING_ON))
             self._is_off[key] = given == off != on
         return self._is_off[key]
+
+    def is_closed_in(self, prompt: str) -> bool:
+        """Whether the prompt ends with a finished reasoning block, so that the model goes straight to its text."""
+        if not ((block := self.reasoning) and block.closing):
+            return False
+        opening, closing = re.escape(block.opening.strip()), re.escape(block.closing.strip())
+        if (empty := re.search(rf"(?s).*{opening}\s*{closing}(.*)", prompt[-1000:])) and block.bridge:
+            return block.bridge.startswith(empty[1].rstrip())
+        return prompt.rstrip().endswith(block.closing.strip()) and not self._closing_ends_every_message
+
+    @cached_property
+    def _closing_ends_every_message(self) -> bool:
+        assert self.reasoning
+        return self._render(None, {}).rpartition(NEXT)[2].strip() == self.reasoning.closing.strip()
 
     def ending(self, has_calls: bool, arguments: dict[str, Any]) -> Ending:
         if (key := (has_calls, repr(arguments))) not in self._endings:
@@ -108,7 +125,7 @@ class Markers:
                 before, found, after = turn.rpartition(THOUGHT)
                 between = after.partition(TEXT)[0] if message is WITH_TEXT else after
                 added = before.removeprefix(prompt) if before.startswith(prompt) else ""
-                opening = added if added.strip() else _search(rf"{TAG}[^<>\[\]]*$", before)
+                opening = added if added.strip() else self._last_tag(before)
                 closing = _search(rf"^\s*{TAG}\s*", between) or (between if message is WITH_TEXT else "")
                 if found and opening and closing.strip() and TEXT not in before:
                     bridge = between.removeprefix(closing) if message is WITH_TEXT else ""
@@ -116,6 +133,13 @@ class Markers:
                 if found:
                     return ReasoningBlock("", "", field=field)
         return None
+
+    def _last_tag(self, text: str) -> str:
+        """The tag at the end, or the last two if the prompt ends with that tag even when thinking is off."""
+        last = _search(rf"{TAG}[^<>\[\]]*$", text)
+        off, on = (self._render(None, arguments) for arguments in (THINKING_OFF, THINKING_ON))
+        is_shared = last and off != on and off.endswith(last) and not off.endswith(text[-len(last) - 1 :])
+        return _search(rf"{TAG}[^<>\[\]]*{re.escape(last)}$", text) if is_shared else last
 
     def _block_without_reasoning(self) -> ReasoningBlock | None:
         """For a template that never writes reasoning: from an empty block, or from a prompt that opens one."""
@@ -128,8 +152,11 @@ class Markers:
             if opened := re.fullmatch(r"\s*([<\[])([\w:]+[>\]])\s*", prompt.removeprefix(header)):
                 tag, shown = f"{opened[1]}/{opened[2]}", finished.removeprefix(header)
                 return ReasoningBlock(opened[0], shown if shown.strip() == tag else f"\n{tag}\n\n")
-        in_the_turn = re.search(r"(<([\w:]+)>\s*?)(\n?</\2>\s*)$", finished)
-        return ReasoningBlock(in_the_turn[1], in_the_turn[3]) if in_the_turn else None
+        if in_the_turn := re.search(r"(<([\w:]+)>\s*?)(\n?</\2>\s*)$", finished):
+            return ReasoningBlock(in_the_turn[1], in_the_turn[3])
+        # The prompt and the finished turn may both open the block. Then only its name tells it from a header.
+        opened = re.search(r"<([\w:]*(?:think|thought|reason)\w*)>\s*$", prompt)
+        return ReasoningBlock(opened[0], f"\n</{opened[1]}>\n\n") if opened else None
 
     def _find_ending(self, has_calls: bool, arguments: dict[str, Any]) -> Ending:
         """An answer ends at the first stop token after its last word. That can be the next speaker's tag, as in GLM."""

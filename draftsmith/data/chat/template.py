@@ -1,5 +1,6 @@
 """The verifier's own chat template and tokenizer, used as vLLM uses them."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -55,10 +56,12 @@ class Template:
         """The text of the request, followed by the answer or else by the opening of one."""
         uses_harmony = self.config.model_type == "gpt_oss"
         history = map(harmony.before_the_template, request.messages) if uses_harmony else request.messages
-        messages = self._without_developer([*history, *([answer] if answer else [])])
-        messages = [message | {"content": self._content(message)} for message in messages]
+        messages = [message | {"content": self._content(message)} for message in self._without_developer([*history])]
         try:
-            text = self._apply(messages, request.tools, answer is None, request.template_arguments)
+            if answer:
+                text = self._with_answer(messages, answer, request)
+            else:
+                text = self._apply(messages, request.tools, True, request.template_arguments)
         except jinja2.TemplateSyntaxError as error:
             raise UserError(f"The chat template is not valid Jinja: line {error.lineno}: {error.message}") from None
         except (jinja2.TemplateError, TypeError, ValueError, RecursionError) as error:
@@ -107,6 +110,19 @@ class Template:
         except (jinja2.TemplateError, TypeError):
             return False
         return PROBE in text and f"{PROBE}'" not in text and f'{PROBE}"' not in text
+
+    def _with_answer(self, messages: list[Message], answer: Message, request: Conversation) -> str:
+        """Some templates walk the parts of a user's message, and fail on an answer's or print them as a list."""
+        content = self._content(answer)
+        if isinstance(content, list):
+            with suppress(jinja2.TemplateError, TypeError):
+                as_parts = [*messages, answer | {"content": content}]
+                text = self._apply(as_parts, request.tools, False, request.template_arguments)
+                if not content or repr(content) not in text:
+                    return text
+        texts = [part for part in answer["content"] if part["type"] == "text"]
+        as_string = [*messages, answer | {"content": text_of({"content": texts})}]
+        return self._apply(as_string, request.tools, False, request.template_arguments)
 
     def _content(self, message: Message) -> Any:
         parts = message["content"]
