@@ -5,12 +5,14 @@ import hashlib
 import json
 import os
 import re
+import shutil
 import socket
 import uuid
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from tempfile import TemporaryFile
+from typing import IO, Any
 
 from filelock import FileLock
 
@@ -46,18 +48,25 @@ def digest(*parts: Any) -> str:
 def file_digest(path: Path) -> str:
     """A hash of the content. A large file is read again only when the file system says that it has changed."""
     if path.stat().st_size <= LARGE_FILE_BYTES:
-        return _content_digest(path)
+        return content_digest(path)
     memo = cache_folder() / "digests" / digest(str(path.resolve()), stamp(path))
-    if not memo.exists():
-        memo.parent.mkdir(parents=True, exist_ok=True)
-        with FileLock(memo.with_suffix(".lock")):  # one rank reads it, and the others wait
-            if not memo.exists():
-                with replacing(memo) as partial:
-                    partial.write_text(_content_digest(path))
-    return memo.read_text()
+    with suppress(OSError):  # the cache may be read-only
+        if not _read_digest(memo):
+            memo.parent.mkdir(parents=True, exist_ok=True)
+            with FileLock(memo.with_suffix(".lock")):  # one rank reads it, and the others wait
+                if not _read_digest(memo):
+                    with replacing(memo) as partial:
+                        partial.write_text(content_digest(path))
+    return _read_digest(memo) or content_digest(path)
 
 
-def _content_digest(path: Path) -> str:
+def _read_digest(path: Path) -> str | None:
+    """None if the file is missing or damaged."""
+    text = path.read_text(errors="replace") if path.is_file() else ""
+    return text if re.fullmatch("[0-9a-f]{24}", text) else None
+
+
+def content_digest(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()[:24]
 
@@ -82,6 +91,32 @@ def replacing(path: Path) -> Iterator[Path]:
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def cached_file(path: Path, write: Callable[[IO[bytes]], None], is_current: Callable[[], bool] = lambda: True) -> Path:
+    """A file in the cache, which `write` makes if it is missing, damaged or not current. A whole one is only read."""
+    if is_whole(path) and is_current():
+        return path
+    path.parent.mkdir(parents=True, exist_ok=True)
+    # Other ranks wait on a lock, not in a collective, which would time out.
+    with FileLock(path.with_name(f".{path.name}.lock")):
+        if is_whole(path) and is_current():
+            return path
+        for leftover in path.parent.glob(f".{path.name}.*.partial"):
+            leftover.unlink()
+        with TemporaryFile(dir=path.parent) as scratch:  # it has no name, so a kill leaves nothing behind
+            write(scratch)
+            scratch.seek(0)
+            with replacing(path) as partial, partial.open("wb") as file:
+                shutil.copyfileobj(scratch, file, 1 << 24)
+        with replacing(path.with_name(f"{path.name}.digest")) as partial:
+            partial.write_text(file_digest(path))
+    return path
+
+
+def is_whole(path: Path) -> bool:
+    """Whether a file of the cache is still as `cached_file` has written it."""
+    return path.is_file() and _read_digest(path.with_name(f"{path.name}.digest")) == file_digest(path)
 
 
 def flush_to_disk(*paths: Path) -> None:
@@ -119,6 +154,14 @@ def write_json(path: Path, value: Any) -> None:
 
 def read_json(path: Path) -> Any:
     return json.loads(path.read_bytes())
+
+
+def read_json_or_empty(path: Path) -> dict[str, Any]:
+    """For a file of ours that can be done without. A crash of the machine can leave it empty."""
+    with suppress(FileNotFoundError, ValueError):
+        if isinstance(value := read_json(path), dict):
+            return value
+    return {}
 
 
 def write_tensors(path: Path, tensors: dict[str, Any]) -> None:

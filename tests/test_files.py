@@ -6,9 +6,9 @@ from draftsmith import files
 
 def test_ranks_that_ask_together_read_a_large_file_once(tmp_path, monkeypatch):
     (path := tmp_path / "weights").write_bytes(bytes(1 << 24))
-    wanted, reads, read, together = files.file_digest(path), [], files._content_digest, Barrier(4)
+    wanted, reads, read, together = files.file_digest(path), [], files.content_digest, Barrier(4)
     monkeypatch.setattr(files, "LARGE_FILE_BYTES", 0)
-    monkeypatch.setattr(files, "_content_digest", lambda path: reads.append(path) or read(path))
+    monkeypatch.setattr(files, "content_digest", lambda path: reads.append(path) or read(path))
 
     def rank(number):
         together.wait()

@@ -16,7 +16,7 @@ class Sample:
 
     input_ids: list[int]
     answers: list[tuple[int, int]]  # [start, end) of each supervised answer, ascending
-    image_sizes: tuple[tuple[int, int], ...] = ()  # (width, height) of each image among the tokens
+    media_ends: tuple[int, ...] = ()  # where the tokens of each image or video end
 
     @property
     def chains(self) -> int:
@@ -65,7 +65,7 @@ class Pack:
     input_ids: torch.Tensor  # [T]
     positions: torch.Tensor  # [T], the index within the conversation
     lengths: tuple[int, ...]  # of the conversations
-    image_counts: tuple[int, ...]  # of the conversations
+    media_counts: tuple[int, ...]  # how many images and videos each conversation has
     chain_rows: torch.Tensor  # [C]
     chain_depths: torch.Tensor  # [C], how many chains of the same answer come before this one
     spans: tuple[Span, ...]
@@ -121,7 +121,7 @@ def build_pack(samples: Sequence[Sample], pixel_inputs: dict[str, torch.Tensor] 
         input_ids=torch.tensor(input_ids),
         positions=torch.tensor(positions),
         lengths=lengths,
-        image_counts=tuple(len(sample.image_sizes) for sample in samples),
+        media_counts=tuple(len(sample.media_ends) for sample in samples),
         chain_rows=torch.tensor(rows, dtype=torch.long),
         chain_depths=torch.tensor(depths, dtype=torch.long),
         spans=tuple(spans),

@@ -35,29 +35,36 @@ def prepare(arguments: Namespace) -> None:
         from draftsmith.training.run import store_states
 
         return store_states(recipe)
-    from draftsmith.data.chat.template import data_template
-    from draftsmith.data.corpus import NOTHING_LEFT, load_corpus, split_corpus, totals
+    from draftsmith.data.chat.template import check_arguments, data_template
+    from draftsmith.data.corpus import load_corpus
+    from draftsmith.data.report import totals
+    from draftsmith.data.split import split_corpus
     from draftsmith.training.plan import plan_initial_head
     from draftsmith.verifier.config import read_config
 
     config = read_config(recipe.verifier)
     initial = plan_initial_head(recipe.head, recipe.verifier, config)
-    corpus = load_corpus(recipe.data, recipe.verifier, data_template(recipe.data, recipe.verifier, config))
+    template = data_template(recipe.data, recipe.verifier, config)
+    for warning in check_arguments(template):
+        print(warning, file=sys.stderr if arguments.json else sys.stdout)
+    corpus = load_corpus(recipe.data, recipe.verifier, template, retry_downloads=True)
     split = split_corpus(corpus, recipe.data, prompts=recipe.validation.prompts, seed=recipe.data_seed)
     if arguments.json:
+        split.require_training_samples()
         held_out, shares = split.coverage(initial.draft_ids(split))
         sources = [report.as_dict() | {"coverage": share} for report, share in zip(corpus.reports, shares, strict=True)]
         print(json.dumps(totals(corpus.reports) | {"coverage": held_out, "sources": sources}))
         return
     for index in corpus.usable[: max(arguments.show, 0)]:
         sample = corpus[index]
-        cuts = [0, *(cut for answer in sample.answers for cut in answer)]
+        cuts = [0, *([cut for answer in sample.answers for cut in answer] or [len(sample.input_ids)])]
         pieces = [corpus.template.tokenizer.decode(sample.input_ids[a:b]) for a, b in pairwise(cuts)]
         marked = "".join(f"⟦{piece}⟧" if number % 2 else piece for number, piece in enumerate(pieces))
         print(f"--- {corpus.place(index)}\n{marked}\n")
     for report in corpus.reports:
         print(*report.lines(), sep="\n")
-    print(*split.lines(initial.draft_ids(split)) if len(split.train) else [NOTHING_LEFT], sep="\n")
+    split.require_training_samples()
+    print(*split.lines(initial.draft_ids(split)), sep="\n")
 
 
 def regenerate(arguments: Namespace) -> None:

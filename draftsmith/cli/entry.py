@@ -38,6 +38,9 @@ def main(argv: Sequence[str] | None = None) -> None:
     except (PermissionError, NotADirectoryError, FileExistsError, IsADirectoryError) as error:
         _refuse(f"Cannot use {error.filename}: {error.strerror}. Choose another path.")
     except OSError as error:
+        if error.errno == errno.EROFS:
+            mend = "Choose another path. If it is in the cache, set DRAFTSMITH_CACHE to a folder that can be written."
+            _refuse(f"Cannot write {error.filename}: {error.strerror}.\n{mend}")
         if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
             raise
         cause = f"Cannot write {error.filename or 'a file'}: {error.strerror}."

@@ -16,6 +16,7 @@ from draftsmith.recipe.arguments import (
     DEFAULT_DRAFT_TOKENS,
     Count,
     Counts,
+    Domains,
     DraftLengths,
     DraftTokens,
     Dtype,
@@ -27,6 +28,7 @@ from draftsmith.recipe.arguments import (
 
 VERIFIER_HELP = "a Hub id or a folder (default: the one that the head names)"
 HEAD_HELP = "the folder of a head, a run or a checkpoint, or a Hub id"
+DOMAINS_HELP = "the hosts from which the prompts' images and videos may be fetched"
 TRUST_HELP = "run code that comes with the verifier"
 
 
@@ -115,6 +117,7 @@ def _check_flags(command: argparse.ArgumentParser) -> None:
     add("--engine", choices=["vllm", "sglang"], help="the engine that will serve it (default: vllm)")
     add("--tensor-parallel-size", type=_as(Count), metavar="N", help="as you will give it to vLLM (default: 1)")
     add("--prompts", metavar="FILE", help="also load the verifier, and predict vLLM's greedy counters on these")
+    add("--allowed-media-domains", type=_as(Domains), metavar="HOST,HOST", help=DOMAINS_HELP)
     add("--draft-tokens", type=_as(DraftTokens), metavar="K", help=f"default: {DEFAULT_DRAFT_TOKENS}")
     add("--max-tokens", type=_as(Count), metavar="N", help="the longest answer (default: 256)")
     add("--trust-remote-code", action="store_true", help=TRUST_HELP)
@@ -133,6 +136,7 @@ def _evaluate_flags(command: argparse.ArgumentParser) -> None:
     add = command.add_argument
     add("--out", required=True, metavar="DIR", help="for report.json, report.md, its plots and vLLM's logs")
     add("--prompts", metavar="FILE", help="default: a small bundled set")
+    add("--allowed-media-domains", type=_as(Domains), metavar="HOST,HOST", help=DOMAINS_HELP)
     add("--verifier", metavar="NAME", help=VERIFIER_HELP)
     add("--draft-tokens", type=_as(DraftLengths), metavar="K,K", help="a server for each (default: 2,3,5)")
     add("--concurrency", type=_as(Counts), metavar="N,N", help="requests in flight (default: 1,8)")

@@ -1,21 +1,27 @@
 """Rows as prompts: a request is sent wherever a row has an answer or waits for one."""
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
-from pathlib import Path
+from multiprocessing.pool import ThreadPool
 from typing import Any
+
+from datasets.utils import tqdm
 
 from draftsmith.batch.packs import PromptBatch, Sample
 from draftsmith.data.chat.conversation import Conversation, parse_conversation, says_something
-from draftsmith.data.chat.media import load_image
+from draftsmith.data.chat.media import Media, load_image, shape_of
 from draftsmith.data.chat.template import Template
 from draftsmith.data.chat.tokens import prompt_sample
-from draftsmith.data.read.rows import BadRow
+from draftsmith.data.chat.video import opened_video
+from draftsmith.data.read.locations import is_remote
+from draftsmith.data.read.rows import BATCH_REPLY, BadRow
 from draftsmith.data.read.sources import Source
 from draftsmith.errors import UserError
 from draftsmith.recipe.schema import SourceSettings
 
 MAX_PROMPT_ROWS = 10_000
+PARALLEL_DOWNLOADS = 16
 # A batch holds at most this many tokens, padding and answers included, unless one prompt is longer.
 BATCH_TOKENS = 16384
 
@@ -27,8 +33,6 @@ class PromptRow:
     conversation: Conversation
     fields: dict[str, Any]  # the row in the standard shape
     place: str
-    image_root: Path
-    image_sizes: list[tuple[int, int]]
 
     @property
     def category(self) -> str:
@@ -63,26 +67,55 @@ def answer_in_turns(
 
 
 def read_prompt_row(source: Source, row: int) -> PromptRow:
-    fields, root = source[row], source.image_root(row)
-    conversation = parse_conversation(fields)
-    sizes = [load_image(image, root).size for image in conversation.images]
-    prompt_row = PromptRow(conversation, fields, source.place(row), root, sizes)
+    fields = source[row]
+    prompt_row = PromptRow(parse_conversation(fields, source.media_access(row)), fields, source.place(row))
+    for media in prompt_row.conversation.media:
+        _require_readable(media)
     if not prompt_row.request_turns:
         raise BadRow("no user message to answer")
     return prompt_row
 
 
-def read_prompt_rows(path: str) -> list[PromptRow]:
+def _require_readable(media: Media) -> None:
+    if media.kind == "video" and not media.frames:
+        with opened_video(media):
+            return
+    for image in media.frames or [media]:
+        load_image(image)
+
+
+def fetch_media(source: Source) -> None:
+    """Download the source's remote images and videos, many at a time. A failure shows when its row is read."""
+    remote: dict[str, Media] = {}
+    for row in range(len(source)) if source.allowed_domains else ():
+        with suppress(BadRow):
+            for media in parse_conversation(source[row], source.media_access(row)).media:
+                remote |= {str(one.location): one for one in media.frames or [media] if is_remote(one.locations[0])}
+
+    def fetch(media: Media) -> None:
+        with suppress(BadRow):
+            media.open()
+
+    with ThreadPool(PARALLEL_DOWNLOADS if remote else 1) as pool:
+        done = pool.imap_unordered(fetch, remote.values())
+        for _ in tqdm(done, total=len(remote), desc=f"Fetching the media of {source.name}") if remote else ():
+            pass
+
+
+def read_prompt_rows(path: str, allowed_domains: Sequence[str] = ()) -> list[PromptRow]:
     """Every row must be usable, because a figure is only comparable on the very same prompts."""
-    source = Source(SourceSettings(path=path, rows=MAX_PROMPT_ROWS + 1))
+    source = Source(SourceSettings(path=path, rows=MAX_PROMPT_ROWS + 1), allowed_domains=allowed_domains)
     if not 0 < len(source) <= MAX_PROMPT_ROWS:
         raise UserError(f"{path} must have between 1 and {MAX_PROMPT_ROWS:,} rows of prompts.")
+    fetch_media(source)
     prompt_rows = []
     for row in range(len(source)):
         try:
             prompt_rows.append(read_prompt_row(source, row))
         except BadRow as problem:
-            raise UserError(f"{source.place(row)}: {problem}") from None
+            if problem.reason != BATCH_REPLY:
+                text = str(problem).replace("data.allowed_media_domains", "--allowed-media-domains")
+                raise UserError(f"{source.place(row)}: {text}") from None
     return prompt_rows
 
 
@@ -99,19 +132,18 @@ def by_length(prompts: dict[int, Sample], max_tokens: int) -> Iterator[list[int]
 
 
 def request_batches(
-    requests: dict[int, tuple[PromptRow, Conversation]],
+    requests: dict[int, Conversation],
     template: Template,
     max_tokens: int,
     refuse: Callable[[int, BadRow], None],
 ) -> Iterator[PromptBatch]:
-    """Images are decoded a batch at a time. `refuse` is called for a request that the template cannot express."""
+    """Media are decoded a batch at a time. `refuse` is called for a request that the template cannot express."""
     prompts = {}
-    for key, (prompt_row, request) in requests.items():
+    for key, request in requests.items():
         try:
-            prompts[key] = prompt_sample(request, prompt_row.image_sizes, template)
+            prompts[key] = prompt_sample(request, [shape_of(template.decode(one)) for one in request.media], template)
         except BadRow as problem:
             refuse(key, problem)
     for keys in by_length(prompts, max_tokens):
-        chosen = (requests[key] for key in keys)
-        images = [load_image(image, row.image_root) for row, request in chosen for image in request.images]
-        yield PromptBatch(keys, [prompts[key] for key in keys], template.pixel_inputs(images))
+        decoded = (template.decode(media) for key in keys for media in requests[key].media)
+        yield PromptBatch(keys, [prompts[key] for key in keys], template.pixel_inputs(decoded))

@@ -132,4 +132,6 @@ class ServerPool:
         choice = completion.choices[0]
         if choice.finish_reason in ("abort", "error"):
             raise ValueError(f"the server broke off its answer: {choice.finish_reason}")
-        return choice.message.model_dump(warnings=False), choice.finish_reason
+        # An answer that one of the request's `stop` texts has ended has no stop token, like one that is cut short.
+        by_text = isinstance(getattr(choice, "stop_reason", None), str)
+        return choice.message.model_dump(warnings=False), "length" if by_text else choice.finish_reason

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import re
 import shlex
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Protocol
@@ -121,8 +121,7 @@ def serve_arguments(
         words += ["--revision", verifier.revision]
     if verifier.trust_remote_code:
         words += ["--trust-remote-code"]
-    if verifier.mm_processor_kwargs:
-        words += ["--mm-processor-kwargs", json.dumps(verifier.mm_processor_kwargs)]
+    words += media_arguments(verifier)
     if template:
         words += ["--chat-template", str(template)]
     return words
@@ -148,9 +147,24 @@ def takes_min_p(version: str) -> bool:
     return tuple(map(int, re.findall(r"\d+", version)[:3])) >= FIRST_WITH_MIN_P
 
 
-def image_options_note(options: dict[str, Any]) -> str:
-    """vLLM refuses these options in a request, so a server that draftsmith did not start must already have them."""
-    return f"Note: your servers must have been started with --mm-processor-kwargs {shlex.quote(json.dumps(options))}"
+class MediaOptions(Protocol):
+    """The verifier's settings and a head's record both have these fields."""
+
+    @property
+    def mm_processor_kwargs(self) -> Mapping[str, Any]: ...
+
+    @property
+    def media_io_kwargs(self) -> Mapping[Any, Any]: ...
+
+
+def media_arguments(options: MediaOptions) -> list[str]:
+    flags = {"--mm-processor-kwargs": options.mm_processor_kwargs, "--media-io-kwargs": options.media_io_kwargs}
+    return [word for flag, value in flags.items() if value for word in (flag, json.dumps(value))]
+
+
+def media_options_note(options: MediaOptions) -> str:
+    """vLLM refuses such options in a request, so a server that draftsmith did not start must already have them."""
+    return f"Note: your servers must have been started with {shlex.join(media_arguments(options))}"
 
 
 def default_aux_layers(layers: int) -> tuple[int, ...]:

@@ -17,13 +17,20 @@ from draftsmith.data.prompts import PromptRow, answer_in_turns, read_prompt_rows
 from draftsmith.engine.client import Client, Reply
 from draftsmith.engine.counters import Counters
 from draftsmith.engine.server import Server, started
-from draftsmith.engine.support import CONTEXT_THAT_FITS, TEMPLATE_FILE, image_options_note, serve_arguments, takes_min_p
+from draftsmith.engine.support import (
+    CONTEXT_THAT_FITS,
+    TEMPLATE_FILE,
+    media_arguments,
+    media_options_note,
+    serve_arguments,
+    takes_min_p,
+)
 from draftsmith.errors import UserError, counted
 from draftsmith.evaluation.report import Report, write_report
 from draftsmith.files import BUNDLED_DATA, user_path
 from draftsmith.formats.check import check_files
 from draftsmith.formats.folder import HeadFiles, read_folder
-from draftsmith.recipe.arguments import Count, Counts, DraftLengths, Temperature, checked
+from draftsmith.recipe.arguments import Count, Counts, Domains, DraftLengths, Temperature, checked
 
 LENGTH_BOUNDS = (128, 512, 2048, 8192, 32768)
 Figures = dict[str, Any]
@@ -35,6 +42,7 @@ def evaluate(
     out: str | Path,
     *,
     prompts: str | Path = "bundled:prompts",
+    allowed_media_domains: Domains | None = None,
     verifier: str | Path | None = None,
     draft_tokens: DraftLengths = (2, 3, 5),
     concurrency: Counts = (1, 8),
@@ -55,7 +63,8 @@ def evaluate(
     """
     if bool(url) != bool(baseline_url):
         raise UserError("Give both --url, with the head, and --baseline-url, without: acceptance alone says little.")
-    files, prompt_rows, out = read_folder(head), read_prompt_rows(str(prompts)), user_path(out)
+    files, out = read_folder(head), user_path(out)
+    prompt_rows = read_prompt_rows(str(prompts), allowed_media_domains or ())
     if (out / "report.json").exists():
         raise UserError(f"{out} already holds a report. Give --out another folder.")
     out.mkdir(parents=True, exist_ok=True)
@@ -63,8 +72,8 @@ def evaluate(
     options = _request_options(files, max_tokens, temperature)
     if url:  # before anything is timed
         draft_tokens = [len(head_counters(Client(Server(url), options)).accepted_per_position)]
-        if image_options := files.record.mm_processor_kwargs:
-            say(image_options_note(image_options))
+        if media_arguments(files.record):
+            say(media_options_note(files.record))
     else:
         settings, config = files.read_verifier(verifier, trust_remote_code=trust_remote_code)
         for finding in check_files(files, settings, config):
@@ -168,7 +177,7 @@ def build_requests(
     requests, refused = [], []
 
     def send(asked: dict[int, Conversation]) -> dict[int, str]:
-        bodies, texts = [request_body(request, prompt_rows[n].image_root) for n, request in asked.items()], {}
+        bodies, texts = [request_body(request) for request in asked.values()], {}
         for number, body, reply in zip(asked, bodies, client.send_all(bodies, concurrency), strict=True):
             if reply.error:
                 refused.append(f"{prompt_rows[number].place}: {reply.error}")

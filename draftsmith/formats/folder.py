@@ -68,6 +68,8 @@ class Record(Scores):
     verifier_has_code: bool = False
     verifier_has_min_p: bool = False
     mm_processor_kwargs: dict[str, JsonValue] = {}
+    media_io_kwargs: dict[str, dict[str, JsonValue]] = {}
+    outer_video_markers: bool = True
     chat_template_kwargs: dict[str, JsonValue] = {}
     chat_template: str | None = None  # the template's text, if it was not the verifier's own
     custom_chat_template: bool = False  # the head had a `chat_template`, and `push` has left it out
@@ -192,6 +194,8 @@ class HeadFiles:
             name=str(name or own),
             revision=self.record.verifier_revision if self.is_for(name) else None,
             mm_processor_kwargs=self.record.mm_processor_kwargs,
+            media_io_kwargs={"video": video} if (video := self.record.media_io_kwargs.get("video")) else {},
+            outer_video_markers=self.record.outer_video_markers,
             trust_remote_code=trust_remote_code,
         )
 

@@ -16,7 +16,7 @@ from draftsmith.downloads import UNLOADABLE
 from draftsmith.engine.counters import Counters
 from draftsmith.engine.support import serve_command
 from draftsmith.errors import UserError, first_line
-from draftsmith.files import is_hub_id, read_json, user_path
+from draftsmith.files import is_hub_id, read_json, read_json_or_empty, user_path
 from draftsmith.formats.config import NORM_FLAGS
 from draftsmith.formats.convert import import_head, write_head
 from draftsmith.formats.folder import HeadFiles, Record, read_folder
@@ -26,6 +26,7 @@ from draftsmith.recipe.arguments import checked
 # An earlier head's weight files. They are deleted, because a loader would prefer them to model.safetensors.
 OLD_WEIGHTS = ["model.safetensors.index.json", "model-*.safetensors", "pytorch_model*"]
 MODEL_FILES = ("config.json", ".safetensors", ".bin", ".gguf", ".pt", ".pth", ".ckpt", ".onnx", ".h5", ".npz")
+OTHER_DRAFTERS = "(?i)dflash|dspark|peagle|parallel_draft|pard_token|ptd_token|mask_token|block_size"
 STATUS_MENDS = {
     401: "The Hub does not accept your token. Run `hf auth login`, or set HF_TOKEN.",
     403: "Your token may not write there. Use a write token, and your own name or your organisation's.",
@@ -88,8 +89,15 @@ def open_repository(repo_id: str, *, public: bool) -> str:
 
 
 def _holds_a_head(repo_id: str) -> bool:
-    config = read_json(Path(hf_hub_download(repo_id, "config.json")))
-    return "draft_vocab_size" in config or "Eagle3" in str(config.get("architectures"))
+    """Other kinds of drafter, such as DFlash and P-EAGLE, share fields with an Eagle3 head, and must not pass."""
+    config = read_json_or_empty(Path(hf_hub_download(repo_id, "config.json")))
+    if any(re.search(OTHER_DRAFTERS, key) and value not in (None, False) for key, value in config.items()):
+        return False
+    if "speculators_model_type" in config:
+        return config["speculators_model_type"] == "eagle3"
+    architectures = str(config.get("architectures"))
+    is_eagle3 = "Eagle3" in architectures or ("draft_vocab_size" in config and "ForCausalLM" in architectures)
+    return is_eagle3 and not re.search(OTHER_DRAFTERS, architectures)
 
 
 def base_model_id(verifier: str, given: str | None, option: str) -> str:

@@ -1,11 +1,12 @@
 """The limits on arguments. They hold alike for a command's flag and for its function's keyword."""
 
 import inspect
+import re
 from collections.abc import Callable, Sequence
 from functools import wraps
 from typing import Annotated, Any, Literal, ParamSpec, TypeVar
 
-from pydantic import Field, PositiveInt, TypeAdapter, ValidationError
+from pydantic import AfterValidator, BeforeValidator, Field, PositiveInt, TypeAdapter, ValidationError
 
 from draftsmith.errors import UserError
 
@@ -18,6 +19,19 @@ Temperature = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 Seconds = Annotated[float, Field(ge=0.1, le=1e6)]
 Theta = Annotated[float, Field(ge=1, allow_inf_nan=False)]
 Dtype = Literal["float32", "bfloat16", "float16"]
+
+
+def _host(name: str) -> str:
+    if not re.fullmatch(r"[\w.-]+|[0-9a-fA-F]*:[0-9a-fA-F]*:[0-9a-fA-F:.]*", name):
+        raise ValueError("give each host's whole name, such as cdn.example.com, without http://, a port, a path or *")
+    return name.lower()
+
+
+def _split(hosts: Any) -> Any:
+    return re.split(r"[,\s]+", hosts.strip()) if isinstance(hosts, str) else hosts
+
+
+Domains = Annotated[list[Annotated[str, AfterValidator(_host)]], BeforeValidator(_split)]
 
 P = ParamSpec("P")
 T = TypeVar("T")

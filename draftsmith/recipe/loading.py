@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator, Sequence
+from io import StringIO
 from pathlib import Path
 from typing import Any
 
@@ -11,10 +12,10 @@ from omegaconf.errors import OmegaConfBaseException
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
-from draftsmith.errors import UserError, first_line, nearest
-from draftsmith.files import BUNDLED_RECIPES, user_path
+from draftsmith.errors import UserError, counted, first_line, nearest
+from draftsmith.files import BUNDLED_RECIPES, read_json_or_empty, user_path
 from draftsmith.recipe.arguments import checked
-from draftsmith.recipe.schema import Recipe, Section, SourceSettings
+from draftsmith.recipe.schema import Recipe, Section, SourceSettings, as_sources
 
 MAX_RECIPE_BYTES = 1 << 20
 # YAML would read the folder 007 as 7, and the revision 12e45 as a float.
@@ -23,6 +24,24 @@ TEXT_KEYS = {
     *("data.train", "data.validation", "data.image_root", "data.chat_template"),
     *("push.repo_id", "push.base_model", "tracking.project"),
 }
+# YAML 1.1 reads 0042 as the octal number 34, and 1:30 as 90. Quoted, they are read as a person would, or refused.
+MISREAD_NUMBER = r"[-+]?(0[\d_]+|\d[\d_]*(:\d+)+(\.\d*)?)"
+NULL = "null|Null|NULL|None|none"
+SOURCE_LISTS = ("data.train", "data.validation")
+# What other trainers call these settings.
+OTHER_NAMES = {
+    "lr": "train.learning_rate",
+    **dict.fromkeys(("num_epochs", "num_train_epochs"), "train.epochs"),
+    **dict.fromkeys(("batch_size", "per_device_train_batch_size", "global_batch_size"), "train.tokens_per_update"),
+    **dict.fromkeys(("seq_len", "max_seq_len", "max_seq_length", "total_seq_len", "max_model_len"), "data.max_length"),
+    **dict.fromkeys(("model", "model_name", "model_name_or_path", "target_model_path"), "verifier.name"),
+    **dict.fromkeys(("dataset", "data_path", "train_data_path"), "data.train"),
+    **dict.fromkeys(("warmup", "warmup_ratio", "warmup_steps"), "train.warmup_share"),
+    **dict.fromkeys(("out", "output", "save_path"), "output_dir"),
+    "steps": "train.max_steps",
+    "ttt_length": "train.ttt_steps",
+    "num_speculative_tokens": "validation.draft_tokens",
+}
 
 
 @checked
@@ -30,6 +49,8 @@ def load_recipe(recipe: str | Path, overrides: Sequence[str] = ()) -> Recipe:
     """Read a bundled recipe by name, or a YAML file by path, and apply `key=value` overrides."""
     path = _find(str(recipe))
     settings = _read(path)
+    if _is_of_a_moved_run(path, settings):
+        settings.output_dir = str(path.parent)
     for word in overrides:
         _override(settings, word)
     # Unresolved, so that `${...}` in a value stays text.
@@ -71,14 +92,35 @@ def _read(path: Path) -> DictConfig:
     if path.stat().st_size > MAX_RECIPE_BYTES:
         raise UserError(f"{path} is over 1 MiB, too large for a recipe. Data goes in data.train=.")
     try:
-        settings = OmegaConf.load(path)
+        settings = OmegaConf.load(StringIO(_as_meant(path.read_text(encoding="utf-8-sig"))))
     except UnicodeDecodeError:
         raise UserError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
     except (yaml.YAMLError, OmegaConfBaseException, OSError) as error:
-        raise UserError(f"{path} is not a valid recipe: {' '.join(str(error).split())}") from None
+        problem = re.sub(r'in "<[^>]*>", ', "in ", " ".join(str(error).split()))
+        raise UserError(f"{path} is not a valid recipe: {problem}") from None
     if not isinstance(settings, DictConfig):
         raise UserError(f"{path} must hold `key: value` settings, not a list.")
     return settings
+
+
+def _as_meant(text: str) -> str:
+    """The YAML text, with the unquoted values that YAML would misread spelled out."""
+    pieces, done = [], 0
+    for token in yaml.scan(text):
+        if isinstance(token, yaml.ScalarToken) and token.plain and re.fullmatch(f"{MISREAD_NUMBER}|None", token.value):
+            pieces += [text[done : token.start_mark.index], "null" if token.value == "None" else f"'{token.value}'"]
+            done = token.end_mark.index
+    return "".join(pieces) + text[done:]
+
+
+def _is_of_a_moved_run(path: Path, settings: DictConfig) -> bool:
+    """A run's own recipe.yaml goes on with that run, wherever its folder now lies, unless output_dir was edited."""
+    plain: Any = OmegaConf.to_container(settings, resolve=False)
+    output_dir = plain.get("output_dir")
+    if not (path.name == "recipe.yaml" and path.with_name("run.json").is_file() and isinstance(output_dir, str)):
+        return False
+    begun_in = read_json_or_empty(path.with_name("run.json")).get("output_dir", output_dir)
+    return begun_in == output_dir and user_path(output_dir).resolve() != path.parent.resolve()
 
 
 def _override(settings: DictConfig, word: str) -> None:
@@ -87,13 +129,31 @@ def _override(settings: DictConfig, word: str) -> None:
         raise UserError(f"'{word}' is not a setting. Write key=value, without spaces, such as train.epochs=1.")
     try:
         value: Any = text
-        if key not in TEXT_KEYS or re.fullmatch(r"null|\[.*\]|\{.*\}", text):
-            parsed: Any = OmegaConf.to_container(OmegaConf.from_dotlist([f"value={text}"]), resolve=False)
+        if key in TEXT_KEYS and re.fullmatch(NULL, text):
+            value = None
+        elif not (key in TEXT_KEYS or key.endswith(".path")) or re.fullmatch(r"\[.*\]|\{.*\}", text):
+            parsed: Any = OmegaConf.to_container(OmegaConf.from_dotlist([f"value={_as_meant(text)}"]), resolve=False)
             value = parsed["value"]
+        key = _spell_out_source(settings, key)
         # A mapping adds to a section, but replaces a data source, whose split must not outlive its path.
         OmegaConf.update(settings, key, value, merge=key not in TEXT_KEYS)
     except (yaml.YAMLError, OmegaConfBaseException, ValueError, TypeError) as error:
         raise UserError(f"Cannot read '{word}': {first_line(error)}. Write a list as [1,2,3].") from None
+
+
+def _spell_out_source(settings: DictConfig, key: str) -> str:
+    """Let a key reach into a source that was given as a bare path. The number of an only source may be left out."""
+    for name in SOURCE_LISTS:
+        if found := re.fullmatch(rf"{name}(?:\.(\d+)|\[(\d+)\])?\.(\D.*)", key):
+            plain: Any = OmegaConf.to_container(settings, resolve=False)
+            given = (plain.get("data") or {}).get(name.removeprefix("data."))
+            sources, number = as_sources(given) if given else [], found[1] or found[2]
+            if int(number or 0) >= len(sources) or (not number and len(sources) > 1):
+                count = counted(len(sources), "source")
+                raise UserError(f"Cannot set {key}: {name} has {count}. They are numbered from 0, as in {name}.0.rows.")
+            OmegaConf.update(settings, name, sources, merge=False)
+            return f"{name}.{number or 0}.{found[3]}"
+    return key
 
 
 def _explain(problem: ErrorDetails) -> str:
@@ -106,6 +166,8 @@ def _explain(problem: ErrorDetails) -> str:
         return _explain_unknown(key, problem)
     if problem["type"] == "value_error":
         return f"{key or 'recipe'}: {problem['ctx']['error']}."
+    if key.startswith("verifier.media_io_kwargs.") and key.endswith(".[key]"):
+        return "verifier.media_io_kwargs takes only options for video, such as verifier.media_io_kwargs.video.fps=1."
     if key.endswith(".[key]"):
         mend = "Write {ours: yours}, such as {prompt: query}"
         return f"{key.removesuffix('.[key]')}: {mend}. Ours are {problem.get('ctx', {}).get('expected', 'text')}."
@@ -122,5 +184,6 @@ def _explain_unknown(key: str, problem: ErrorDetails) -> str:
         names = list(setting_names(SourceSettings, key.rpartition(".")[0] + "."))
     elif isinstance(problem["input"], dict) and problem["input"]:
         key += f".{next(iter(problem['input']))}"
-    in_other_sections = [name for name in names if name.split(".")[-1] == key.split(".")[-1]]
+    last = key.split(".")[-1]
+    in_other_sections = [name for name in names if name.split(".")[-1] == last or name == OTHER_NAMES.get(last)]
     return f"Unknown setting '{key}'. Did you mean '{nearest(key, in_other_sections or names)}'?"

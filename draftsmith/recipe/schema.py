@@ -3,11 +3,20 @@
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, JsonValue, field_validator, model_validator
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    JsonValue,
+    ValidatorFunctionWrapHandler,
+    field_validator,
+    model_validator,
+)
 from pydantic.types import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 from draftsmith.files import user_path
-from draftsmith.recipe.arguments import DEFAULT_DRAFT_TOKENS, DraftTokens
+from draftsmith.recipe.arguments import DEFAULT_DRAFT_TOKENS, Domains, DraftTokens
 
 Text = Annotated[str, Field(min_length=1)]
 Share = Annotated[float, Field(ge=0, le=1)]
@@ -17,6 +26,25 @@ Seed = Annotated[int, Field(ge=0, lt=2**32)]
 
 class Section(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+    @field_validator("*", mode="wrap")
+    @classmethod
+    def a_switch_is_no_number(cls, given: Any, validate: ValidatorFunctionWrapHandler) -> Any:
+        """Python counts true as 1, so `learning_rate=true` would pass."""
+        value = validate(given)
+        pairs = zip(given, value, strict=False) if isinstance(given, list) else [(given, value)]
+        if any(isinstance(before, bool) and not isinstance(after, bool) for before, after in pairs):
+            raise ValueError("it takes a number, not true or false")
+        return value
+
+
+class VideoSampling(Section):
+    """How frames are taken from a video, under the names and with the defaults of vLLM's `--media-io-kwargs`."""
+
+    fps: PositiveFloat | None = None  # 2 for a file, and 1 for a list of frames
+    min_frames: PositiveInt = 4
+    max_frames: PositiveInt = 768
+    num_frames: Annotated[int, Field(ge=-1)] = 32  # only for a list of frames; -1 takes them all
 
 
 class VerifierSettings(Section):
@@ -28,6 +56,17 @@ class VerifierSettings(Section):
     compile: Switch = "auto"
     trust_remote_code: bool = False
     mm_processor_kwargs: dict[str, JsonValue] = {}
+    media_io_kwargs: dict[Literal["video"], dict[str, JsonValue]] = {}
+    outer_video_markers: bool = True
+
+    @field_validator("media_io_kwargs")
+    @classmethod
+    def known_video_options(cls, options: dict[str, dict[str, Any]]) -> dict[str, dict[str, Any]]:
+        given = options.get("video", {})
+        if unknown := sorted(given.keys() - VideoSampling.model_fields.keys()):
+            raise ValueError(f"video has no option '{unknown[0]}' here, only {', '.join(VideoSampling.model_fields)}")
+        VideoSampling.model_validate(given)
+        return options
 
     @field_validator("name")
     @classmethod
@@ -53,7 +92,7 @@ class VerifierSettings(Section):
 Column = Literal[
     "messages", "conversations", "instruction", "input", "output", "history", "prompt", "completion", "question",
     "answer", "turns", "request", "response", "input_ids", "loss_mask", "system", "reasoning", "tools", "image",
-    "images", "finish_reason", "chat_template_kwargs",
+    "images", "video", "videos", "context", "finish_reason", "chat_template_kwargs",
 ]  # fmt: skip
 
 
@@ -66,12 +105,12 @@ class SourceSettings(Section):
     columns: dict[Column, Text] = {}
 
 
-def _as_sources(value: Any) -> Any:
+def as_sources(value: Any) -> Any:
     entries = value if isinstance(value, list) else [value]
     return [{"path": str(entry)} if isinstance(entry, str | Path) else entry for entry in entries]
 
 
-Sources = Annotated[list[SourceSettings], BeforeValidator(_as_sources), Field(min_length=1)]
+Sources = Annotated[list[SourceSettings], BeforeValidator(as_sources), Field(min_length=1)]
 
 
 class DataSettings(Section):
@@ -81,6 +120,7 @@ class DataSettings(Section):
     chat_template: Text | None = None
     chat_template_kwargs: dict[str, JsonValue] = {}
     image_root: Text | None = None
+    allowed_media_domains: Domains = []
     max_bad_share: Share = 0.05
     workers: NonNegativeInt | None = None
     seed: Seed | None = None

@@ -1,9 +1,8 @@
 """The rows on their way from a recipe's sources, through the verifier's answers, into the output file."""
 
-import json
-import os
+from base64 import b64encode
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, get_args
@@ -14,21 +13,22 @@ from draftsmith.data.chat.conversation import (
     openai_message,
     openai_row,
     parse_answer,
+    parse_conversation,
     says_something,
 )
-from draftsmith.data.chat.media import ImageRef, data_url, locate
-from draftsmith.data.prompts import read_prompt_row
+from draftsmith.data.chat.media import portable
+from draftsmith.data.prompts import fetch_media, read_prompt_row
+from draftsmith.data.read.locations import MediaAccess, is_remote
 from draftsmith.data.read.rows import BadRow, Numbering
-from draftsmith.data.read.sources import FAILED_SUFFIX, Source
+from draftsmith.data.read.shapes import NOTES
+from draftsmith.data.read.sources import Source
 from draftsmith.errors import UserError
-from draftsmith.files import exclusive, read_json, replacing, write_json
+from draftsmith.files import digest
 from draftsmith.recipe.schema import Column, DataSettings
 
 # All other columns of a row, such as an id or a category, pass through unchanged.
-CONTENT_COLUMNS = {*get_args(Column), "conversation", "context", "reasoning_content", "thinking"}
-READERS_NOTES = {"verbatim", "absent_column"}  # what `standard_row` adds to a row
+CONTENT_COLUMNS = {*get_args(Column), "conversation", "reasoning_content", "thinking"}
 Outcome = tuple[int, dict[str, Any] | BadRow]  # a row's number, and its new form or why it has none
-ROW_NUMBER = "source_row"  # counted from 1, through all the sources
 
 
 class Rewrite:
@@ -44,7 +44,7 @@ class Rewrite:
         self.labels = {
             key: value
             for key, value in self.prompt_row.fields.items()
-            if key not in CONTENT_COLUMNS | READERS_NOTES and isinstance(value, str | int | float)
+            if key not in CONTENT_COLUMNS and key not in NOTES and isinstance(value, str | int | float)
         }
 
     @property
@@ -65,17 +65,28 @@ class Rewrite:
         self.notes[turn] = ending
 
     def finished_row(self) -> dict[str, Any]:
-        row = openai_row(self.conversation, map(self._portable, self.conversation.images))
+        row = openai_row(self.conversation, map(portable, self.conversation.media))
         for turn, message in enumerate(row["messages"]):
             if message["role"] == "assistant":
                 message |= self.notes.get(turn, {"weight": 0})
-        return self.labels | row
+        return self.labels | row | self.conversation.constraints
 
-    def _portable(self, image: ImageRef) -> str:
-        """A reference to the image that is valid wherever the output file lies."""
-        if isinstance(image, bytes):
-            return data_url(image, self.prompt_row.image_root)
-        return image if image.startswith("data:") else str(locate(image, self.prompt_row.image_root))
+
+def questions_of(row: dict[str, Any]) -> str:
+    """A digest of all but the answers, which is the same for a row in the standard shape and for its rewritten form."""
+    conversation = parse_conversation(row)
+    media = [_name(location) for one in conversation.media for location in one.locations]
+    asked = [message for message in conversation.messages if message["role"] != "assistant" and message["content"]]
+    return digest(asked, conversation.tools, media)
+
+
+def _name(location: str | bytes) -> str:
+    """What stays of a location when its row is rewritten. A file counts by its name, as its folder may have moved."""
+    if isinstance(location, bytes):
+        return b64encode(location).decode()
+    if location.startswith("data:"):
+        return location.partition(",")[2]
+    return location if is_remote(location) else MediaAccess().file(location).name
 
 
 def _calls(message: Message) -> list[dict[str, Any]]:
@@ -87,13 +98,25 @@ class SourceRows:
 
     def __init__(self, data: DataSettings, out: Path) -> None:
         self.template_arguments = data.chat_template_kwargs
-        self.sources = [Source(settings, data.image_root) for settings in data.train]
+        self.sources = [Source.of(settings, data) for settings in data.train]
         for source in self.sources:
             if source.would_hold(out):
                 raise UserError(f"{out} would be part of {source.name}, which is being read. Give --out another place.")
             if not len(source):
                 raise UserError(f"{source.name} has no rows.")
         self.numbering = Numbering(self.sources)
+        self.versions = [source.version for source in self.sources]
+
+    def fetch_media(self) -> None:
+        for source in self.sources:
+            fetch_media(source)
+
+    def all_questions(self) -> Iterator[tuple[int, str]]:
+        """The number of each readable row, with `questions_of` it."""
+        for number in range(1, len(self) + 1):
+            source, row = self._locate(number)
+            with suppress(BadRow):
+                yield number, questions_of(source[row])
 
     def __len__(self) -> int:
         return self.numbering.total
@@ -116,64 +139,3 @@ class SourceRows:
     def _locate(self, number: int) -> tuple[Source, int]:
         part, row = self.numbering.locate(number - 1)
         return self.sources[part], row
-
-
-class Journal:
-    """The output file. A row is appended as soon as it is done, so a kill loses only the rows in flight."""
-
-    def __init__(self, path: Path) -> None:
-        self.path = path
-        self.failed_path = path.with_name(path.name.removesuffix(".jsonl") + FAILED_SUFFIX)
-        self.offsets: dict[int, int] = {}  # row -> where its line starts
-        self.failures: list[str] = []
-
-    def add(self, number: int, row: dict[str, Any]) -> None:
-        self.offsets[number] = _append(self.path, row | {ROW_NUMBER: number})
-
-    def fail(self, number: int, place: str, problem: str) -> None:
-        _append(self.failed_path, {ROW_NUMBER: number, "place": place, "error": problem})
-        self.failures.append(f"{place}: {problem}")
-
-    def read_earlier(self) -> None:
-        self.failed_path.unlink(missing_ok=True)  # those rows get another try
-        self.path.touch()
-        start, line = 0, b"\n"
-        with self.path.open("rb") as file:
-            for count, line in enumerate(file, start=1):
-                try:
-                    self.offsets |= {json.loads(line)[ROW_NUMBER]: start} if line.strip() else {}
-                except (ValueError, KeyError, TypeError):
-                    if line.endswith(b"\n"):
-                        raise UserError(f"{self.path} line {count} is not a row of `regenerate`. Remove it.") from None
-                    return os.truncate(self.path, start)  # a kill has cut off the last line
-                start += len(line)
-        with self.path.open("ab") as file:
-            file.write(b"" if line.endswith(b"\n") else b"\n")
-
-    def sort(self) -> None:
-        with replacing(self.path) as partial, self.path.open("rb") as file, partial.open("wb") as out:
-            for number in sorted(self.offsets):
-                file.seek(self.offsets[number])
-                out.write(file.readline())
-
-
-@contextmanager
-def open_journal(path: Path, job: dict[str, Any]) -> Iterator[Journal]:
-    """`job` holds all that decides the rows. A file can be resumed only by the job that began it."""
-    job_path, journal = path.with_name(f".{path.name}.job"), Journal(path)
-    with exclusive(path.with_name(f".{path.name}.lock"), path):
-        if path.exists() and path.stat().st_size:
-            if not job_path.exists():
-                raise UserError(f"{path} already exists. Give --out a new file.")
-            if changed := [name for name, value in read_json(job_path).items() if job.get(name) != value]:
-                raise UserError(f"{path} was begun with other {changed[0]}. Go on as before, or give --out a new file.")
-        write_json(job_path, job)
-        journal.read_earlier()
-        yield journal
-
-
-def _append(path: Path, row: dict[str, Any]) -> int:
-    with path.open("ab") as file:
-        start = file.tell()
-        file.write(json.dumps(row, ensure_ascii=False).encode(errors="backslashreplace") + b"\n")
-    return start

@@ -19,7 +19,7 @@ from draftsmith.formats.folder import read_folder
 from draftsmith.formats.tensors import from_tensors
 from draftsmith.heads.base import Head
 from draftsmith.pretrained import read_generation_config
-from draftsmith.recipe.arguments import DEFAULT_DRAFT_TOKENS, Count, DraftTokens, checked
+from draftsmith.recipe.arguments import DEFAULT_DRAFT_TOKENS, Count, Domains, DraftTokens, checked
 from draftsmith.scoring.replay import answer_and_capture
 from draftsmith.verifier.answers import Decoding, greedy_decoding
 from draftsmith.verifier.sources import HookSource, StateSource
@@ -47,6 +47,7 @@ def check(
     engine: Literal["vllm", "sglang"] = "vllm",
     tensor_parallel_size: Count = 1,
     prompts: str | Path | None = None,
+    allowed_media_domains: Domains | None = None,
     draft_tokens: DraftTokens = DEFAULT_DRAFT_TOKENS,
     max_tokens: Count = 256,
     trust_remote_code: bool = False,
@@ -54,7 +55,7 @@ def check(
     """Say whether the engine will serve the pair well. With `prompts`, also predict vLLM's greedy counters."""
     files = read_folder(head)
     settings, config = files.read_verifier(verifier, trust_remote_code=trust_remote_code)
-    prompt_rows = read_prompt_rows(str(prompts)) if prompts else []
+    prompt_rows = read_prompt_rows(str(prompts), allowed_media_domains or ()) if prompts else []
     verdict = Verdict(check_files(files, settings, config, tensor_parallel_size))
     if engine == "sglang":
         # What vLLM makes of the verifier's class and of the config's keys does not matter there.
@@ -67,7 +68,7 @@ def check(
     spec, tensors = import_head(files, config, norm_output=bool(files.config.get("norm_output")))
     template = load_template(settings, config, files.record.chat_template_kwargs, files.record.chat_template)
     source = HookSource(settings, config, aux_layers=spec.aux_layers, vision=template.vision, device=default_device())
-    source.load(with_images=any(row.conversation.images for row in prompt_rows))
+    source.load(media_kinds={media.kind for row in prompt_rows for media in row.conversation.media})
     decoding = greedy_decoding(read_generation_config(settings, config), template.tokenizer, max_tokens, draft_tokens)
     counters = _predict(from_tensors(spec, tensors).to(source.device), source, template, prompt_rows, decoding)
     return Verdict(verdict.findings, counters)
@@ -87,8 +88,8 @@ def _predict(
         raise UserError(f"{prompt_rows[number].place}: {problem}") from None
 
     def reply(asked: dict[int, Conversation]) -> dict[int, str]:
-        requests, texts = {number: (prompt_rows[number], request) for number, request in asked.items()}, {}
-        for batch in request_batches(requests, template, decoding.max_tokens, refuse):
+        texts = {}
+        for batch in request_batches(asked, template, decoding.max_tokens, refuse):
             replay, states = answer_and_capture(source, batch, decoding)
             scores.extend(replay.score(head, source.io, states))
             for number, answer in zip(batch.keys, replay.answers, strict=True):

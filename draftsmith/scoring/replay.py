@@ -29,7 +29,7 @@ class Replay:
         samples = []
         for prompt, reply in zip(prompts, answers, strict=True):
             input_ids = prompt.input_ids + reply.tokens
-            samples.append(Sample(input_ids, [(len(prompt.input_ids), len(input_ids))], prompt.image_sizes))
+            samples.append(Sample(input_ids, [(len(prompt.input_ids), len(input_ids))], prompt.media_ends))
         return cls(build_pack(samples), answers, draft_tokens)
 
     @torch.no_grad()

@@ -68,7 +68,7 @@ class BatchLoader:
     ) -> None:
         self.reader, self.source, self.device, self.stopwatch = reader, source, ranks.device, Stopwatch(ranks.device)
         self.workers = reader.default_workers(pack_tokens, ranks.on_node) if workers is None else workers
-        if not reader.corpus.has_images:  # text packs cost little to build, but a GPU must not wait even for that
+        if not reader.corpus.media_kinds:  # text packs cost little to build, but a GPU must not wait even for that
             self.workers = min(self.workers, int(self.device.type != "cpu"))
 
     @contextmanager

@@ -11,13 +11,13 @@ from pathlib import Path
 from typing import Any
 
 from pydantic import BaseModel
-from safetensors import SafetensorError
+from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file
 from torch import Tensor
 
 from draftsmith.data.corpus import Corpus
 from draftsmith.errors import UserError, first_line
-from draftsmith.files import digest, flush_to_disk, read_json, write_json, write_tensors
+from draftsmith.files import content_digest, digest, flush_to_disk, read_json, write_json, write_tensors
 from draftsmith.formats.check import require_importable
 from draftsmith.formats.folder import Record, Scores
 from draftsmith.formats.tensors import read_tensors
@@ -27,16 +27,22 @@ from draftsmith.recipe.schema import Recipe
 from draftsmith.training.plan import InitialHead
 
 FORMAT_VERSION = 1
-STATE, OPTIMIZER = "checkpoint.json", "optimizer.safetensors"
+STATE, WEIGHTS, OPTIMIZER = "checkpoint.json", "model.safetensors", "optimizer.safetensors"
 # These settings do not change what is learned, or `run_identity` compares their effect in their place.
 NOT_COMPARED = (
     *("output_dir", "head.", "tracking.", "push.", "validation.every"),
     *("verifier.name", "verifier.revision", "verifier.shard", "verifier.compile", "verifier.trust_remote_code"),
     *("data.train", "data.validation", "data.image_root", "data.max_bad_share", "data.workers", "data.seed"),
+    "data.allowed_media_domains",
     *("train.save_", "train.keep_checkpoints", "train.state", "train.max_hours", "train.optimizer", "train.compile"),
 )
 DERIVED_SHAPE = ("num_heads", "num_kv_heads", "head_dim", "intermediate_size", "rope")
 CONTENT = "the content of "
+READS_AS_FORMAT_1 = "whether the data is read as in format 1"
+
+
+class Damaged(UserError):
+    """A checkpoint is not as it was written."""
 
 
 class Progress(BaseModel):
@@ -70,8 +76,15 @@ class Checkpoint:
         except (OSError, ValueError, KeyError, TypeError) as error:
             raise self._damaged(error) from None
 
+    def verify(self) -> None:
+        """Raise `Damaged` unless it is whole. Older checkpoints have no digests, so there only a cut shows."""
+        self.read_state()
+        digests = read_json(self.folder / STATE).get("digests", {})
+        if problem := next(filter(None, (damage_to(self.folder / n, digests) for n in (WEIGHTS, OPTIMIZER))), None):
+            raise Damaged(f"{self.folder} is damaged: {problem}")
+
     def read_head(self, spec: HeadSpec) -> dict[str, Tensor]:
-        tensors, findings = read_tensors(spec, self._read("model.safetensors"))
+        tensors, findings = read_tensors(spec, self._read(WEIGHTS))
         require_importable(findings)
         return tensors
 
@@ -82,7 +95,8 @@ class Checkpoint:
         """Add these to the head's files, and wait until all of the folder is on the disk."""
         state = {"identity": identity, "progress": progress.model_dump(mode="json", exclude_none=True)}
         write_tensors(self.folder / OPTIMIZER, optimizer)
-        write_json(self.folder / STATE, {"format_version": FORMAT_VERSION} | state)
+        digests = {file.name: content_digest(file) for file in sorted(self.folder.glob("*.safetensors"))}
+        write_json(self.folder / STATE, {"format_version": FORMAT_VERSION, "digests": digests} | state)
         flush_to_disk(*self.folder.iterdir(), self.folder)
 
     def _read(self, name: str) -> dict[str, Tensor]:
@@ -91,8 +105,18 @@ class Checkpoint:
         except (OSError, SafetensorError) as error:
             raise self._damaged(error) from None
 
-    def _damaged(self, error: Exception) -> UserError:
-        return UserError(f"{self.folder} is damaged: {first_line(error)}\nRemove it to resume from the one before.")
+    def _damaged(self, error: Exception) -> Damaged:
+        return Damaged(f"{self.folder} is damaged: {first_line(error)}")
+
+
+def damage_to(file: Path, digests: dict[str, str]) -> str | None:
+    """What is wrong with a file of tensors, if anything. `digests` may hold its digest, under its name."""
+    try:
+        with safe_open(file, "pt"):
+            is_changed = file.name in digests and digests[file.name] != content_digest(file)
+    except (OSError, SafetensorError) as error:
+        return f"{file.name}: {first_line(error)}"
+    return f"{file.name} is not as it was written" if is_changed else None
 
 
 def run_identity(
@@ -107,16 +131,22 @@ def run_identity(
     identity: dict[str, Any] = {CONTENT + "the verifier's weights": weights_digest}
     identity |= {f"the head's {name}": value for name, value in asdict(initial.spec).items()}
     identity[CONTENT + "head.init_from"] = warm and digest([warm[n].flatten()[:256].tolist() for n in sorted(warm)])
+    identity["head.start_copying"] = recipe.head.start_copying and not warm
     identity |= {name: attrgetter(name)(recipe) for name in setting_names() if not name.startswith(NOT_COMPARED)}
     identity |= {"data.seed": recipe.data_seed, "train.optimizer": optimizer}
     del identity["data.chat_template"]
     identity[CONTENT + "data.chat_template"] = digest(corpus.template.custom)
     identity["the weights of data.train's sources"] = [source.weight for source in recipe.data.train]
     identity["the number of data.validation's sources"] = len(recipe.data.validation or [])
+    identity[READS_AS_FORMAT_1] = corpus.sources[0].as_in_format_1
     for number in range(len(corpus.sources)):
-        samples = corpus.usable[corpus.source_of[corpus.usable] == number]
-        identity[f"{CONTENT}data source {number + 1}"] = digest(corpus.contents[samples].tolist())
+        identity[f"{CONTENT}data source {number + 1}"] = digest(corpus.contents[corpus.samples_of(number)].tolist())
     return json.loads(json.dumps(identity))
+
+
+def reads_as_format_1(earlier: dict[str, Any]) -> bool:
+    """Later releases can use more of the same files. A run that has begun keeps the rows and the split that it has."""
+    return bool(earlier) and earlier.get(READS_AS_FORMAT_1, True)
 
 
 def with_earlier_shape(initial: InitialHead, earlier: dict[str, Any], weights_digest: str) -> InitialHead:

@@ -4,9 +4,11 @@ import json
 import platform
 import re
 import shutil
+from contextlib import suppress
 from dataclasses import dataclass
 from importlib.metadata import distributions
 from pathlib import Path
+from tempfile import mkdtemp
 from typing import Any
 
 import torch
@@ -14,14 +16,15 @@ from transformers import PreTrainedConfig
 
 from draftsmith.data.corpus import Corpus
 from draftsmith.errors import UserError
-from draftsmith.files import flush_to_disk, read_json, replacing, write_json
+from draftsmith.files import content_digest, flush_to_disk, read_json, read_json_or_empty, replacing, write_json
 from draftsmith.formats.convert import write_head
-from draftsmith.formats.folder import Pairing, Record, Scores, SourceUse, Training, read_record
+from draftsmith.formats.folder import RECORD, Pairing, Record, Scores, SourceUse, Training, read_record
 from draftsmith.formats.tensors import rounded
 from draftsmith.heads.eagle3.model import HeadSpec
+from draftsmith.progress import Say
 from draftsmith.recipe.loading import recipe_yaml
 from draftsmith.recipe.schema import Recipe
-from draftsmith.training.checkpoints import Checkpoint, Progress, difference
+from draftsmith.training.checkpoints import WEIGHTS, Checkpoint, Damaged, Progress, damage_to, difference
 from draftsmith.training.metrics import draw_curves
 from draftsmith.verifier.files import fingerprint
 
@@ -41,6 +44,8 @@ def unscored_record(recipe: Recipe, *, config: PreTrainedConfig, spec: HeadSpec,
     record = Record(
         verifier_fingerprint=fingerprint(recipe.verifier, config),
         mm_processor_kwargs=recipe.verifier.mm_processor_kwargs,
+        media_io_kwargs={str(kind): own for kind, own in recipe.verifier.media_io_kwargs.items()},
+        outer_video_markers=recipe.verifier.outer_video_markers,
         chat_template=corpus.template.custom,
         chat_template_kwargs=recipe.data.chat_template_kwargs,
         training=Training(data=data, settings=settings | {"warm start": recipe.head.init_from is not None}),
@@ -50,10 +55,10 @@ def unscored_record(recipe: Recipe, *, config: PreTrainedConfig, spec: HeadSpec,
 
 def earlier_identity(output_dir: Path) -> dict[str, Any]:
     """The identity of the run in this folder, or nothing if no run has left a checkpoint or a head there."""
-    if checkpoints := sorted(output_dir.glob("checkpoints/step-*/checkpoint.json")):
-        return Checkpoint(checkpoints[-1].parent).read_state()[0]
-    has_finished = (output_dir / "head").exists() and (output_dir / "run.json").exists()
-    return read_json(output_dir / "run.json").get("identity", {}) if has_finished else {}
+    for state in sorted(output_dir.glob("checkpoints/step-*/checkpoint.json"), reverse=True):
+        with suppress(Damaged):
+            return Checkpoint(state.parent).read_state()[0]
+    return read_json_or_empty(output_dir / "run.json").get("identity", {}) if (output_dir / "head").exists() else {}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -81,14 +86,17 @@ class RunFolder:
         names = (path.name for path in self.path.glob("checkpoints/step-*"))
         return sorted(int(name.removeprefix("step-")) for name in names if re.fullmatch(r"step-\d{6,}", name))
 
-    def earlier_run(self) -> tuple[Progress, bool]:
+    def earlier_run(self, say: Say) -> tuple[Progress, bool]:
         """How far an earlier start of this run has got, and whether it has finished. Another run is refused."""
         steps, has_head = self.saved_steps(), (self.head / "config.json").exists()
-        run = read_json(self.path / "run.json") if (self.path / "run.json").exists() else {}
+        run, damaged = read_json_or_empty(self.path / "run.json"), dict[int, Damaged]()
         if steps == [0] or not (steps or has_head):
             return Progress(), False  # nothing has been learned here, so any settings may start afresh
         if steps:
-            identity, progress = self.checkpoint(steps[-1]).read_state()
+            whole = next((step for step in reversed(steps) if self._is_whole(step, damaged)), None)
+            if whole is None:
+                raise UserError(f"{damaged[steps[-1]]}\nThe run has no whole checkpoint. Restore one, or start anew.")
+            identity, progress = self.checkpoint(whole).read_state()
         elif "identity" in run and (best := read_record(self.head)).validation:
             identity, progress = run["identity"], Progress(best=best)
         else:
@@ -98,7 +106,39 @@ class RunFolder:
                 f"{self.path} holds another run: {change}.\nTo resume it, go back to what it had. For a new run, "
                 "pass another output_dir=, and head.init_from= to start from this one's head."
             )
-        return progress, has_head and run.get("finished", False) and (progress.ended or not steps)
+
+        best_step = (progress.best and progress.best.step) or 0
+        has_best = best_step in steps and (best_step == progress.step or self._is_whole(best_step, damaged))
+        for step, problem in damaged.items():
+            say(f"{problem}. It has been moved to {self._set_aside(self.checkpoint(step).folder)}.")
+        finished = has_head and run.get("finished", False) and (progress.ended or not steps)
+        if finished and (damage := self._damage_to_head(run.get("digests", {}))):
+            if not has_best:
+                raise UserError(f"{self.head} is damaged: {damage}\nIts checkpoint is gone too, so restore the head.")
+            say(f"{self.head} is damaged: {damage}. It has been moved to {self._set_aside(self.head)}.")
+            self._publish_best(progress)
+            self.finish()
+        return progress, finished
+
+    def _is_whole(self, step: int, damaged: dict[int, Damaged]) -> bool:
+        """If it is not, `damaged` gets the reason."""
+        try:
+            self.checkpoint(step).verify()
+        except Damaged as problem:
+            damaged[step] = problem
+        return step not in damaged
+
+    def _damage_to_head(self, digests: dict[str, str]) -> str | None:
+        unreadable = [name for name in ("config.json", RECORD) if not read_json_or_empty(self.head / name)]
+        return f"{unreadable[0]} cannot be read" if unreadable else damage_to(self.head / WEIGHTS, digests)
+
+    def _set_aside(self, folder: Path) -> Path:
+        (self.path / "damaged").mkdir(exist_ok=True)
+        return folder.replace(mkdtemp(prefix=f"{folder.name}-", dir=self.path / "damaged"))
+
+    def _publish_best(self, progress: Progress) -> None:
+        if (best := progress.best) and best.step is not None and best.step in self.saved_steps():
+            self._publish(self.checkpoint(best.step).read_head(self.spec), best)
 
     def begin(self, progress: Progress, *, recipe: Recipe, launch: dict[str, Any]) -> None:
         """Restore the folder to what it was at `progress`, removing whatever a kill has left of later steps."""
@@ -109,8 +149,7 @@ class RunFolder:
             if self.saved_steps() and self.head.exists():
                 shutil.rmtree(self.head)  # the head of an earlier warm start that never made an update
             self._remove(self.saved_steps())
-        elif (best := progress.best) and best.step is not None and best.step in self.saved_steps():
-            self._publish(self.checkpoint(best.step).read_head(self.spec), best)
+        self._publish_best(progress)
         kept = [line for line in self._logged() if progress.step and line["step"] <= progress.step]
         with replacing(self.metrics) as partial:
             partial.write_text("".join(json.dumps(line) + "\n" for line in kept))
@@ -118,7 +157,7 @@ class RunFolder:
         installed = {dist.name: dist.version for dist in distributions() if dist.name in LIBRARIES}
         versions = {"python": platform.python_version()} | installed
         run = {"launch": launch, "versions": versions, "finished": False, "identity": self.identity}
-        write_json(self.path / "run.json", run)
+        write_json(self.path / "run.json", run | {"output_dir": recipe.output_dir})
         with replacing(self.path / "recipe.yaml") as partial:
             partial.write_text(recipe_yaml(recipe), encoding="utf-8")
 
@@ -150,7 +189,8 @@ class RunFolder:
 
     def finish(self) -> None:
         flush_to_disk(*self.head.iterdir(), self.head)
-        write_json(self.path / "run.json", read_json(self.path / "run.json") | {"finished": True})
+        ended = {"finished": True, "digests": {WEIGHTS: content_digest(self.head / WEIGHTS)}}
+        write_json(self.path / "run.json", read_json(self.path / "run.json") | ended)
 
     def _remove(self, steps: list[int]) -> None:
         for step in steps:

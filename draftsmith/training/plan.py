@@ -7,8 +7,8 @@ from torch import Tensor
 from transformers import PreTrainedConfig
 
 from draftsmith.data.cache import last_tokenized
-from draftsmith.data.corpus import Split
 from draftsmith.data.read.sources import Source
+from draftsmith.data.split import Split
 from draftsmith.engine.architectures import UNTRAINABLE, served_architecture
 from draftsmith.engine.support import Finding, engine_findings, has_latent_attention, kv_shape
 from draftsmith.errors import UserError, counted
@@ -86,8 +86,8 @@ def describe_plan(recipe: Recipe) -> Iterator[str]:
         sizes = {shards: sum(estimate_memory(recipe, config, spec, shards).values()) / 1e9 for shards in (2, 4, 8)}
         yield "Sharded      " + ", ".join(f"{size:.1f} GB on each of {shards} GPUs" for shards, size in sizes.items())
     for settings in recipe.data.train:
-        table = last_tokenized(Source(settings, recipe.data.image_root), recipe.data, recipe.verifier)
-        tokens = None if table is None else table.data["length"].to_numpy().sum()
+        cached = last_tokenized(Source.of(settings, recipe.data), recipe.data, recipe.verifier)
+        tokens = None if cached is None else cached.column("length").sum()
         size = "not prepared; `draftsmith prepare` counts its tokens" if tokens is None else f"{tokens:,} tokens"
         yield f"Data         {settings.path}: {size}"
     yield from (f"Warning: {finding.text}" for finding in engine_findings(spec, config))

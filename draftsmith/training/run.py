@@ -13,8 +13,9 @@ from torch import Tensor
 
 from draftsmith.batch import flash
 from draftsmith.batch.fast_paths import compiles_on
-from draftsmith.data.chat.template import data_template
-from draftsmith.data.corpus import NOTHING_LEFT, Split, load_corpus, split_corpus
+from draftsmith.data.chat.template import check_arguments, data_template
+from draftsmith.data.corpus import load_corpus
+from draftsmith.data.split import Split, split_corpus
 from draftsmith.devices import compute_dtype, out_of_memory
 from draftsmith.engine.counters import Counters
 from draftsmith.engine.support import engine_findings, serve_command
@@ -30,7 +31,14 @@ from draftsmith.progress import Meter, Say
 from draftsmith.recipe.arguments import checked
 from draftsmith.recipe.schema import Recipe, VerifierSettings
 from draftsmith.training.batches import BatchLoader
-from draftsmith.training.checkpoints import Progress, difference, lockstep_settings, run_identity, with_earlier_shape
+from draftsmith.training.checkpoints import (
+    Progress,
+    difference,
+    lockstep_settings,
+    reads_as_format_1,
+    run_identity,
+    with_earlier_shape,
+)
 from draftsmith.training.faults import PACK_TOO_LARGE, Watchdog, lost_ranks, report_fallbacks
 from draftsmith.training.folder import RunFolder, earlier_identity, unscored_record
 from draftsmith.training.metrics import require_trackers, tracking
@@ -68,9 +76,9 @@ def train(recipe: Recipe) -> Result:
         base_model_id(recipe.verifier.reference, recipe.push.base_model, "push.base_model")
         ranks.on_main(partial(open_repository, recipe.push.repo_id, public=recipe.push.public))
 
-    initial, split, hooks = read_inputs(recipe, ranks)
-    corpus, config, weights_digest = split.corpus, hooks.config, hooks.origin["verifier_weights"]
     earlier = ranks.on_main(partial(earlier_identity, user_path(recipe.output_dir)))
+    initial, split, hooks = read_inputs(recipe, ranks, as_in_format_1=reads_as_format_1(earlier))
+    corpus, config, weights_digest = split.corpus, hooks.config, hooks.origin["verifier_weights"]
     initial = with_earlier_shape(initial, earlier, weights_digest)
     identity = run_identity(recipe, initial=initial, corpus=corpus, weights_digest=weights_digest, optimizer=optimizer)
     folder = RunFolder(
@@ -86,7 +94,7 @@ def train(recipe: Recipe) -> Result:
 
     with ExitStack() as lock:
         ranks.on_main(lambda: lock.enter_context(exclusive(folder.path / ".lock", folder.path)))
-        progress, finished = ranks.on_main(folder.earlier_run)
+        progress, finished = ranks.on_main(partial(folder.earlier_run, ranks.say))
         if finished:
             ranks.say(f"The run in {folder.path} has already finished.")
         else:
@@ -109,7 +117,7 @@ def train(recipe: Recipe) -> Result:
     return result
 
 
-def read_inputs(recipe: Recipe, ranks: Ranks) -> tuple[InitialHead, Split, HookSource]:
+def read_inputs(recipe: Recipe, ranks: Ranks, *, as_in_format_1: bool = False) -> tuple[InitialHead, Split, HookSource]:
     """The head's shape, the tokenized data, and the verifier, whose weights are not loaded yet."""
     config = read_config(recipe.verifier)
     if not (recipe.train.states_dir and user_path(recipe.train.states_dir).exists()):
@@ -124,10 +132,11 @@ def read_inputs(recipe: Recipe, ranks: Ranks) -> tuple[InitialHead, Split, HookS
 
     ranks.say("Preparing the data")
     template = data_template(recipe.data, recipe.verifier, config)
-    corpus = load_corpus(recipe.data, recipe.verifier, template)
+    for warning in [] if as_in_format_1 else check_arguments(template):
+        ranks.say(warning)
+    corpus = load_corpus(recipe.data, recipe.verifier, template, as_in_format_1=as_in_format_1)
     split = split_corpus(corpus, recipe.data, prompts=recipe.validation.prompts, seed=recipe.data_seed)
-    if not len(split.train):
-        raise UserError(NOTHING_LEFT)
+    split.require_training_samples()
     for report in corpus.reports:
         ranks.say("\n".join(report.lines()))
 

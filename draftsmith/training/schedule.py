@@ -2,6 +2,7 @@
 
 import math
 import time
+from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import islice
@@ -14,6 +15,7 @@ from draftsmith.recipe.schema import Recipe, TrainSettings
 from draftsmith.training.checkpoints import Progress
 
 OPEN_PACKS = 32  # how many packs are being filled at a time
+TIMED_UPDATES = 3  # the quickest of so many updates in a row is taken for the pace of the run
 EMPTY_PACK = -1  # the number of the pack that pads an update, so that every rank gets equally many
 
 
@@ -95,6 +97,7 @@ class LearningRateClock:
     def __init__(self, settings: TrainSettings, *, updates: int, progress: Progress, started: float) -> None:
         self.settings, self.updates, self.progress = settings, updates, progress
         self.origin = started - progress.seconds  # the time before a resume counts too
+        self.recent = deque[float](maxlen=TIMED_UPDATES)  # the seconds that the last updates took
 
     def start(self) -> None:
         self.saved_at = self.advanced_at = self.seconds
@@ -122,8 +125,13 @@ class LearningRateClock:
         progress.step, progress.seconds, self.advanced_at = progress.step + 1, now, now
         no_time_for_another = 2 * took > left
         progress.ended = no_time_for_another or progress.step == self.updates
-        if not progress.ended:
-            progress.position = max(progress.step, progress.position + (self.updates - progress.position) * took / left)
+        if progress.ended:
+            return
+        # An update that compiles, or that follows a validation, says little of the time that the rest will take.
+        self.recent.append(took)
+        is_known = len(self.recent) == TIMED_UPDATES or 4 * sum(self.recent) > left
+        stride = (self.updates - progress.position) * min(self.recent) / left if is_known else 0
+        progress.position = max(progress.step, progress.position + stride)
 
 
 def schedule(update: float, updates: int, warmup_share: float) -> float:

@@ -10,7 +10,7 @@ from transformers import PreTrainedConfig
 from draftsmith.batch import flash
 from draftsmith.batch.fast_paths import compiles_on
 from draftsmith.batch.states import VerifierIO
-from draftsmith.data.corpus import Split
+from draftsmith.data.split import Split
 from draftsmith.devices import compute_dtype, device_bytes
 from draftsmith.errors import UserError, counted
 from draftsmith.files import user_path, write_json
@@ -72,7 +72,7 @@ def open_states(
     prove_flash_kernel(spec, ranks.device, compute_dtype(ranks.device))
     if ranks.any(bool(missing or answers) or IO_KEY not in store):
         hooks.load(
-            with_images=corpus.has_images,
+            media_kinds=corpus.media_kinds,
             compile=compiles_on(ranks.device, recipe.verifier.compile),
             mesh=_shard_mesh(recipe, hooks.config, spec, ranks),
             max_over_ranks=lambda count: int(ranks.max(count)[0]),

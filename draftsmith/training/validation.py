@@ -7,8 +7,9 @@ from transformers import PreTrainedConfig
 
 from draftsmith.batch.packs import PromptBatch, Sample
 from draftsmith.batch.states import States
-from draftsmith.data.corpus import Corpus, Split
+from draftsmith.data.corpus import Corpus
 from draftsmith.data.prompts import by_length
+from draftsmith.data.split import Split
 from draftsmith.devices import out_of_memory
 from draftsmith.engine.counters import Counters
 from draftsmith.files import digest

@@ -54,7 +54,8 @@ def generate_answers(
     """Answer the prompts in one batch, and go on for `draft_tokens` tokens past each answer's end."""
     prompts = [sample.input_ids for sample in batch.samples]
     max_tokens, look_ahead = decoding.max_tokens, decoding.draft_tokens
-    image_token_id = getattr(model.config, "image_token_id", None)
+    names = ["image_token_id"] + ["video_token_id"] * ("video_grid_thw" in batch.pixel_inputs)
+    placeholders = [getattr(model.config, name) for name in names if getattr(model.config, name, None) is not None]
     width = max(map(len, prompts))
     # A repetition penalty also counts the padding, so each prompt is padded with its own last token.
     inputs: dict[str, Any] = {
@@ -84,7 +85,7 @@ def generate_answers(
         max_new_tokens=max_tokens + look_ahead,
         pad_token_id=0,
         # A placeholder in an answer would be taken for an image when the states are captured.
-        suppress_tokens=None if image_token_id is None else [image_token_id],
+        suppress_tokens=placeholders or None,
     )
     try:
         generated = model.generate(

@@ -15,7 +15,15 @@ from draftsmith.batch.packs import Pack, Sample, build_pack, without_tokens
 from draftsmith.batch.states import OutputHead, States, VerifierIO
 from draftsmith.devices import VERIFIER_TOO_LARGE, out_of_memory
 from draftsmith.errors import UserError
-from draftsmith.verifier.loading import decoder_layers, find_decoder, on_device, tower_layers, with_token_types
+from draftsmith.verifier.loading import (
+    decoder_layers,
+    find_decoder,
+    on_device,
+    rounded_inputs,
+    token_types,
+    tower_layers,
+    with_token_types,
+)
 from draftsmith.verifier.packing import (
     can_pack,
     can_pack_images,
@@ -28,6 +36,8 @@ from draftsmith.verifier.packing import (
 # The conversations on which the fast paths are proven. The compiler tunes its kernels for the first pack that it sees,
 # and a few hundred rows get the kernels that a full pack would. They also span several of the flash kernel's blocks.
 PROOF_LENGTHS = (150, 371)
+# What decides M-RoPE's positions. Each has a row for every image (token type 1) or for every video (type 2).
+GRID_INPUTS = {"image_grid_thw": 1, "video_grid_thw": 2, "second_per_grid_ts": 2}
 MaxOverRanks = Callable[[int], int]  # an all-reduce max, so that ranks that share a model run equally many passes
 
 
@@ -87,6 +97,13 @@ class Verifier:
         if not self._matches_own_logits(example(1), images=1):
             name = type(self.model).__name__
             raise UserError(f"draftsmith cannot capture {name} exactly on images. Train it on text.")
+
+    @out_of_memory("loading the verifier", VERIFIER_TOO_LARGE)
+    def check_video(self, example: dict[str, torch.Tensor]) -> None:
+        """`example` is what the processor makes of a short text with a video. Call it after `check_vision`."""
+        if not (self.can_pack and self.can_pack_images and self._matches_own_logits(example, images=1)):
+            name = type(self.model).__name__
+            raise UserError(f"draftsmith cannot capture {name} exactly on video. Train it on text and images.")
 
     @torch.no_grad()
     def capture(self, pack: Pack) -> States:
@@ -149,12 +166,18 @@ class Verifier:
         base = self.model.base_model
         if not (pack.pixel_inputs and hasattr(base, "get_rope_index")):
             return pack.positions[None]
-        grids, positions = pack.pixel_inputs["image_grid_thw"], []
+        # `get_rope_index` takes the grids in order, so each conversation gets those that are left.
+        left = {name: pack.pixel_inputs[name] for name in GRID_INPUTS if name in pack.pixel_inputs}
+        left, positions = rounded_inputs(self.model, left), []
         for input_ids in pack.input_ids[None].split(list(pack.lengths), dim=1):
-            is_image = (input_ids == self.model.config.image_token_id).int()
-            images = int((is_image.diff(prepend=is_image.new_zeros(1, 1)) == 1).sum())
-            positions.append(base.get_rope_index(input_ids, mm_token_type_ids=is_image, image_grid_thw=grids)[0])
-            grids = grids[images:]
+            kinds = token_types(self.model, {"input_ids": input_ids} | left)
+            positions.append(base.get_rope_index(input_ids, mm_token_type_ids=kinds, **left)[0])
+            used = {}
+            for kind, name in enumerate(("image_grid_thw", "video_grid_thw"), start=1):
+                if name in left:
+                    tokens = left[name].prod(-1) // self.model.config.vision_config.spatial_merge_size**2
+                    used[kind] = int((tokens.cumsum(0) <= (kinds == kind).sum()).sum())
+            left = {name: tensor[used[GRID_INPUTS[name]] :] for name, tensor in left.items()}
         return torch.cat(positions, dim=-1)
 
     @torch.no_grad()
@@ -237,7 +260,7 @@ def output_head_of(model: PreTrainedModel) -> OutputHead:
 def _behind_another(inputs: dict[str, torch.Tensor], other_length: int, images: int = 0) -> Pack:
     """A pack in which a conversation without an answer is followed by `inputs`, which is all answer."""
     other, own = [60 + row % 24 for row in range(other_length)], inputs["input_ids"][0].tolist()
-    return build_pack([Sample(other, []), Sample(own, [(1, len(own))], ((0, 0),) * images)], without_tokens(inputs))
+    return build_pack([Sample(other, []), Sample(own, [(1, len(own))], (len(own),) * images)], without_tokens(inputs))
 
 
 def _conversations(pack: Pack, model: PreTrainedModel) -> Iterator[tuple[torch.Tensor, dict[str, torch.Tensor]]]:
@@ -247,13 +270,13 @@ def _conversations(pack: Pack, model: PreTrainedModel) -> Iterator[tuple[torch.T
     """
     conversations, shares = pack.input_ids.split(list(pack.lengths)), {}
     for name, tensor in pack.pixel_inputs.items():
-        counts = list(pack.image_counts)
+        counts = list(pack.media_counts)
         if len(tensor) != sum(counts):
             tokens = [int((input_ids == model.config.image_token_id).sum()) for input_ids in conversations]
             counts = [count * len(tensor) // sum(tokens) for count in tokens]
         shares[name] = tensor.split(counts)
     for number, input_ids in enumerate(conversations):
-        yield input_ids, {name: parts[number] for name, parts in shares.items() if pack.image_counts[number]}
+        yield input_ids, {name: parts[number] for name, parts in shares.items() if pack.media_counts[number]}
 
 
 def _stages(decoder: PreTrainedModel, aux_layers: Sequence[int]) -> list[nn.Module]:

@@ -215,11 +215,20 @@ def with_token_types(model: PreTrainedModel, inputs: dict[str, torch.Tensor]) ->
     """Mark an image's tokens, as the processor does. Qwen counts positions by these marks, and Gemma 4 its masks."""
     if "mm_token_type_ids" not in inspect.signature(model.forward).parameters:
         return inputs
-    return inputs | {"mm_token_type_ids": (inputs["input_ids"] == model.config.image_token_id).int()}
+    return inputs | {"mm_token_type_ids": token_types(model, inputs)}
+
+
+def token_types(model: PreTrainedModel, inputs: dict[str, torch.Tensor]) -> torch.Tensor:
+    """0 for text, 1 for an image and 2 for a video."""
+    kinds = (inputs["input_ids"] == model.config.image_token_id).int()
+    return kinds + 2 * (inputs["input_ids"] == model.config.video_token_id) if "video_grid_thw" in inputs else kinds
+
+
+def rounded_inputs(model: PreTrainedModel, inputs: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    """In the model's dtype. vLLM also rounds Qwen2.5-VL's seconds for each grid so, and then multiplies in float64."""
+    rounded = {name: t.to(model.dtype) if t.is_floating_point() else t for name, t in inputs.items()}
+    return rounded | {name: rounded[name].double() for name in rounded.keys() & {"second_per_grid_ts"}}
 
 
 def on_device(model: PreTrainedModel, inputs: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-    return {
-        name: tensor.to(model.device, model.dtype if tensor.is_floating_point() else None, non_blocking=True)
-        for name, tensor in inputs.items()
-    }
+    return rounded_inputs(model, {name: tensor.to(model.device, non_blocking=True) for name, tensor in inputs.items()})

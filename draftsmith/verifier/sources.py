@@ -1,6 +1,6 @@
 """Where the verifier's states come from: hooks on a verifier in this process, or the store that wraps a source."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
@@ -16,7 +16,7 @@ from transformers import PreTrainedConfig
 from draftsmith.batch.fast_paths import FastPath
 from draftsmith.batch.packs import Pack, PromptBatch, Sample, build_pack
 from draftsmith.batch.states import States, VerifierIO
-from draftsmith.data.chat.media import Vision
+from draftsmith.data.chat.vision import Vision
 from draftsmith.devices import has_bfloat16
 from draftsmith.errors import UserError
 from draftsmith.files import digest, write_tensors
@@ -90,13 +90,13 @@ class HookSource:
     def load(
         self,
         *,
-        with_images: bool,
+        media_kinds: Collection[str],
         compile: bool = False,
         mesh: DeviceMesh | None = None,
         max_over_ranks: MaxOverRanks = unshared,
         say: Callable[[str], None] = lambda line: None,
     ) -> Self:
-        """Load the weights, and check that capture reproduces the model.
+        """Load the weights, and check that capture reproduces the model, also on these kinds of media.
 
         With a mesh, its ranks share the layers, and keep in step through the all-reduce `max_over_ranks`.
         """
@@ -108,8 +108,10 @@ class HookSource:
         if compile:
             say("Compiling the verifier's layers, and comparing them with the uncompiled ones")
         self.verifier = hook_verifier(model, self.aux_layers, self.max_over_ranks, compile)
-        if self.vision and with_images:
+        if self.vision and media_kinds:
             self.verifier.check_vision(self.vision.example)
+        if self.vision and self.vision.sampler and "video" in media_kinds:
+            self.verifier.check_video(self.vision.video_example())
         self.io, self.fast_paths = self.verifier.io, self.verifier.fast_paths
         return self
 

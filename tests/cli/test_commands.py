@@ -5,13 +5,14 @@ import re
 import subprocess
 import sys
 import time
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 
 import pytest
 
 import draftsmith
 from draftsmith.cli import main
-from tests.support.rows import chat, small_settings, write_rows
+from tests.support.rows import chat, random_rows, small_settings, write_rows
+from tests.support.verifiers import TEMPLATES
 
 HEAVY_IMPORTS = """
 import sys
@@ -148,3 +149,30 @@ def test_a_terminal_gets_a_bar(words):
     assert process.wait() == 0, shown
     assert re.search(r"━.*2/2.*loss \d", shown.decode())
     assert b"step 2/2" not in shown
+
+
+@pytest.mark.parametrize(
+    ("word", "status", "said"),
+    [
+        ("={enable_thinking:false}", 2, "Write {enable_thinking: false}"),
+        (".enable_thinkng=false", 2, "Did you mean 'enable_thinking'?"),
+        ('.enable_thinking="false"', 2, "Leave out the quotes"),
+        (".enable_thinking=“False”", 2, "Leave out the quotes"),
+        (".thinking_budget=0", 0, "never reads data.chat_template_kwargs.thinking_budget"),
+    ],
+)
+@pytest.mark.parametrize("command", ["prepare", "train"])
+def test_a_template_argument_never_fails_in_silence(command, word, status, said, verifier_folder, tmp_path, capsys):
+    data = write_rows(tmp_path / "rows.jsonl", random_rows(6))
+    words = small_settings(verifier_folder("qwen3", TEMPLATES["thinking"]), data, tmp_path / "run")
+    with pytest.raises(SystemExit, match="2") if status else nullcontext():
+        main([command, *words, "train.max_steps=1", f"data.chat_template_kwargs{word}"])
+    assert said in "".join(capsys.readouterr())
+
+
+@pytest.mark.parametrize("flags", [[], ["--json"]])
+def test_prepare_fails_if_nothing_is_left_to_train_on(flags, verifier_folder, tmp_path, capsys):
+    data = write_rows(tmp_path / "rows.jsonl", random_rows(1))
+    with pytest.raises(SystemExit, match="2"):
+        main(["prepare", *small_settings(verifier_folder("qwen3"), data, tmp_path / "run"), *flags])
+    assert "Nothing is left to train on" in capsys.readouterr().err

@@ -1,4 +1,5 @@
 import json
+import re
 import shutil
 
 import numpy as np
@@ -6,10 +7,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from draftsmith import UserError, train
-from draftsmith.data import cache
-from draftsmith.data.corpus import most_frequent
+from draftsmith import UserError, check, train
+from draftsmith.data import cache, corpus
 from draftsmith.data.read import files as readers
+from draftsmith.data.split import most_frequent
 from tests.support import rows as support
 from tests.support.rows import chat, random_rows, small_recipe, write_rows
 from tests.support.verifiers import ID, TEMPLATES
@@ -91,7 +92,7 @@ def test_the_cache_is_used_until_a_setting_or_the_file_changes(samples_of, tmp_p
     thinking = {"template": TEMPLATES["thinking"]}
     seen = [samples_of(path)]
     with monkeypatch.context() as patch:
-        patch.setattr(cache, "_build", None)
+        patch.setattr(cache, "_batches", None)
         assert samples_of(path, "seed=5", "head.draft_vocab_size=7") == seen[0]
     seen += [samples_of(path, "data.max_length=40"), samples_of(path, **thinking)]
     seen += [samples_of(path, "data.chat_template_kwargs.enable_thinking=false", **thinking)]
@@ -127,6 +128,56 @@ def test_a_validation_file_gives_the_prompts_and_is_never_trained_on(split_of, t
     split = split_of(write_rows(tmp_path / "rows.jsonl", ROWS), f"data.validation={validation}")
     assert [split.corpus.place(index) for index in split.held_out] == [f"{validation} line {n}" for n in (1, 2)]
     assert split.train.tolist() == [0, 2]
+
+
+@pytest.mark.parametrize("kind", ["system prompt", "worked example", "two questions"])
+def test_rows_that_share_their_first_user_message_and_nothing_else_are_trained_on(kind, split_of, tmp_path):
+    rows = [chat("Sum up." + "!" * (kind == "two questions" and n % 2), f"It is {n}.") for n in range(60)]
+    for n, row in enumerate(rows):
+        example = [{"role": "user", "content": "1 + 1?"}, {"role": "assistant", "content": "2", "weight": 0}]
+        row["messages"][0]["content"] += f" {n}" * (kind == "worked example")
+        row["messages"][:0] = example if kind == "worked example" else [{"role": "system", "content": f"Text {n}"}]
+    other = write_rows(tmp_path / "other.jsonl", random_rows(700))
+    split = split_of(other, f"data.train=[{write_rows(tmp_path / 'rows.jsonl', rows)},{other}]", "validation.prompts=4")
+    assert [len(own) for own in split.corpus.by_source(split.train)] == [58, 698]
+
+
+def test_validation_needs_only_prompts(verifier_folder, tmp_path, capsys):
+    validation = write_rows(
+        tmp_path / "validation.jsonl", [{"prompt": "new"}, chat("Name a café"), {"turns": ["a", "b"]}]
+    )
+    recipe = small_recipe(
+        verifier_folder("qwen3"),
+        write_rows(tmp_path / "rows.jsonl", ROWS),
+        f"data.validation={validation}",
+        "train.max_steps=1",
+    )
+    assert (
+        train(recipe).counters
+        == check(
+            tmp_path / "run",
+            prompts=write_rows(tmp_path / "p.jsonl", [chat("new"), chat("Name a café"), chat("a")]),
+            max_tokens=12,
+        ).counters
+    )
+    assert re.search(r"leaves out the 1 sample .*\n.* covers 100\.0% of the answer tokens in", capsys.readouterr().out)
+
+
+def test_each_cause_of_too_many_bad_rows_is_named_with_its_count(split_of, tmp_path):
+    path = write_rows(
+        tmp_path / "rows.jsonl", [*ROWS, chat("a"), chat("b"), chat("c"), {"text": "d"}, {"text": "e"}, 7]
+    )
+    causes = r"3 rows, .* line 4: no assistant.*\n2 rows, .* line 7: unknown shape.*\n1 row, .* line 9: not a JSON"
+    with pytest.raises(UserError, match=rf"{causes}.*\n6 of its 9 rows"):
+        split_of(path)
+
+
+def test_many_sources_take_work_in_proportion(split_of, tmp_path, monkeypatch):
+    files = [write_rows(tmp_path / f"{n}.jsonl", random_rows(2, n)) for n in range(30)]
+    split, count, counted = split_of(files[0], f"data.train=[{','.join(map(str, files))}]"), corpus.count_targets, []
+    monkeypatch.setattr(corpus, "count_targets", lambda *arguments: counted.append(1) or count(*arguments))
+    list(split.lines(split.most_frequent_tokens(20)))
+    assert len(counted) <= 3 * 30
 
 
 def test_only_the_tokens_that_are_drafted_count_towards_the_vocabulary(split_of, tmp_path):

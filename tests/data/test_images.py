@@ -6,7 +6,6 @@ import sys
 import zlib
 from base64 import b64encode
 from io import BytesIO
-from pathlib import Path
 
 import datasets
 import numpy as np
@@ -15,7 +14,7 @@ import torch
 from PIL import Image, ImageFile
 
 from draftsmith import UserError
-from draftsmith.data.chat.media import load_image
+from draftsmith.data.chat.media import Media, Shape, load_image
 from draftsmith.data.read.rows import BadRow
 from tests.support import rows
 from tests.support.rows import chat, picture, random_rows, small_recipe, write_rows
@@ -29,6 +28,10 @@ def png(image):
     buffer = BytesIO()
     image.save(buffer, "PNG")
     return buffer.getvalue()
+
+
+def load(file):
+    return load_image(Media("image", str(file)))
 
 
 def around(image):
@@ -92,7 +95,7 @@ def test_a_prompt_has_only_the_images_before_the_first_answer(split_of, tmp_path
     picture(64, 64).save(tmp_path / "a.png")
     row = chat("<image>", "One.", "<image>", "Two.", images=["a.png", "a.png"])
     corpus = split_of(write_rows(tmp_path / "rows.jsonl", [row, OTHER]), family="qwen3_vl").corpus
-    assert corpus.first_prompt(0).image_sizes == ((64, 64),)
+    assert (len(corpus[0].media_ends), len(corpus.first_prompt(0).media_ends)) == (2, 1)
 
 
 @pytest.mark.parametrize(
@@ -131,8 +134,11 @@ def test_a_wrong_processor_option_is_refused(kwargs, message, seen, tmp_path):
         (around({"type": "image"}), "a placeholder without an image"),
         (chat("<|image_pad|>", "a"), "a placeholder without an image"),
         (chat("Look", "a", images=["good.png"]), "an image without a placeholder"),
-        (chat("<image>", "a", images=["https://example.invalid/a.png"]), "remote image URLs are not supported"),
-        (chat("<video>", "a", videos=["a.mp4"]), "video content is not supported"),
+        (
+            chat("<image>", "a", images=["https://example.invalid/a.png"]),
+            "a URL whose host is not in data.allowed_media_domains",
+        ),
+        (chat("<video>", "a", videos=["a.mp4"]), r"missing video: .*a\.mp4"),
         (chat("<audio>", "a", audios=["a.wav"]), "audio content is not supported"),
     ],
 )
@@ -145,7 +151,7 @@ def test_a_bad_image_row_names_the_row_and_the_file(row, message, seen, tmp_path
         seen(write_rows(tmp_path / "rows.jsonl", [OTHER, row]))
 
 
-@pytest.mark.parametrize("columns", [{"image_path": "a.png"}, {"images": []}, {"images": None}])
+@pytest.mark.parametrize("columns", [{"thumbnail": "a.png"}, {"images": []}, {"images": None}])
 def test_a_marker_in_a_row_without_images_stays_text_and_is_reported(columns, split_of, tmp_path):
     path = write_rows(tmp_path / "rows.jsonl", [OTHER, chat("<image>What?", "a", **columns)])
     (report,) = split_of(path, family="qwen3_vl").corpus.reports
@@ -177,10 +183,10 @@ def test_the_cache_notices_an_image_that_was_mended_or_changed_and_holds_no_pixe
     with pytest.raises(UserError, match="missing image"):
         seen(path)
     picture().save(tmp_path / "late.png")
-    assert seen(path)[0].image_sizes == ((96, 64), (400, 400))
+    assert seen(path)[1]["image_grid_thw"].tolist() == [[1, 4, 6], [1, 10, 10]]
     assert sum(file.stat().st_size for file in (tmp_path / "cache").rglob("*") if file.is_file()) < 20_000
     picture(64, 64).save(tmp_path / "late.png")
-    assert seen(path)[0].image_sizes == ((64, 64), (400, 400))
+    assert seen(path)[1]["image_grid_thw"].tolist() == [[1, 4, 4], [1, 10, 10]]
 
 
 def test_an_image_that_changes_during_a_run_is_named_and_afterwards_is_other_content(split_of, tmp_path):
@@ -189,8 +195,7 @@ def test_an_image_that_changes_during_a_run_is_named_and_afterwards_is_other_con
     before = split_of(path, family="qwen3_vl").corpus
     picture(seed=1).save(tmp_path / "a.png")
     assert (split_of(path, family="qwen3_vl").corpus.contents == before.contents).tolist() == [False, True]
-    picture(64, 64).save(tmp_path / "a.png")
-    with pytest.raises(UserError, match=r"line 1: resized image: .*a\.png"):
+    with pytest.raises(UserError, match=r"line 1: another image than before: .*a\.png"):
         before.pixel_inputs([0], [before[0]])
 
 
@@ -202,7 +207,7 @@ def test_an_image_past_the_pixel_limit_is_refused_before_it_is_decoded(side, mon
     monkeypatch.setattr(ImageFile.ImageFile, "load", None)
     monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", None if side < 20_000 else Image.MAX_IMAGE_PIXELS)
     with pytest.raises(BadRow, match="over 178,956,970 pixels"):
-        load_image(bytes(file), Path())
+        load_image(Media("image", bytes(file)))
 
 
 @pytest.mark.parametrize(
@@ -216,25 +221,26 @@ def test_an_image_past_the_pixel_limit_is_refused_before_it_is_decoded(side, mon
 )
 def test_other_colour_modes_become_rgb_on_white(mode, colour, wanted, tmp_path):
     Image.new(mode, (4, 4), colour).save(tmp_path / "a.tiff")
-    assert load_image("a.tiff", tmp_path).getpixel((0, 0)) == wanted
+    assert load(tmp_path / "a.tiff").getpixel((0, 0)) == wanted
 
 
 def test_a_rotated_photo_is_turned_upright(tmp_path):
     exif = Image.Exif()
     exif[0x0112] = 6
     picture(96, 64).save(tmp_path / "a.png", exif=exif)
-    assert np.array_equal(load_image("a.png", tmp_path), np.rot90(picture(96, 64), -1))
+    assert np.array_equal(load(tmp_path / "a.png"), np.rot90(picture(96, 64), -1))
 
 
 def test_sizes_that_give_the_same_tokens_share_their_memory(split_of, tmp_path):
     data = write_rows(tmp_path / "rows.jsonl", [OTHER, chat("a", "b")])
     vision = split_of(data, family="qwen3_vl").corpus.template.vision
-    assert vision.token_ids((64, 64)) is vision.token_ids((65, 63)) != vision.token_ids((128, 64))
+    first, second, third = (vision.token_ids(Shape(size)) for size in ((64, 64), (65, 63), (128, 64)))
+    assert first is second != third
 
 
 def test_the_colour_key_of_an_rgb_png_becomes_white_as_in_vllm_0_35(tmp_path):
     picture().save(tmp_path / "keyed.png", transparency=picture().getpixel((0, 0)))
-    image = load_image("keyed.png", tmp_path)
+    image = load(tmp_path / "keyed.png")
     assert (image.getpixel((0, 0)), image.getpixel((50, 30))) == ((255, 255, 255), picture().getpixel((50, 30)))
 
 

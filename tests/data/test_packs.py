@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from draftsmith.batch.packs import Sample, Span, build_pack
-from draftsmith.data.corpus import coverage, most_frequent
+from draftsmith.data.split import coverage, most_frequent
 from draftsmith.training.schedule import plan_packs
 from tests.support.heads import samples
 

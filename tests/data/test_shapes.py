@@ -219,7 +219,7 @@ def test_a_mapping_leaves_the_rows_other_half_and_warns_of_a_column_that_is_not_
         ({"input_ids": [1, 2, 320], "loss_mask": [0, 1, 1]}, "tokens of another tokenizer"),
         ({"input_ids": [1, [2], 3], "loss_mask": [0, 1, 1]}, "malformed `input_ids`"),
         ({"input_ids": [1, 2, 3], "loss_mask": [0, 0, 0]}, "no assistant answer"),
-        ({"request": chat("a"), "response": {"error": {"message": "busy"}}}, "no assistant answer"),
+        ({"request": chat("a"), "response": None}, "no assistant answer"),
         ({"request": chat("a", "b", continue_final_message=True), "response": reply(content="c")}, "a new answer"),
         ({"instruction": "a", "output": "b", "history": ["c"]}, "malformed `history`"),
         ({"instruction": "a", "output": {"name": "b"}}, "content is not text"),

@@ -11,6 +11,7 @@ import pytest
 
 from draftsmith import UserError, load_recipe
 from draftsmith.data.read import files as readers
+from draftsmith.data.read import unpacking
 from tests.support.rows import chat, picture, random_rows, small_recipe, split_of, write_rows
 from tests.support.verifiers import ID
 
@@ -91,7 +92,12 @@ def test_a_hub_sources_images_are_found_once_the_job_starts_in_their_folder(hub,
 
 def test_a_row_limit_also_limits_what_is_unpacked_of_a_parquet_file(tmp_path):
     pq.write_table(pa.table({"prompt": [str(number) for number in range(2000)]}), file := tmp_path / "rows.parquet")
-    assert [len(readers.open_file(file, "rows", limit)) for limit in (10, 300, None, 10)] == [256, 512, 2000, 256]
+    assert [len(readers.open_file(file, "rows.parquet", limit)) for limit in (10, 300, None, 10)] == [
+        256,
+        512,
+        2000,
+        256,
+    ]
 
 
 def test_a_row_limit_takes_the_first_rows_and_a_weight_repeats_or_thins_them(split_of, tmp_path):
@@ -162,7 +168,7 @@ def test_a_row_of_a_folder_is_named_by_its_own_file_and_finds_its_own_images(spl
         picture(64, 64 + 32 * number).save(tmp_path / "data" / name / "x.png")
         write_rows(tmp_path / "data" / name / "rows.jsonl", [chat(f"<image>{name}", "one", image="x.png"), "bad"])
     corpus = split_of(tmp_path / "data", "data.max_bad_share=1", family="qwen3_vl").corpus
-    assert [corpus[index].image_sizes for index in corpus.usable] == [((64, 64),), ((64, 96),)]
+    assert [corpus[index].input_ids.count(ID["<|image_pad|>"]) for index in corpus.usable] == [4, 6]
     named = [f"{tmp_path}/data/{name}/rows.jsonl line 2: not a JSON object" for name in "ab"]
     assert corpus.reports[0].examples == {"not a JSON object": named}
 
@@ -171,7 +177,7 @@ def test_a_source_that_cannot_be_read_says_why(split_of, tmp_path, monkeypatch):
     (tmp_path / "empty").mkdir()
     (tmp_path / "half.jsonl.gz").write_bytes(gzip.compress(b"{}" * 99)[:-9])
     (tmp_path / "large.json").write_text(json.dumps(UNLIKE))
-    monkeypatch.setattr(readers, "MAX_DOCUMENT_BYTES", 99)
+    monkeypatch.setattr(unpacking, "MAX_DOCUMENT_BYTES", 99)
     problems = {"empty": "holds no JSONL", "*.ndjson": "no data file", "half.jsonl.gz": "Cannot unpack .*half"}
     for name, problem in (problems | {"large.json": "Save it as JSONL"}).items():
         with pytest.raises(UserError, match=problem):
@@ -202,3 +208,24 @@ def test_a_clone_gives_the_split_that_its_card_or_its_file_names_say(samples_of,
     assert samples_of(tmp_path / "clone") == samples_of(train)
     (tmp_path / "clone/README.md").write_text("---\nconfigs:\n- config_name: default\n  data_files: test.jsonl\n---\n")
     assert samples_of(tmp_path / "clone") == samples_of(test)
+
+
+def test_only_the_files_that_a_row_limit_needs_are_downloaded_and_they_serve_offline(
+    hub, samples_of, tmp_path, monkeypatch
+):
+    folder, asked = tmp_path / "HuggingFaceH4/ultrachat_200k", []
+    datasets.Dataset.from_list([ultrachat_row(20)]).to_parquet(folder / "data/train_sft-00001-of-00002.parquet")
+    download = datasets.DownloadManager.download
+    monkeypatch.setattr(
+        datasets.DownloadManager, "download", lambda self, urls: asked.extend(urls) or download(self, urls)
+    )
+    source = "data.train={path: HuggingFaceH4/ultrachat_200k, split: train_sft, rows: 5}"
+    monkeypatch.chdir(folder)
+    samples = samples_of(tmp_path / "unused", source)
+    assert (len(samples), [url.rpartition("/")[2] for url in asked]) == (5, ["train_sft-00000-of-00001.parquet"])
+
+    def offline(*arguments):
+        raise ConnectionError("no network")
+
+    monkeypatch.setattr(datasets, "load_dataset_builder", offline)
+    assert samples_of(tmp_path / "unused", source) == samples

@@ -6,11 +6,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from draftsmith import UserError
+from draftsmith.data.chat import tokens
 from draftsmith.data.chat.answers import AnswerWriter
 from draftsmith.data.chat.conversation import parse_conversation
 from draftsmith.data.chat.template import load_template
 from draftsmith.data.chat.tokens import tokenize
-from draftsmith.data.read.rows import BadRow, standard_row
+from draftsmith.data.read.rows import BadRow
+from draftsmith.data.read.shapes import standard_row
 from draftsmith.recipe.schema import VerifierSettings
 from draftsmith.verifier.config import read_config
 from tests.support.rows import chat
@@ -97,6 +99,42 @@ def test_a_long_conversation_is_tokenized_in_linear_time(chatml, monkeypatch):
     (sample,) = samples_of(chat(*["a", "b"] * 80), chatml)
     assert len(sample.answers) == 80
     assert sum(characters) < 4 * len(chatml.tokenizer.decode(sample.input_ids))
+
+
+def test_a_long_conversation_is_rendered_in_linear_time(chatml, monkeypatch):
+    render, messages = chatml.render, []
+    monkeypatch.setattr(chatml, "render", lambda one, *a: messages.append(len(one.messages)) or render(one, *a))
+    totals = []
+    for turns in (20, 80):
+        messages.clear()
+        assert len(samples_of(chat(*["", "b"] * turns), chatml)[0].answers) == turns
+        totals.append(sum(messages))
+    assert totals[1] < 6 * totals[0]  # it would be 16 times as many if every prompt were rendered whole
+
+
+NUMBERED = TEMPLATES["chat"].replace("turn.role + ", "turn.role + 'x' * (loop.index // 9) + ")
+
+
+@given(
+    turns=st.lists(st.tuples(st.text("ab ", max_size=3), st.text("cd", max_size=3), st.booleans()), max_size=14),
+    template=st.sampled_from([TEMPLATES["chat"], TEMPLATES["thinking"], TEMPLATES["plain"], NUMBERED]),
+    max_length=st.integers(30, 500),
+)
+def test_a_few_turns_at_a_time_give_what_each_whole_prompt_gives(turns, template, max_length, verifier_folder):
+    row = chat("first", "answer", *(text for turn in turns for text in turn[:2]))
+    for message, (_, _, is_context) in zip(row["messages"][3::2], turns, strict=True):
+        message["weight"] = 0 if is_context and len(message["content"]) == 1 else 1
+    conversation, results = parse_conversation(standard_row(row)), []
+    for at_once in (2, 99):
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(tokens, "TURNS_AT_ONCE", at_once)
+            results.append(tokenize(conversation, [], writer_of(verifier_folder("qwen3", template)), max_length))
+    assert results[0] == results[1]
+
+
+@cache
+def writer_of(folder):
+    return AnswerWriter(template_of(folder))
 
 
 @pytest.mark.parametrize("thinking", [True, False])
@@ -196,7 +234,7 @@ def test_text_parts_are_joined_as_vllm_joins_them(chatml, verifier_folder):
         (chat("a", ""), "no assistant answer"),
         (chat("a", [["b"]]), "content is not text"),
         (chat("a", "half \ud83d"), "not valid Unicode"),
-        (chat([{"type": "video_url", "video_url": {"url": "a.mp4"}}], "b"), "video_url content is not supported"),
+        (chat([{"type": "audio_url", "audio_url": {"url": "a.wav"}}], "b"), "audio_url content is not supported"),
         (chat([{"type": "input_audio", "input_audio": {}}], "b"), "input_audio content is not supported"),
     ],
 )

@@ -1,6 +1,7 @@
 """Runs in vLLM's environment: `offline.py JOB.json RESULT.json` serves a job's prompts and saves the counters."""
 
 import json
+import os
 import sys
 from pathlib import Path
 
@@ -16,6 +17,10 @@ def counters(llm):
 
 def main(job_file, result_file):
     job = json.loads(Path(job_file).read_text())
+    if os.environ.get("WITHOUT_OUTER_VIDEO_MARKERS"):  # vLLM 0.35 takes this branch with transformers 5.25
+        from vllm.model_executor.models.qwen3_vl import Qwen3VLMultiModalProcessor
+
+        Qwen3VLMultiModalProcessor._expands_only_video_token = staticmethod(lambda processor: False)
     llm = LLM(enforce_eager=True, disable_log_stats=False, distributed_executor_backend="uni", **job["engine"])
     # As a server does, this starts from the verifier's generation config.
     sampling = SamplingParams(**llm.model_config.get_diff_sampling_param() | job["sampling"])

@@ -1,11 +1,10 @@
 """vLLM's reasoning and tool parsers must read a row's reasoning, text and calls back from the trained answer."""
 
-from pathlib import Path
-
 import pytest
 
 from draftsmith.data.chat.conversation import parse_conversation, request_body
-from draftsmith.data.read.rows import BadRow, standard_row
+from draftsmith.data.read.rows import BadRow
+from draftsmith.data.read.shapes import standard_row
 from tests.support import vllm
 from tests.support.published import (
     ARGUMENTS,
@@ -53,7 +52,7 @@ def asked(reference_dir, tmp_path_factory):
             jobs[name]["cases"].append({"answer": answer, "stop": stop, "arguments": arguments})
             made = [["forecast", arguments] for arguments in ARGUMENTS[:calls]]
             wanted[name][case] = [reasoning if template.reasoning_parser else "", text, made]
-    requests = [request_body(request, Path()) for request in REQUESTS]
+    requests = [request_body(request) for request in REQUESTS]
     return wanted, vllm.run_script("parse_answers.py", {"templates": jobs, "requests": requests})
 
 

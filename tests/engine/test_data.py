@@ -10,8 +10,9 @@ from draftsmith.data.chat.template import data_template
 from draftsmith.data.corpus import load_corpus
 from draftsmith.verifier.config import read_config
 from tests.reference.decoder import PlainVerifier
-from tests.support import vllm
-from tests.support.rows import chat, picture, random_rows, read_rows, small_recipe, write_rows
+from tests.support import logs, vllm
+from tests.support.media import write_video
+from tests.support.rows import WORDS, chat, picture, random_rows, read_rows, small_recipe, split_of, write_rows
 from tests.support.verifiers import TEMPLATES
 
 pytestmark = pytest.mark.vllm
@@ -55,7 +56,8 @@ def requests(folder):
 
 @pytest.fixture(scope="module")
 def server(verifier_folder, tmp_path_factory):
-    line = f"vllm serve {verifier_folder('qwen3_vl')} --trust-request-chat-template"
+    line = f"vllm serve {verifier_folder('qwen3_vl', TEMPLATES['vision_tools'])} --trust-request-chat-template"
+    line += " --served-model-name m --enable-auto-tool-choice --tool-call-parser hermes"
     with vllm.serving(line, tmp_path_factory.mktemp("server") / "log") as address:
         yield address
 
@@ -89,6 +91,80 @@ def test_prompts_equal_the_servers(name, server, verifier_folder, tmp_path):
 def test_prompts_equal_the_servers_with_published_templates(name, server, reference_dir, verifier_folder, tmp_path):
     template = (reference_dir / "verifiers" / "chat_templates" / f"{name}.jinja").read_text()
     compare_prompts(server, verifier_folder("qwen3_vl"), template, tmp_path)
+
+
+def test_the_logs_of_every_api_give_the_prompt_and_the_answer_that_the_server_had(server, verifier_folder, tmp_path):
+    image = requests(tmp_path)["images"]["messages"][0]["content"][1]["image_url"]["url"]
+    source = {"type": "base64", "media_type": "image/png", "data": image.partition(",")[2]}
+    asked = {
+        "chat/completions": logs.chat_request([text("See"), {"type": "image_url", "image_url": {"url": image}}]),
+        "responses": logs.responses_request("See"),
+        "messages": logs.anthropic_request([text("See"), {"type": "image", "source": source}]),
+    }
+    asked["responses"]["input"][0]["content"].append({"type": "input_image", "image_url": image, "detail": "auto"})
+    asked["responses"]["input"][1]["id"], asked["responses"]["tools"][1:] = "rs_1", []
+    asked["responses"]["input"][2] = {"role": "assistant", "content": "First."}
+    rows = []
+    for path, request in asked.items():
+        limit = {"max_output_tokens" if path == "responses" else "max_tokens": 8, "temperature": 0}
+        for extra in ({"stream": False}, {"stream": True}, {"model": "another"}):
+            rows.append({"request": request | limit | extra})
+            rows[-1]["response"] = vllm.raw_reply(f"{server}/v1/{path}", rows[-1]["request"])
+
+    verifier = verifier_folder("qwen3_vl", TEMPLATES["vision_tools"])
+    settings = ["data.max_length=2048", "data.max_bad_share=0"]
+    corpus = split_of(small_recipe(verifier, write_rows(tmp_path / "log.jsonl", rows), *settings)).corpus
+    assert corpus.reports[0].dropped == {"no assistant answer": 3}
+    for whole, streamed in corpus.usable.reshape(3, 2):
+        usage, sample = json.loads(rows[whole]["response"])["usage"], corpus[whole]
+        prompt_tokens = usage.get("prompt_tokens") or usage["input_tokens"] + (
+            usage.get("cache_read_input_tokens") or 0
+        )
+        assert sample.answers == [(prompt_tokens, prompt_tokens + 8)]
+        assert corpus[streamed] == sample == corpus[0]
+
+
+def test_videos_of_many_lengths_get_the_servers_tokens(server, verifier_folder, tmp_path):
+    rows = []
+    for frames, fps in (
+        (2, 1),
+        (4, 30),
+        (5, 2),
+        (9, 0.5),
+        (61, 29.97),
+        (100, 12.5),
+        (125, 24),
+        (35, 10),
+        (3, 1),
+        (45, 10),
+    ):
+        url = f"data:video/mp4;base64,{b64encode(write_video(tmp_path / 'a.mp4', frames, fps).read_bytes()).decode()}"
+        rows.append(chat([{"type": "video_url", "video_url": {"url": url}}], "Done."))
+    recipe = small_recipe(
+        verifier_folder("qwen3_vl"), write_rows(tmp_path / "rows.jsonl", rows), "data.max_length=2048"
+    )
+    corpus = split_of(recipe).corpus
+    for index, row in enumerate(rows):
+        served = vllm.post(f"{server}/tokenize", messages=row["messages"][:1])["tokens"]
+        assert corpus.first_prompt(index).input_ids == served
+
+
+def test_regenerate_gets_answers_within_a_logged_requests_constraints(server, verifier_folder, tmp_path):
+    wholes = {question: vllm.ask(server, chat(question)["messages"], 8) for question in WORDS}
+    question, whole = next((question, whole) for question, whole in wholes.items() if len(set(whole)) > 1)
+    stop = next(letter for letter in whole if letter != whole[0])
+    schema = {"type": "json_schema", "json_schema": {"name": "one", "schema": {"enum": ["yes", "no"]}}}
+    data = write_rows(
+        tmp_path / "log.jsonl",
+        [{"request": chat(question, stop=[stop])}, {"request": chat("a", response_format=schema)}],
+    )
+    recipe = small_recipe(verifier_folder("qwen3_vl", TEMPLATES["vision_tools"]), data)
+    stopped, in_json = (
+        row["messages"][1]
+        for row in read_rows(regenerate(recipe, tmp_path / "out.jsonl", urls=[server], max_tokens=8).file)
+    )
+    assert (stopped["content"], stopped["finish_reason"]) == (whole.partition(stop)[0], "length")
+    assert json.loads(in_json["content"]) in ("yes", "no")
 
 
 def test_regenerate_starts_vllm_and_gives_the_verifiers_own_answers(verifier_folder, tmp_path, monkeypatch):

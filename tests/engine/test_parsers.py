@@ -7,7 +7,7 @@ import pytest
 from PIL import Image
 from speculators import SpeculatorModelConfig
 
-from draftsmith.data.chat.media import load_image
+from draftsmith.data.chat.media import Media, load_image
 from draftsmith.files import write_json
 from draftsmith.formats.config import to_config
 from draftsmith.formats.folder import Pairing
@@ -77,6 +77,6 @@ def test_image_files_load_to_the_pixels_that_vllm_sees(tmp_path):
     rgba.save(tmp_path / "rgba.png")
     rgba.convert("LA").save(tmp_path / "la.png")
     files = sorted(tmp_path.iterdir())
-    ours = [load_image(file.name, tmp_path) for file in files]
+    ours = [load_image(Media("image", str(file))) for file in files]
     wanted = vllm.run_script("parse.py", {"images": files})["images"]
     assert [[*image.size, hashlib.sha256(image.tobytes()).hexdigest()] for image in ours] == wanted

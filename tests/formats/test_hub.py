@@ -100,6 +100,24 @@ def test_a_model_without_a_config_is_left_alone_too(name, hub, trained):
     assert hub.commits == 1
 
 
+@pytest.mark.parametrize(
+    "config",
+    [
+        {"speculators_model_type": "dflash", "draft_vocab_size": 9, "architectures": ["DFlashDraftModel"]},
+        {"speculators_model_type": "peagle", "draft_vocab_size": 9, "architectures": ["Eagle3DraftModel"]},
+        {"architectures": ["LlamaForCausalLMEagle3"], "draft_vocab_size": 9, "ptd_token_id": 7},
+        {"architectures": ["Qwen3ForCausalLM"], "draft_vocab_size": 9, "dflash_config": {"mask_token_id": 7}},
+        {"architectures": ["MedusaModel"], "draft_vocab_size": 9},
+        [],
+    ],
+)
+def test_another_kind_of_drafter_is_left_alone(config, hub, trained):
+    hub.private["owner/mine"], hub.files["owner/mine"] = True, {"config.json": json.dumps(config).encode()}
+    with pytest.raises(UserError, match="no Eagle3 head, and would lose it"):
+        push(trained.head, "owner/mine", base_model="owner/base")
+    assert hub.commits == 0
+
+
 @pytest.mark.parametrize("tool", ["eagle", "angelslim"])
 def test_a_push_over_an_earlier_head_leaves_none_of_its_weights(tool, hub, trained, verifier_folder, tmp_path):
     earlier = save_as(tool, classic_head(), tmp_path, verifier_folder("qwen3"))

@@ -35,6 +35,27 @@ def test_a_name_or_path_stays_as_it_was_typed(text, tmp_path):
     assert load_recipe(recipe_file(tmp_path, recipe_yaml(recipe))) == recipe
 
 
+def test_a_value_is_what_a_person_means_by_it(tmp_path):
+    words = ["seed=0042", "train.states_dir=None", "train.max_steps=None", "head.aux_layers=[02,010]"]
+    lines = "  states_dir: None\n  max_steps: None\nseed: 0042\nhead: {aux_layers: [02, 010]}\n"
+    for content, overrides in ((PLAIN, words), (PLAIN + lines, [])):
+        recipe = load_recipe(recipe_file(tmp_path, content), overrides)
+        assert (recipe.seed, recipe.head.aux_layers) == (42, [2, 10])
+        assert recipe.train.states_dir is recipe.train.max_steps is None
+    assert (
+        load_recipe(recipe_file(tmp_path, PLAIN.replace("model\n", "model\n  revision: 0123\n"))).verifier.revision
+        == "0123"
+    )
+
+
+@pytest.mark.parametrize("key", ["data.train.0", "data.train[0]", "data.train"])
+def test_a_key_reaches_into_a_source_that_is_a_bare_path(key, tmp_path):
+    for given in ([], ["data.train=rows.jsonl"], ["data.train=[rows.jsonl]"], ["data.train={path: rows.jsonl}"]):
+        words = [*given, f"{key}.weight=2", f"{key}.columns.prompt=frage"]
+        (source,) = load_recipe(recipe_file(tmp_path, PLAIN), words).data.train
+        assert (source.path, source.weight, source.columns) == ("rows.jsonl", 2, {"prompt": "frage"})
+
+
 def test_a_new_source_replaces_the_old_one_whole(tmp_path):
     path = recipe_file(tmp_path, PLAIN.replace("rows.jsonl", "{path: owner/data, split: train_sft}"))
     (source,) = load_recipe(path, ["data.train={path: other/data}"]).data.train
@@ -55,6 +76,18 @@ def test_a_file_as_editors_save_it(content, tmp_path):
     [
         ("train.epoch=3", r"Unknown setting 'train.epoch'. Did you mean 'train.epochs'\?"),
         ("trian.epochs=3", "Did you mean 'train.epochs'"),
+        ("train.lr=1e-3", "Did you mean 'train.learning_rate'"),
+        ("batch_size=8", "Did you mean 'train.tokens_per_update'"),
+        ("train.max_hours=1:30", "train.max_hours: .* valid number.* '1:30'"),
+        ("train.learning_rate=true", "train.learning_rate: it takes a number"),
+        ("head.aux_layers=[1,yes]", "head.aux_layers: it takes a number"),
+        ("data.train={path: a, weight: on}", "weight: it takes a number"),
+        ("data.train.1.weight=2", "data.train has 1 source"),
+        ("data.validation.0.rows=2", "data.validation has 0 sources"),
+        ("data.allowed_media_domains=https://cdn.example.com", "without http://"),
+        ("verifier.media_io_kwargs.video.fsp=1", "no option 'fsp'"),
+        ("verifier.media_io_kwargs.video.fps=0", "greater than 0"),
+        ("verifier.media_io_kwargs.fps=1", "media_io_kwargs.video.fps"),
         ("epochs=3", "Did you mean 'train.epochs'"),
         ("train.max_length=9", "Did you mean 'data.max_length'"),
         ("data.train={path: a/b, spilt: x}", "Did you mean 'data.train.0.split'"),

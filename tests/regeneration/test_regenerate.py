@@ -1,4 +1,5 @@
 import json
+import re
 import shutil
 import subprocess
 import sys
@@ -8,6 +9,7 @@ from collections import Counter
 from itertools import count
 from types import SimpleNamespace
 
+import datasets
 import pytest
 import torch
 from transformers import GenerationConfig
@@ -19,7 +21,7 @@ from tests.reference.decoder import PlainVerifier
 from tests.regeneration.chat_server import ChatServer, last_text
 from tests.support.processes import ROOT
 from tests.support.rows import chat, picture, random_rows, read_rows, small_recipe, small_settings, split_of, write_rows
-from tests.support.verifiers import TEMPLATES
+from tests.support.verifiers import ID, TEMPLATES
 
 PROMPTS = [chat(f"q{n}", "old", id=n) for n in range(40)]
 ANSWERED = [chat(f"q{n}", f"re: q{n}", id=n, source_row=n + 1) for n in range(40)]
@@ -105,7 +107,7 @@ def test_images_are_sent_and_stay_reachable_from_the_new_file(verifier_folder, t
         recipe = small_recipe(verifier_folder("qwen3_vl"), data)
         out = regenerate(recipe, tmp_path / "elsewhere" / "out.jsonl", urls=[server.url], concurrency=1).file
     assert server.bodies[0]["messages"][0]["content"][0]["image_url"]["url"].startswith("data:image/png;base64,")
-    assert split_of(small_recipe(verifier_folder("qwen3_vl"), out)).corpus[0].image_sizes == ((96, 64),)
+    assert split_of(small_recipe(verifier_folder("qwen3_vl"), out)).corpus[0].input_ids.count(ID["<|image_pad|>"]) == 6
 
 
 def test_it_samples_as_the_generation_config_says(run, verifier_folder, tmp_path):
@@ -215,6 +217,78 @@ def test_no_file_is_overwritten_or_mixed(run, verifier_folder, tmp_path):
         with pytest.raises(UserError, match="begun with other sampling"):
             run(PROMPTS[:2], server, temperature=1)
     assert read_rows(tmp_path / "out.jsonl") == ANSWERED[:2]
+
+
+def test_it_goes_on_after_a_broken_line_is_mended_or_removed_and_rows_are_added(run):
+    words = ["data.max_bad_share=0.9"]
+    with ChatServer() as server:
+        run([PROMPTS[0], "broken", "broken", PROMPTS[2]], server, words=words)
+        assert run(PROMPTS[:4], server, words=words) == ANSWERED[:4]
+    assert sorted(map(last_text, server.bodies)) == ["q0", "q1", "q2", "q3"]
+
+
+def test_another_split_is_not_taken_for_the_rows_that_are_done(run, tmp_path):
+    splits = {"train": PROMPTS[:2], "test": PROMPTS[2:4]}
+    datasets.DatasetDict({name: datasets.Dataset.from_list(rows) for name, rows in splits.items()}).save_to_disk(
+        tmp_path / "saved"
+    )
+    with ChatServer() as server:
+        run([], server, words=[f"data.train={tmp_path}/saved"])
+        with pytest.raises(UserError, match="begun with other data"):
+            run([], server, words=[f"data.train={{path: {tmp_path}/saved, split: test}}"])
+    assert read_rows(tmp_path / "out.jsonl") == ANSWERED[:2]
+
+
+def test_a_job_file_that_is_empty_is_named_and_one_of_format_1_goes_on(run, tmp_path):
+    job = tmp_path / ".out.jsonl.job"
+    with ChatServer() as server:
+        run(PROMPTS[:2], server)
+        in_format_1 = {k: v for k, v in json.loads(job.read_text()).items() if k not in ("splits", "video settings")}
+        job.write_text("")
+        with pytest.raises(UserError, match=r"\.job is damaged"):
+            run(PROMPTS[:2], server)
+        job.write_text(json.dumps(in_format_1))
+        assert run(PROMPTS[:2], server) == ANSWERED[:2]
+    assert len(server.bodies) == 2
+
+
+def test_each_cause_of_failure_is_named_with_its_count(run):
+    with ChatServer(lambda body: 400) as server, pytest.raises(UserError) as refusal:
+        run([*PROMPTS[:3], {"text": "a"}, chat([{"type": "input_audio"}]), chat([{"type": "input_audio"}])], server)
+    for cause in ("3 rows, .*refused it", "2 rows, .*audio content", "1 row, .*unknown shape"):
+        assert re.search(cause, str(refusal.value))
+
+
+CONSTRAINTS = {"response_format": {"type": "json_object"}, "tool_choice": "required", "stop": ["END"]}
+
+
+def test_a_logged_requests_constraints_are_sent_and_kept(run):
+    anthropic = chat("b", stop_sequences=["END"], tool_choice={"type": "tool", "name": "weather"})
+    responses = {"input": "c", "text": {"format": {"type": "json_schema", "name": "n", "schema": {"type": "object"}}}}
+    log = [
+        {"request": request}
+        for request in (chat("a", **CONSTRAINTS), anthropic, responses, chat("d", guided_regex="a+"))
+    ]
+    wanted = [
+        CONSTRAINTS,
+        {"stop": ["END"], "tool_choice": {"type": "function", "function": {"name": "weather"}}},
+        {"response_format": {"type": "json_schema", "json_schema": {"name": "n", "schema": {"type": "object"}}}},
+        {"structured_outputs": {"regex": "a+"}},
+    ]
+    with ChatServer() as server:
+        written = run(log, server)
+    for rows in (sorted(server.bodies, key=last_text), written):
+        assert [{key: row[key] for key in (*CONSTRAINTS, "structured_outputs") if key in row} for row in rows] == wanted
+
+
+def test_transformers_keeps_a_stop_text_and_names_what_it_cannot_keep(run, verifier_folder):
+    whole, lines = PlainVerifier(verifier_folder("qwen3")).answer(chat("a"), 8), []
+    stop = next(letter for letter in whole if letter != whole[0])
+    (row,) = run(
+        [{"request": chat("a", **CONSTRAINTS | {"stop": stop})}], transformers=True, max_tokens=8, say=lines.append
+    )
+    assert (row["messages"][1]["content"], row["messages"][1]["finish_reason"]) == (whole.partition(stop)[0], "length")
+    assert re.findall(r"only vLLM can keep `(\w+)`", "".join(lines)) == ["response_format", "tool_choice"]
 
 
 def test_too_many_failed_rows_are_an_error_and_the_others_are_kept(run, tmp_path):

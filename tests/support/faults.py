@@ -4,7 +4,6 @@ from dataclasses import replace
 
 import torch
 
-from draftsmith.heads.base import Head
 from draftsmith.heads.eagle3.model import Eagle3Head
 from draftsmith.verifier.hooks import Verifier
 from tests.support.foreign import edit_tensors
@@ -27,7 +26,7 @@ def miss_deepstack(patch):
 
 def use_temporal_positions(patch):
     """Give all rows of an image one position, as M-RoPE's temporal row does."""
-    forward = Head.forward
+    forward = Eagle3Head.forward
 
     def shifted(self, pack, *rest):
         in_image = [(ids == ID["<|image_pad|>"]).cumsum(0) for ids in pack.input_ids.split(pack.lengths)]

@@ -8,7 +8,8 @@ from PIL import Image
 
 from draftsmith import load_recipe
 from draftsmith.data.chat.template import data_template
-from draftsmith.data.corpus import load_corpus, split_corpus
+from draftsmith.data.corpus import load_corpus
+from draftsmith.data.split import split_corpus
 from draftsmith.verifier.config import read_config
 
 WORDS = ["red", "stone", "river", "why", "seven", "lamp", "under", "quick", "tea", "north", "glass", "echo"]

@@ -196,7 +196,9 @@ def processor(family, template=None):
     images = hf.Qwen2VLImageProcessor(patch_size=patch, size=size)
     if family == "qwen2_5_vl":
         return hf.Qwen2_5_VLProcessor(images, video_processor=hf.Qwen2VLVideoProcessor(size=size), **shared)
-    return hf.Qwen3VLProcessor(images, video_processor=hf.Qwen3VLVideoProcessor(size=size), **shared)
+    # The published checkpoints normalise videos as they do images, and vLLM relies on that.
+    videos = hf.Qwen3VLVideoProcessor(size=size, image_mean=images.image_mean, image_std=images.image_std)
+    return hf.Qwen3VLProcessor(images, video_processor=videos, **shared)
 
 
 def other_processor(family, template):

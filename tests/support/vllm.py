@@ -11,6 +11,7 @@ from base64 import b64encode
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from urllib.error import HTTPError
 from urllib.request import Request, urlopen
 
 from tests.support.processes import ROOT, free_port
@@ -79,9 +80,17 @@ def serving(serve_line, log):
 
 
 def post(url, **body):
+    return json.loads(raw_reply(url, body))
+
+
+def raw_reply(url, body):
+    """The body of the reply as a proxy would log it, even that of an error."""
     request = Request(url, json.dumps(body).encode(), {"Content-Type": "application/json"})
-    with urlopen(request, timeout=600) as response:
-        return json.load(response)
+    try:
+        with urlopen(request, timeout=600) as response:
+            return response.read().decode()
+    except HTTPError as error:
+        return error.read().decode()
 
 
 def ask(server, messages, max_tokens):

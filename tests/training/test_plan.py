@@ -35,13 +35,13 @@ def test_a_dry_run_counts_prepared_tokens_and_warns_of_a_verifier_that_vllm_cann
 ):
     words = [
         f"verifier.name={verifier_folder('gemma2')}",
-        f"data.train={write_rows(tmp_path / 'a', [chat('a', 'bc')])}",
+        f"data.train={write_rows(tmp_path / 'a', [chat('a', 'bc'), chat('d', 'ef')])}",
     ]
     main(["prepare", *words])
     capsys.readouterr()
     main(["train", "--dry-run", *words])
     printed = capsys.readouterr().out
-    assert ": 23 tokens" in printed
+    assert ": 46 tokens" in printed
     assert "Warning: vLLM 0.35 will not start: its class for Gemma2ForCausalLM has no Eagle3 support" in printed
 
 

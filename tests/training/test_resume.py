@@ -1,6 +1,7 @@
 import json
 import os
 import random
+import re
 import resource
 import shutil
 import signal
@@ -14,12 +15,13 @@ import torch
 from draftsmith import UserError, check, export, load_head, load_recipe, train
 from draftsmith.engine.counters import Counters
 from draftsmith.errors import Stopped
+from draftsmith.recipe.schema import TrainSettings
 from draftsmith.training import checkpoints, run, schedule
 from draftsmith.training.faults import Watchdog
 from draftsmith.training.step import TrainStep
 from draftsmith.training.validation import Validator
 from tests.support.jobs import fork, last_state, state_error, steps_logged, stop_after
-from tests.support.rows import chat, random_rows, read_metrics, read_rows, small_recipe, write_rows
+from tests.support.rows import chat, random_rows, read_metrics, read_rows, small_recipe, split_of, write_rows
 
 FORMAT_1 = Path(__file__).parents[1] / "fixtures" / "format-1"
 MEASURED = ("tokens_per_second", "peak_memory_gb", "seconds")
@@ -164,8 +166,25 @@ def test_time_triggers_saves_and_max_hours_fits_the_schedule(recipe_of, stopped,
     lines = read_metrics(tmp_path / "run")
     assert saved_steps(tmp_path / "run") == [4, 6, 10, 14, 15]
     assert "validation" in lines[-1]
-    falling = [3e-3 * (1 - step / 15) / 0.95 for step in range(1, 15)]
-    assert [line["learning_rate"] for line in lines[1:]] == pytest.approx(falling, rel=0.01)
+    # The pace is known from the third update on. From there the rate falls in a straight line, to 0 after the last.
+    rates = [line["learning_rate"] for line in lines]
+    assert max(rates) == rates[3] == pytest.approx(3e-3 * (12 / 13) / 0.95, rel=0.01)
+    assert rates[3:7] == pytest.approx([rates[3] * left / 12 for left in (12, 11, 10, 9)], rel=0.01)
+    assert rates[9:] == pytest.approx([rates[9] * left / 6 for left in range(6, 0, -1)], rel=0.01)
+
+
+@pytest.mark.parametrize("slow", [{0: 180}, {0: 180, 1: 90}, {7: 400}, dict.fromkeys(range(50, 1000, 50), 60)])
+def test_a_run_that_fits_its_hours_keeps_its_schedule_though_some_updates_are_slow(slow):
+    def rates(**settings):
+        progress, now, seen = checkpoints.Progress(), 0, []
+        clock = schedule.LearningRateClock(TrainSettings(**settings), updates=1000, progress=progress, started=0)
+        clock.advanced_at = 0
+        while not progress.ended:
+            seen.append(clock.learning_rate)
+            clock.advance(now := now + slow.get(progress.step, 1))
+        return seen
+
+    assert rates(max_hours=1) == rates()
 
 
 def fill_the_disk():
@@ -183,21 +202,80 @@ def test_a_full_disk_leaves_the_last_checkpoint_whole(words, alone, tmp_path):
     assert state_error(folder, alone) == 0
 
 
-def test_a_damaged_or_newer_checkpoint_is_named(recipe_of, stopped, tmp_path):
-    stopped(2, recipe_of("train.save_every=1"))
-    last = tmp_path / "run" / "checkpoints" / "step-000002"
-    os.truncate(last / "optimizer.safetensors", 999)
-    with pytest.raises(UserError, match=r"step-000002 is damaged.*\nRemove it to resume from the one before"):
+def cut_short(file):
+    os.truncate(file, file.stat().st_size // 2)
+
+
+def zero_the_tail(file):
+    file.write_bytes(file.read_bytes()[:-5000].ljust(file.stat().st_size, b"\0"))
+
+
+@pytest.mark.parametrize(
+    ("name", "damage"),
+    [("optimizer.safetensors", zero_the_tail), ("model.safetensors", cut_short), ("checkpoint.json", cut_short)],
+)
+def test_a_damaged_checkpoint_is_set_aside_for_the_one_before(name, damage, recipe_of, stopped, tmp_path, capsys):
+    settings = ["train.save_every=1", "train.max_steps=4"]
+    train(recipe_of(*settings, f"output_dir={tmp_path}/unbroken"))
+    stopped(2, recipe_of(*settings))
+    damage(tmp_path / "run" / "checkpoints" / "step-000002" / name)
+    (tmp_path / "run" / "run.json").write_text("")
+    train(recipe_of(*settings))
+    assert re.search(r"step-000002 is damaged.*moved to(.|\n)*Resuming from .*step-000001", capsys.readouterr().out)
+    assert learned(tmp_path / "run") == learned(tmp_path / "unbroken")
+    assert len(list((tmp_path / "run").glob(f"damaged/step-000002-*/{name}"))) == 1
+
+
+def test_a_run_without_a_whole_checkpoint_or_with_a_newer_one_is_left_alone(recipe_of, stopped, tmp_path):
+    stopped(2, recipe_of())
+    state = tmp_path / "run" / "checkpoints" / "step-000002" / "checkpoint.json"
+    state.write_text('{"format_version": 1, "identity": {}, "progress": {"step": "two"}}')
+    with pytest.raises(UserError, match=r"is damaged: step: Input should be a valid integer.*\n.*no whole checkpoint"):
         train(recipe_of())
-    (last / "checkpoint.json").write_text('{"format_version": 1, "identity": {}, "progress": {"step": "two"}}')
-    with pytest.raises(UserError, match="is damaged: step: Input should be a valid integer"):
-        train(recipe_of())
-    (last / "checkpoint.json").write_text('{"format_version": 99}')
+    state.write_text('{"format_version": 99}')
     with pytest.raises(UserError, match="written by a newer draftsmith"):
         train(recipe_of())
-    shutil.rmtree(last)
-    train(recipe_of())
-    assert [line["step"] for line in read_metrics(tmp_path / "run")][:4] == [1, 2, 3, 4]
+
+
+def test_a_finished_run_that_was_moved_mends_its_head_and_names_another_setting(recipe_of, tmp_path, capsys):
+    train(recipe_of("train.max_steps=2"))
+    now = (tmp_path / "run").rename(tmp_path / "now")
+    whole = {file.name: file.read_bytes() for file in (now / "head").iterdir()}
+    for name, damage in (
+        ("model.safetensors", cut_short),
+        ("model.safetensors", zero_the_tail),
+        ("config.json", cut_short),
+    ):
+        damage(now / "head" / name)
+        assert train(load_recipe(now / "recipe.yaml")).head == now / "head"
+        assert re.search("head is damaged(.|\n)*has already finished", capsys.readouterr().out)
+        assert {file.name: file.read_bytes() for file in (now / "head").iterdir()} == whole
+    assert not (tmp_path / "run").exists()
+
+    with pytest.raises(UserError, match=r"head\.start_copying was false, and is now true"):
+        train(load_recipe(now / "recipe.yaml", ["head.start_copying=true"]))
+    shutil.rmtree(now / "checkpoints")
+    zero_the_tail(now / "head" / "model.safetensors")
+    with pytest.raises(UserError, match=r"head is damaged: model\.safetensors is not as it was written"):
+        train(load_recipe(now / "recipe.yaml"))
+    (now / "recipe.yaml").write_text((now / "recipe.yaml").read_text().replace(f"{tmp_path}/run\n", "edited\n"))
+    assert load_recipe(now / "recipe.yaml").output_dir == "edited"
+
+
+def test_a_run_of_format_1_keeps_its_rows_though_more_of_its_files_can_now_be_read(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(shutil.copytree(FORMAT_1, tmp_path / "format-1"))
+    streamed = {"request": chat("new"), "response": [{"choices": [{"delta": {"content": "Streamed."}}]}]}
+    Path("logs").mkdir()
+    write_rows(Path("logs/rows.jsonl"), [*read_rows(Path("rows.jsonl")), streamed])
+    Path("logs/more.csv").write_text("prompt,completion\nnewer,From a sheet.\n")
+    recipe, rows = (
+        load_recipe("run/recipe.yaml", ["data.train=logs", "data.max_bad_share=0.5"]),
+        len(read_rows(Path("rows.jsonl"))),
+    )
+    for _ in range(2):  # its new checkpoints must say so too
+        train(recipe)
+        assert f"kept {rows} of {rows + 1} rows" in capsys.readouterr().out
+    assert split_of(recipe).corpus.reports[0].kept == rows + 2
 
 
 def test_a_checkpoint_a_head_and_stored_states_of_format_1_still_open(tmp_path, monkeypatch, capsys):

@@ -6,7 +6,9 @@ import torch
 from draftsmith.batch import flash
 from draftsmith.batch.fast_paths import relative_error
 from draftsmith.batch.packs import Sample, build_pack
-from draftsmith.data.chat.media import Vision
+from draftsmith.data.chat.media import Shape
+from draftsmith.data.chat.vision import Vision
+from draftsmith.recipe.schema import VerifierSettings
 from draftsmith.verifier.hooks import hook_verifier
 from draftsmith.verifier.loading import tower_layers
 from tests.support.fast_paths import compile_with, cudas_attention, graphs_compiled
@@ -22,7 +24,7 @@ PACKED = [family for family in FAMILIES if family not in ("gemma2", "lfm2", *PLA
 def frozen(family, dtype=torch.float32, device="cpu", compile=False):
     verifier = hook_verifier(build_model(family).requires_grad_(False).to(device, dtype), (0, 2, 5, 8), compile=compile)
     if family in VISION_FAMILIES:
-        verifier.check_vision(Vision(processor(family), {}).example)
+        verifier.check_vision(Vision(processor(family), VerifierSettings(name=family)).example)
     return verifier
 
 
@@ -32,8 +34,8 @@ def text_pack(*lengths):
 
 def picture_pack(family, *sizes):
     """A conversation for each picture."""
-    vision = Vision(processor(family), {})
-    conversations = [[50, *vision.token_ids(size), 51, 52, 53, 54] for size in sizes]
+    vision = Vision(processor(family), VerifierSettings(name=family))
+    conversations = [[50, *vision.token_ids(Shape(size)), 51, 52, 53, 54] for size in sizes]
     pixels = vision.pixel_inputs([picture(*size, seed=seed) for seed, size in enumerate(sizes)])
     return build_pack([Sample(ids, [(len(ids) - 3, len(ids))]) for ids in conversations], pixels)
 

@@ -9,16 +9,15 @@ import re
 from collections import Counter
 from dataclasses import replace
 
-from draftsmith.data.chat.conversation import IMAGE, Conversation, Message, message_of, text_of
+from draftsmith.data.chat.conversation import Conversation, Message, message_of, text_of
 from draftsmith.data.chat.markers import NEXT, TAG, TEXT, WITH_TEXT, Markers, ReasoningBlock, shared_start
 from draftsmith.data.chat.template import Template
-from draftsmith.data.read.rows import CANNOT_EXPRESS, BadRow
+from draftsmith.data.read.rows import CANNOT_EXPRESS, CUT_SHORT, BadRow
 
 # Servers without a reasoning parser, and many data sets, leave reasoning in the content between these tags.
 THINK_TAGS = ReasoningBlock("<think>", "</think>")
 # Many templates cut a text at "</think>". This stands in for a closing tag that an answer only mentions.
 MENTIONED_TAG = "Zq7tag"
-CUT_SHORT = ("length", "abort", "content_filter")
 
 
 class AnswerWriter:
@@ -155,7 +154,7 @@ class AnswerWriter:
 def _marked(request: Conversation) -> Conversation:
     *earlier, last = request.messages
     *parts, end = last["content"] or [{"type": "text", "text": ""}]
-    ending = [end, {"type": "text", "text": NEXT}] if end == IMAGE else [end | {"text": end["text"] + NEXT}]
+    ending = [end, {"type": "text", "text": NEXT}] if "text" not in end else [end | {"text": end["text"] + NEXT}]
     return replace(request, messages=[*earlier, last | {"content": [*parts, *ending]}])
 
 

@@ -3,21 +3,29 @@
 import json
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
-from pathlib import Path
+from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
-from draftsmith.data.chat.media import ImageRef, data_url
-from draftsmith.data.read.rows import IMAGE_MARKER, BadRow, first, mapping, maybe_decoded, objects
+from pydantic import ValidationError
+
+from draftsmith.data.chat.media import Media, data_url
+from draftsmith.data.read.locations import Location, MediaAccess
+from draftsmith.data.read.logs import CONSTRAINTS
+from draftsmith.data.read.rows import MARKERS, BadRow, first, listed_media, mapping, maybe_decoded, objects
+from draftsmith.errors import first_line
+from draftsmith.recipe.schema import VideoSampling
 
 ROLES = ("system", "developer", "user", "assistant", "tool")
-TEXT_PARTS, IMAGE_PARTS = ("text", "input_text", "output_text"), ("image", "image_url", "input_image")
-PART_KEYS = {"type", "text", "image", "image_url", "url", "path", "index", "detail"}
+TEXT_PARTS = ("text", "input_text", "output_text")
+MEDIA_PARTS = {name: kind for kind in MARKERS for name in (kind, f"{kind}_url", f"input_{kind}")}
+PART_KEYS = {"type", "text", "image", "image_url", "video", "video_url", "url", "path", "index", "detail"}
+ONLY_THESE = "only text, images and video are"
 REASONING_FIELDS = ("reasoning", "reasoning_content", "thinking")
 REASONING_PARTS = (*REASONING_FIELDS, "reasoning_text")
+NO_CONSTRAINT: tuple[Any, ...] = ("", "auto", True, [], {}, {"type": "text"})
 TOOL_FIELDS = ("name", "description", "parameters")
-IMAGE = {"type": "image"}
-Message = dict[str, Any]  # its content is a list of {"type": "text", "text": ...} and IMAGE
+# Its content is a list of parts: {"type": "text", "text": ...}, {"type": "image"} and {"type": "video"}.
+Message = dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -26,20 +34,22 @@ class Conversation:
     # The message to train on at each assistant turn that is more than context, with its `finish_reason`. It differs
     # from the one in `messages` where `regenerate` had to keep a recorded tool call in the history.
     answers: dict[int, Message]
-    images: list[ImageRef]  # one for each image part, in order
+    media: list[Media]  # one for each image or video part, in order
     tools: list[dict[str, Any]] | None
     template_arguments: dict[str, Any]
+    constraints: dict[str, Any] = field(default_factory=dict)  # what a logged request asked of its answer
 
     def before(self, turn: int) -> Self:
         """The request whose answer is message `turn`."""
         messages = self.messages[:turn]
-        images = sum(message["content"].count(IMAGE) for message in messages)
-        return replace(self, messages=messages, answers={}, images=self.images[:images])
+        count = sum(map(media_count, messages)) if self.media else 0
+        return replace(self, messages=messages, answers={}, media=self.media[:count])
 
     @property
-    def has_stray_marker(self) -> bool:
-        """Whether a question has <image> as plain text. Its image may then be in a column that is not read."""
-        return any(IMAGE_MARKER in text_of(message) for message in self.messages if message["role"] == "user")
+    def stray_markers(self) -> list[str]:
+        """The kinds whose marker is plain text in a question. The picture may then be in a column that is not read."""
+        questions = [text_of(message) for message in self.messages if message["role"] == "user"]
+        return [kind for kind, marker in MARKERS.items() if any(marker in text for text in questions)]
 
 
 def message_of(role: str, text: str) -> Message:
@@ -47,22 +57,24 @@ def message_of(role: str, text: str) -> Message:
 
 
 def text_of(message: Message) -> str:
-    return "\n".join(part["text"] for part in message["content"] if part != IMAGE)
+    return "\n".join(part["text"] for part in message["content"] if "text" in part)
+
+
+def media_count(message: Message) -> int:
+    return sum("text" not in part for part in message["content"])
 
 
 def says_something(message: Message) -> bool:
     return bool(text_of(message) or "tool_calls" in message or "reasoning" in message)
 
 
-def parse_conversation(row: dict[str, Any]) -> Conversation:
+def parse_conversation(row: dict[str, Any], access: MediaAccess | None = None) -> Conversation:
     """`row` is in the shape that `standard_row` gives."""
     if "messages" not in row:
         raise BadRow("pre-tokenized", "it has no messages to send")
-    for kind in ("video", "audio"):
-        if row.get(kind) or row.get(f"{kind}s"):
-            raise BadRow(f"{kind} content is not supported", "only text and images are")
-    listed = maybe_decoded(row.get("images") or row.get("image") or [])
-    reader = _MessageReader(listed if isinstance(listed, list) else [listed], bool(row.get("verbatim")))
+    if row.get("audio") or row.get("audios"):
+        raise BadRow("audio content is not supported", ONLY_THESE)
+    reader = _MessageReader(row, access or MediaAccess())
     messages, answers = [], {}
     for turn, raw in enumerate(row["messages"]):
         messages.append(reader.message(raw))
@@ -72,27 +84,36 @@ def parse_conversation(row: dict[str, Any]) -> Conversation:
         elif raw["role"] == "assistant" and raw.get("weight") != 0:
             of_the_row = row.get("finish_reason") if turn == len(row["messages"]) - 1 else None
             answers[turn] = messages[-1] | {"finish_reason": raw.get("finish_reason") or of_the_row}
-    if reader.unused:
-        raise BadRow("an image without a placeholder", f"mark its place with {IMAGE_MARKER} or an image part")
+    for kind in filter(reader.unused.get, MARKERS):
+        raise BadRow(
+            f"{a_or_an(kind)} without a placeholder", f"mark its place with {MARKERS[kind]} or {a_or_an(kind)} part"
+        )
     tools = [_tool(tool) for tool in objects(row.get("tools"), "tools")]
     given = mapping(row.get("chat_template_kwargs"), "chat_template_kwargs")
     arguments = {key: value for key, value in given.items() if value not in (None, "auto")}  # vLLM's "not set"
-    return Conversation(messages, answers, reader.placed, tools or None, arguments)
+    constraints = {key: row[key] for key, kind in CONSTRAINTS.items() if isinstance(row.get(key), kind)}
+    constraints = {key: value for key, value in constraints.items() if value not in NO_CONSTRAINT}
+    return Conversation(messages, answers, reader.placed, tools or None, arguments, constraints)
+
+
+def a_or_an(kind: str) -> str:
+    return "an image" if kind == "image" else f"a {kind}"
 
 
 def parse_answer(raw: dict[str, Any]) -> Message:
     """A server's reply -> a message."""
-    return _MessageReader([], verbatim=True).message(raw | {"role": "assistant"})
+    return _MessageReader({"verbatim": True}, MediaAccess()).message(raw | {"role": "assistant"})
 
 
 class _MessageReader:
-    """Reads a row's messages in order, and gives each image placeholder the next of the row's images."""
+    """Reads a row's messages in order, and gives each placeholder the next of the row's images or videos."""
 
-    def __init__(self, images: list[Any], verbatim: bool) -> None:
-        self.listed = [_image_ref(image) for image in images]
-        self.verbatim = verbatim  # true for a server's log, in which a string is never a JSON-encoded list of parts
-        self.unused = set(range(len(images)))
-        self.placed: list[ImageRef] = []
+    def __init__(self, row: dict[str, Any], access: MediaAccess) -> None:
+        self.row, self.access = row, access
+        self.listed = {kind: listed_media(row, kind) for kind in MARKERS}
+        self.verbatim = row.get("verbatim")  # in a server's log, a string is never a JSON-encoded list of parts
+        self.unused = {kind: dict.fromkeys(range(len(listed))) for kind, listed in self.listed.items()}
+        self.placed: list[Media] = []
 
     def message(self, raw: dict[str, Any]) -> Message:
         role = raw["role"]
@@ -103,8 +124,8 @@ class _MessageReader:
         parts = [part for entry in entries if _kind(entry) not in REASONING_PARTS for part in self._parts(entry, role)]
         message = {"role": role, "content": parts} | {k: str(raw[k]) for k in ("name", "tool_call_id") if raw.get(k)}
         if role == "assistant":
-            if IMAGE in parts:
-                raise BadRow("an image in an answer")
+            if media_count(message):
+                raise BadRow(f"{a_or_an(self.placed[-1].kind)} in an answer")
             if given := next(filter(None, map(raw.get, REASONING_FIELDS)), "\n".join(thoughts)):
                 message |= dict.fromkeys(("reasoning", "reasoning_content"), _text(given))
             if calls := objects(raw.get("tool_calls") or raw.get("function_call"), "tool_calls"):
@@ -112,7 +133,7 @@ class _MessageReader:
         return message
 
     def _entries(self, content: Any, role: str) -> list[dict[str, Any]]:
-        if role == "tool" and not isinstance(content, str | None) and not _is_parts(content, images=True):
+        if role == "tool" and not isinstance(content, str | None) and not _is_parts(content, media=True):
             content = json.dumps(content, ensure_ascii=False, default=str)
         elif role != "tool" and not self.verbatim and _is_parts(parts := maybe_decoded(content), role != "assistant"):
             content = parts
@@ -121,33 +142,45 @@ class _MessageReader:
 
     def _parts(self, entry: dict[str, Any], role: str) -> list[dict[str, str]]:
         kind = _kind(entry)
-        if kind in IMAGE_PARTS:
-            return [self._place(first(entry, "image_url", "image", "url", "path"), entry.get("index"))]
-        if kind not in TEXT_PARTS and not entry.get("type") and not re.match("video|audio", kind):
+        if media := MEDIA_PARTS.get(str(kind)):
+            return [self._place(media, first(entry, f"{media}_url", media, "url", "path"), entry.get("index"))]
+        if kind not in TEXT_PARTS and not entry.get("type") and not re.match("(input_)?audio", kind):
             raise BadRow("content is not text", f"put {str(entry)[:40]} in quotes")
         if kind not in TEXT_PARTS:
-            raise BadRow(f"{str(kind)[:30]} content is not supported", "only text and images are")
+            raise BadRow(f"{str(kind)[:30]} content is not supported", ONLY_THESE)
         text = _text(entry.get("text"))
-        # In an answer, or in a row that lists no images, the marker is ordinary text.
-        if role == "assistant" or not self.listed or IMAGE_MARKER not in text:
+        # In an answer, or in a row that lists no media of its kind, a marker is ordinary text.
+        kinds = "|".join(kind for kind, marker in MARKERS.items() if self.listed[kind] and marker in text)
+        if role == "assistant" or not kinds:
             return [{"type": "text", "text": text}]
-        parts = []
+        parts: list[dict[str, str]] = []
         # LLaVA's data puts the marker on a line of its own, and a request has no such line break.
-        for index, piece in enumerate(re.split(rf"\n?{IMAGE_MARKER}\n?", text)):
-            parts += [self._place()] if index else []
-            parts += [{"type": "text", "text": piece}] if piece else []
+        for index, piece in enumerate(re.split(rf"\n?<({kinds})>\n?", text)):
+            parts += [self._place(piece)] if index % 2 else [{"type": "text", "text": piece}] if piece else []
         return parts
 
-    def _place(self, inline: Any = None, index: Any = None) -> dict[str, str]:
-        if inline:
-            self.placed.append(_image_ref(inline))
-            return IMAGE
-        index = min(self.unused, default=None) if index is None else index
-        if not isinstance(index, int) or not 0 <= index < len(self.listed):
-            raise BadRow("a placeholder without an image", f"the row lists {len(self.listed)} images")
-        self.unused.discard(index)
-        self.placed.append(self.listed[index])
-        return IMAGE
+    def _place(self, kind: str, given: Any = None, index: Any = None) -> dict[str, str]:
+        if not given:
+            listed, index = self.listed[kind], next(iter(self.unused[kind]), None) if index is None else index
+            if not isinstance(index, int) or not 0 <= index < len(listed):
+                raise BadRow(f"a placeholder without {a_or_an(kind)}", f"the row lists {len(listed)} {kind}s")
+            self.unused[kind].pop(index, None)
+            given = listed[index]
+        if kind == "image":
+            self.placed.append(Media(kind, _location(given, kind), self.access))
+        else:
+            is_list = isinstance(given, list) and given
+            location = tuple(_location(frame, "image") for frame in given) if is_list else _location(given, kind)
+            self.placed.append(Media(kind, location, self.access, self._sampling()))
+        return {"type": kind}
+
+    def _sampling(self) -> dict[str, Any]:
+        options = mapping(mapping(self.row.get("media_io_kwargs"), "media_io_kwargs").get("video"), "media_io_kwargs")
+        try:
+            VideoSampling.model_validate(options)
+        except ValidationError as error:
+            raise BadRow("`media_io_kwargs` that draftsmith cannot follow", first_line(error)) from None
+        return options
 
 
 def _kind(entry: dict[str, Any]) -> Any:
@@ -162,13 +195,13 @@ def _thought(entry: dict[str, Any]) -> str:
     return _text(given)
 
 
-def _is_parts(value: Any, images: bool) -> bool:
+def _is_parts(value: Any, media: bool) -> bool:
     """Whether it is a list of content parts. The test is strict, because a tool's result can be similar JSON."""
 
     def is_part(entry: Any) -> bool:
         if not isinstance(entry, dict) or any(entry[key] is not None for key in entry.keys() - PART_KEYS):
             return False
-        return entry.get("type") in IMAGE_PARTS * images + TEXT_PARTS * ("text" in entry)
+        return entry.get("type") in (*MEDIA_PARTS,) * media + TEXT_PARTS * ("text" in entry)
 
     return isinstance(value, list) and bool(value) and all(map(is_part, value))
 
@@ -181,12 +214,12 @@ def _text(value: Any) -> str:
     return value
 
 
-def _image_ref(image: Any) -> ImageRef:
-    if isinstance(image, dict):
-        image = image.get("bytes") or image.get("url") or image.get("path")
-    if not isinstance(image, str | bytes):
-        raise BadRow("unreadable image", "it is neither a path, a URL nor bytes")
-    return image
+def _location(given: Any, kind: str) -> Location:
+    if isinstance(given, dict):
+        given = given.get("bytes") or given.get("url") or given.get("path")
+    if not isinstance(given, str | bytes):
+        raise BadRow(f"unreadable {kind}", "it is neither a path, a URL nor bytes")
+    return given
 
 
 def _function(entry: dict[str, Any], key: str) -> dict[str, Any]:
@@ -211,8 +244,9 @@ def _tool_call(call: dict[str, Any]) -> dict[str, Any]:
     return {**identity, "type": "function", "function": {"name": function["name"], "arguments": arguments}}
 
 
-def request_body(conversation: Conversation, image_root: Path) -> dict[str, Any]:
-    body = openai_row(conversation, (data_url(image, image_root) for image in conversation.images))
+def request_body(conversation: Conversation) -> dict[str, Any]:
+    """Without the conversation's constraints, which only `regenerate` sends."""
+    body = openai_row(conversation, map(data_url, conversation.media))
     # A server wants an id on every call and result, and data often has none.
     waiting: list[str] = []
     for turn, message in enumerate(body["messages"]):
@@ -223,17 +257,16 @@ def request_body(conversation: Conversation, image_root: Path) -> dict[str, Any]
     return body
 
 
-def openai_row(conversation: Conversation, urls: Iterator[str]) -> dict[str, Any]:
-    """`urls` has a URL for each image."""
+def openai_row(conversation: Conversation, urls: Iterator[Any]) -> dict[str, Any]:
+    """`urls` has a URL for each image and video, or else the list of a video's frames."""
     row = {"messages": [openai_message(message, urls) for message in conversation.messages]}
     extras = {"tools": conversation.tools, "chat_template_kwargs": conversation.template_arguments}
+    extras["media_io_kwargs"] = next(({"video": one.sampling} for one in conversation.media if one.sampling), None)
     return row | {key: value for key, value in extras.items() if value}
 
 
-def openai_message(message: Message, urls: Iterator[str]) -> dict[str, Any]:
-    parts: list[Any] = [
-        {"type": "image_url", "image_url": {"url": next(urls)}} if p == IMAGE else p for p in message["content"]
-    ]
+def openai_message(message: Message, urls: Iterator[Any]) -> dict[str, Any]:
+    parts = [part if "text" in part else _media_part(part["type"], next(urls)) for part in message["content"]]
     # A string that begins with a bracket could be read back as a list of parts.
     is_plain = len(parts) == 1 and "text" in parts[0] and not parts[0]["text"].lstrip().startswith("[")
     written = message | {"content": parts[0]["text"] if is_plain else parts or None}
@@ -245,6 +278,10 @@ def openai_message(message: Message, urls: Iterator[str]) -> dict[str, Any]:
             for call in message["tool_calls"]
         ]
     return written
+
+
+def _media_part(kind: str, url: str | list[str]) -> dict[str, Any]:
+    return {"type": kind, kind: url} if isinstance(url, list) else {"type": f"{kind}_url", f"{kind}_url": {"url": url}}
 
 
 def _json(arguments: dict[str, Any]) -> str:

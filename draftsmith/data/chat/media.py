@@ -1,134 +1,161 @@
-"""Images: loaded as vLLM loads them, and turned into tokens and pixels by the verifier's own processor."""
+"""A row's images and videos: read as vLLM reads them, and written into a request for a server."""
 
+import errno
+import hashlib
 import warnings
-from base64 import b64decode, b64encode
+from base64 import b64encode
+from dataclasses import dataclass, field
 from io import BytesIO
 from pathlib import Path
-from typing import Any
-from urllib.parse import urlparse
-from urllib.request import url2pathname
+from typing import Any, NamedTuple
 
-import torch
+import numpy as np
 from PIL import Image, ImageOps
 
-from draftsmith.batch.packs import without_tokens
+from draftsmith.data.read.locations import Location, MediaAccess, is_remote
 from draftsmith.data.read.rows import BadRow
-from draftsmith.errors import UserError, first_line, nearest
-from draftsmith.files import digest, user_path
+from draftsmith.errors import first_line
 
-ImageRef = str | bytes  # a path, a file or data URL, or the bytes of an image file
 MAX_IMAGE_PIXELS = 178_956_970  # vLLM's own limit
-SIZE_ALIASES = {"min_pixels": "shortest_edge", "max_pixels": "longest_edge"}
+DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EROFS)  # from fetching into the cache, and no fault of the row
+FRAMES_URL = "data:video/jpeg;base64,"  # vLLM's URL for a list of frames, which follow with commas between them
 
 
-def load_image(ref: ImageRef, root: Path) -> Image.Image:
-    """The image in RGB, turned upright, and on white where it is transparent. A relative path starts at `root`."""
-    name = describe(ref, root)
+@dataclass(frozen=True)
+class Media:
+    """An image or a video that has not been read yet."""
+
+    kind: str  # "image" or "video"
+    location: Location | tuple[Location, ...]  # a tuple holds a video's frames
+    access: MediaAccess = field(default_factory=MediaAccess)
+    sampling: dict[str, Any] = field(default_factory=dict)  # a logged request's own options for taking frames
+
+    @property
+    def locations(self) -> tuple[Location, ...]:
+        return self.location if isinstance(self.location, tuple) else (self.location,)
+
+    @property
+    def name(self) -> str:
+        return self.access.describe(self.locations[0], self.kind)
+
+    @property
+    def frames(self) -> list["Media"] | None:
+        """The images of a video that is given as a list of them."""
+        if self.kind == "video" and isinstance(self.location, str) and self.location.startswith(FRAMES_URL):
+            return [Media("image", f"data:,{one}") for one in self.location.removeprefix(FRAMES_URL).split(",")]
+        return [Media("image", one, self.access) for one in self.location] if isinstance(self.location, tuple) else None
+
+    @property
+    def files(self) -> list[Path]:
+        """The files on this machine that hold it, or that will once it is fetched."""
+        named = (one for one in self.locations if isinstance(one, str) and not one.startswith("data:"))
+        return [self.access.file(location) for location in named]
+
+    def open(self) -> Path | BytesIO:
+        try:
+            opened = self.access.open(self.locations[0], self.kind)
+            if isinstance(opened, Path) and not opened.exists():
+                mend = "data.image_root sets where relative paths start"
+                raise BadRow(f"missing {self.kind}", f"{self.name} ({mend})")
+        except ValueError as error:
+            raise BadRow(f"unreadable {self.kind}", f"{self.name}: {first_line(error)}") from None
+        return opened
+
+
+class Timing(NamedTuple):
+    """Which frames of a video the verifier sees."""
+
+    indices: tuple[int, ...]
+    total_frames: int
+    fps: float  # of the whole video
+    is_list: bool  # it was given as a list of frames
+
+
+class Shape(NamedTuple):
+    """All of an image or a video that decides its tokens."""
+
+    size: tuple[int, int]  # width and height
+    timing: Timing | None = None  # None for an image
+
+
+class Video(NamedTuple):
+    frames: np.ndarray  # [frames, height, width, 3], uint8
+    timing: Timing
+
+
+Decoded = Image.Image | Video
+
+
+def shape_of(decoded: Decoded) -> Shape:
+    if isinstance(decoded, Video):
+        return Shape((decoded.frames.shape[2], decoded.frames.shape[1]), decoded.timing)
+    return Shape(decoded.size)
+
+
+def pixel_digest(decoded: Decoded) -> int:
+    return (
+        hash64(decoded.frames.data, repr(decoded.timing).encode())
+        if isinstance(decoded, Video)
+        else hash64(decoded.tobytes())
+    )
+
+
+def hash64(*parts: Any) -> int:
+    hashed = hashlib.sha256()
+    for part in parts:
+        hashed.update(part)
+    return int.from_bytes(hashed.digest()[:8], signed=True)
+
+
+def load_image(media: Media) -> Image.Image:
+    """The image in RGB, turned upright, and on white where it is transparent."""
     try:
         # The limit below replaces Pillow's own warning.
         with (
             warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning),
-            Image.open(locate(ref, root)) as file,
+            Image.open(opened := media.open()) as file,
         ):
             if file.width * file.height > MAX_IMAGE_PIXELS:
                 raise Image.DecompressionBombError
             image = ImageOps.exif_transpose(file)
+        if not image.has_transparency_data:
+            return image.convert("RGB")
+        white, transparent = Image.new("RGB", image.size, "white"), image.convert("RGBA")
+        white.paste(transparent, mask=transparent)
+        return white
     except Image.DecompressionBombError:
-        raise BadRow("image too large", f"{name} has over {MAX_IMAGE_PIXELS:,} pixels") from None
-    except FileNotFoundError:
-        raise BadRow("missing image", f"{name} (data.image_root sets where relative paths start)") from None
+        raise BadRow("image too large", f"{media.name} has over {MAX_IMAGE_PIXELS:,} pixels") from None
     except Image.UnidentifiedImageError:
-        raise BadRow("unreadable image", f"{name} is not an image file") from None
-    except (OSError, ValueError, SyntaxError) as error:
-        raise BadRow("unreadable image", f"{name}: {first_line(error)}") from None
-    if not image.has_transparency_data:
-        return image.convert("RGB")
-    white, transparent = Image.new("RGB", image.size, "white"), image.convert("RGBA")
-    white.paste(transparent, mask=transparent)
-    return white
+        raise BadRow("unreadable image", f"{media.name} is {what_else(opened) or 'not an image file'}") from None
+    except (BadRow, MemoryError):
+        raise
+    except Exception as error:  # each of Pillow's decoders has its own errors for a damaged file
+        if isinstance(error, OSError) and error.errno in DISK_ERRORS:
+            raise
+        raise BadRow("unreadable image", f"{media.name}: {first_line(error)}") from None
 
 
-def data_url(ref: ImageRef, root: Path) -> str:
-    """The image's file as a data URL, for a request to a server."""
-    located = locate(ref, root)
-    data = located.getvalue() if isinstance(located, BytesIO) else located.read_bytes()
+def what_else(opened: Path | BytesIO) -> str | None:
+    """What a file is that no decoder takes, if that is easy to tell."""
+    with opened.open("rb") if isinstance(opened, Path) else BytesIO(opened.getvalue()[:99]) as file:
+        return "a git-LFS pointer; run `git lfs pull`" if file.read(99).startswith(b"version https://git-lfs") else None
+
+
+def data_url(media: Media) -> str:
+    """For a request, so that a server needs neither our files nor the network."""
+    if frames := media.frames:
+        return FRAMES_URL + ",".join(data_url(frame).partition(",")[2] for frame in frames)
+    data = opened.getvalue() if isinstance(opened := media.open(), BytesIO) else opened.read_bytes()
+    if media.kind == "video":
+        return f"data:video/mp4;base64,{b64encode(data).decode()}"  # vLLM tells the format from the bytes
     with Image.open(BytesIO(data)) as image:
         return f"data:{image.get_format_mimetype() or 'image/png'};base64,{b64encode(data).decode()}"
 
 
-def describe(ref: ImageRef, root: Path) -> str:
-    if isinstance(ref, bytes) or ref.startswith("data:"):
-        return "an embedded image"
-    return ref[:200] if "://" in ref else str(root / ref[:200])
-
-
-def locate(ref: ImageRef, root: Path) -> Path | BytesIO:
-    if isinstance(ref, bytes):
-        return BytesIO(ref)
-    if ref.startswith("data:"):
-        return BytesIO(b64decode(ref.partition(",")[2]))
-    if ref.startswith("file://"):
-        return Path(url2pathname(urlparse(ref).path))
-    if "://" in ref:
-        raise BadRow("remote image URLs are not supported", f"download {ref[:200]} and give its path")
-    return root / user_path(ref)
-
-
-class Vision:
-    """The verifier's image processor, with the overrides that vLLM calls `mm_processor_kwargs`."""
-
-    def __init__(self, processor: Any, overrides: dict[str, Any]) -> None:
-        self.processor = processor
-        self.placeholder: str = processor.image_token
-        self.placeholder_id: int = processor.tokenizer.convert_tokens_to_ids(self.placeholder)
-        self._token_ids: dict[tuple[int, int], list[int]] = {}
-        self._distinct: dict[tuple[int, ...], list[int]] = {}  # most sizes share their tokens with many others
-        try:
-            self.arguments = _image_arguments(overrides, processor.image_processor)
-            if overrides:
-                self.example()
-        except (ValueError, TypeError) as error:
-            raise UserError(f"The image processor refuses verifier.mm_processor_kwargs: {first_line(error)}") from None
-
-    def token_ids(self, size: tuple[int, int]) -> list[int]:
-        """The tokens that replace one placeholder. They depend on the image's size alone."""
-        if size not in self._token_ids:
-            try:
-                inputs = self._process(self.placeholder, [Image.new("RGB", size)])
-            except ValueError as error:
-                raise BadRow("the image processor refuses it", f"{size[0]} x {size[1]}: {first_line(error)}") from None
-            ids = inputs["input_ids"][0].tolist()
-            self._token_ids[size] = self._distinct.setdefault(tuple(ids), ids)
-        return self._token_ids[size]
-
-    def pixel_inputs(self, images: list[Image.Image]) -> dict[str, torch.Tensor]:
-        """What the verifier needs, beside the tokens, to see these images in one sequence."""
-        return without_tokens(self._process(self.placeholder * len(images), images))
-
-    @property
-    def fingerprint(self) -> str:
-        return digest(self.processor.to_json_string(), self.arguments)
-
-    def example(self, count: int = 1) -> dict[str, torch.Tensor]:
-        """All that the processor gives the verifier for a short text around one image, or two that differ."""
-        images = [Image.radial_gradient("L").resize((128, 96)), Image.linear_gradient("L").resize((96, 160))][:count]
-        text = " ".join([f"Here is {self.placeholder} a small grey picture."] * count)
-        return self._process(text, [image.convert("RGB") for image in images])
-
-    def _process(self, text: str, images: list[Image.Image]) -> dict[str, torch.Tensor]:
-        options = {"add_special_tokens": False, "return_tensors": "pt", **self.arguments}
-        return dict(self.processor(text=[text], images=[images], **options))
-
-
-def _image_arguments(overrides: dict[str, Any], image_processor: Any) -> dict[str, Any]:
-    arguments = {key: value for key, value in overrides.items() if key != "images_kwargs"}
-    arguments |= overrides.get("images_kwargs", {})
-    # transformers would ignore an unknown name, and train on images of another size than was asked for.
-    known = set(image_processor.valid_kwargs.__annotations__)
-    if unknown := sorted(set(arguments) - known):
-        raise ValueError(f"it has no option '{unknown[0]}'. Did you mean '{nearest(unknown[0], known)}'?")
-    if "max_pixels" in known and arguments.keys() & {"size", *SIZE_ALIASES}:
-        # vLLM takes the edge that is not given from the checkpoint. transformers would lose it.
-        edges = {edge: arguments.pop(alias) for alias, edge in SIZE_ALIASES.items() if alias in arguments}
-        arguments["size"] = dict(image_processor.size) | arguments.get("size", {}) | edges
-    return arguments
+def portable(media: Media) -> str | list[str]:
+    """A reference that is valid wherever the row that holds it lies."""
+    if isinstance(media.location, tuple):
+        return [str(portable(frame)) for frame in media.frames or []]
+    if isinstance(media.location, bytes):
+        return data_url(media)
+    return media.location if media.location.startswith("data:") or is_remote(media.location) else str(media.files[0])

@@ -1,19 +1,22 @@
 """The verifier's own chat template and tokenizer, used as vLLM uses them."""
 
+import re
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
+from difflib import get_close_matches
 from functools import cached_property
 from typing import Any
 
 import jinja2
 import transformers
-from PIL.Image import Image
 from torch import Tensor
 from transformers import AutoProcessor, AutoTokenizer, PreTrainedConfig
 
 from draftsmith.data.chat import harmony
-from draftsmith.data.chat.conversation import IMAGE, Conversation, Message, text_of
-from draftsmith.data.chat.media import Vision
+from draftsmith.data.chat.conversation import Conversation, Message, media_count, text_of
+from draftsmith.data.chat.media import Decoded, Media
+from draftsmith.data.chat.vision import Vision
 from draftsmith.data.read.rows import CANNOT_EXPRESS, BadRow
 from draftsmith.downloads import OFFLINE_MEND, loading
 from draftsmith.errors import UserError, first_line
@@ -41,11 +44,12 @@ class Template:
         self.added_tokens = {number: token.content for number, token in self.tokenizer.added_tokens_decoder.items()}
 
     @cached_property
-    def image_ids(self) -> set[int]:
-        """The tokens that stand for an image. In Llama 4 the template's placeholder is not the model's."""
+    def media_ids(self) -> set[int]:
+        """The tokens that stand for an image or a video. In Llama 4 the template's placeholder is not the model's."""
         if not self.vision:
             return set()
-        return {self.vision.placeholder_id, getattr(self.config, "image_token_id", None) or self.vision.placeholder_id}
+        placeholders = self.vision.placeholder_ids
+        return {*placeholders.values(), getattr(self.config, "image_token_id", None) or placeholders["image"]}
 
     @cached_property
     def stop_tokens(self) -> list[str]:
@@ -79,8 +83,13 @@ class Template:
             raise BadRow("a token that the verifier lacks", f"{problem}; resize its embeddings, or remove the token")
         return input_ids
 
-    def pixel_inputs(self, images: list[Image]) -> dict[str, Tensor]:
-        return self.vision.pixel_inputs(images) if self.vision and images else {}
+    def decode(self, media: Media) -> Decoded:
+        if not self.vision:
+            raise BadRow(f"{media.kind}s, but the verifier {why_text_only(self.config)}")
+        return self.vision.decode(media)
+
+    def pixel_inputs(self, decoded: Iterable[Decoded]) -> dict[str, Tensor]:
+        return self.vision.pixel_inputs(decoded) if self.vision else {}
 
     @cached_property
     def fingerprint(self) -> str:
@@ -126,10 +135,9 @@ class Template:
 
     def _content(self, message: Message) -> Any:
         parts = message["content"]
-        images = parts.count(IMAGE)
-        if self.takes_parts and (images or message["role"] != "tool"):
+        if self.takes_parts and (media_count(message) or message["role"] != "tool"):
             return parts
-        placeholders = [self.vision.placeholder] * images if self.vision else []
+        placeholders = [self.vision.placeholders.get(part["type"]) for part in parts] if self.vision else []
         return "\n".join(filter(None, [*placeholders, text_of(message)]))
 
     def _apply(self, messages: list[Message], tools: list[Any] | None, prompt: bool, arguments: dict[str, Any]) -> str:
@@ -159,7 +167,7 @@ def load_template(
     if len(tokenizer) <= len(tokenizer.added_tokens_decoder) + 1:
         mend = "Save it beside the weights." if verifier.is_local else OFFLINE_MEND
         raise UserError(f"Found no tokenizer for '{verifier.name}'. {mend}")
-    vision = Vision(loaded, verifier.mm_processor_kwargs) if sees else None
+    vision = Vision(loaded, verifier) if sees else None
     stop_ids = stop_token_ids(read_generation_config(verifier, config), tokenizer)
     if not (template := Template(tokenizer, vision, config, arguments, stop_ids, custom)).text:
         raise UserError(
@@ -180,6 +188,22 @@ def why_text_only(config: PreTrainedConfig) -> str:
 def data_template(data: DataSettings, verifier: VerifierSettings, config: PreTrainedConfig) -> Template:
     """The template with a recipe's data.chat_template and data.chat_template_kwargs."""
     return load_template(verifier, config, data.chat_template_kwargs, read_template_file(data))
+
+
+def check_arguments(template: Template) -> list[str]:
+    """Refuse a mistyped template argument, which would leave thinking on in silence. Returns warnings of the rest."""
+    words, warnings = set(re.findall(r"\w+", f"{template.text} {template.tokenizer.chat_template}")), []
+    for key, value in template.arguments.items():
+        setting = f"data.chat_template_kwargs.{key}"
+        if found := re.fullmatch(r"(\w+) *[:=] *(.+)", key):
+            raise UserError(f"data.chat_template_kwargs has the key '{key}'. Write {{{found[1]}: {found[2]}}}.")
+        if isinstance(value, str) and re.fullmatch(r"(?i)\W*(true|false)\W*", value):
+            raise UserError(f"{setting} is the text {value!r}, which a template takes for true. Leave out the quotes.")
+        if key not in words and (close := get_close_matches(key, words, n=1, cutoff=0.85)):
+            raise UserError(f"The chat template never reads {setting}. Did you mean '{close[0]}'?")
+        if key not in words:
+            warnings.append(f"Note: this chat template never reads {setting}, so it has no effect.")
+    return warnings
 
 
 def read_template_file(data: DataSettings) -> str | None:

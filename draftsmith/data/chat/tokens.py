@@ -1,19 +1,28 @@
 """A conversation -> samples. Each answer is what the verifier would write after the prompt that vLLM would build."""
 
 from collections.abc import Sequence
+from dataclasses import replace
+from itertools import accumulate, islice
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from draftsmith.batch.packs import Sample
 from draftsmith.data.chat.answers import AnswerWriter
-from draftsmith.data.chat.conversation import Conversation, Message, says_something, text_of
-from draftsmith.data.chat.template import Template, why_text_only
+from draftsmith.data.chat.conversation import Conversation, Message, a_or_an, media_count, says_something, text_of
+from draftsmith.data.chat.media import Shape
+from draftsmith.data.chat.template import Template
 from draftsmith.data.read.rows import CANNOT_EXPRESS, NO_ANSWER, BadRow, decoded
 
 # Text beyond this many characters for each token allowed is certain to be cut, so it is not tokenized.
 MAX_CHARACTERS_PER_TOKEN = 256
 COUNTED_CHARACTERS = 1 << 16  # of a text that is cut off, only so many are tokenized to estimate its tokens
+TURNS_AT_ONCE = 16
+
+
+class MediaTokens(NamedTuple):
+    kind: str
+    input_ids: list[int]
 
 
 class Tokenized(NamedTuple):
@@ -21,24 +30,37 @@ class Tokenized(NamedTuple):
     lost: int  # the answer tokens that the length limit has cut off
 
 
-def tokenize(
-    conversation: Conversation, image_sizes: Sequence[tuple[int, int]], writer: AnswerWriter, max_length: int
+def tokenize(conversation: Conversation, shapes: Sequence[Shape], writer: AnswerWriter, max_length: int) -> Tokenized:
+    """A conversation gives one sample, or several if the template rewrites earlier turns in later prompts.
+
+    `shapes` has the shape of each of its images and videos.
+    """
+    max_length = min(max_length, writer.template.max_positions)
+    answers = {turn: answer for turn, answer in conversation.answers.items() if turn and says_something(answer)}
+    media = [_media_tokens(shape, writer.template) for shape in shapes]
+    begun = _first_turns(replace(conversation, answers=answers), media, writer, max_length)
+    rest = dict(islice(answers.items(), len(begun.answers) if begun else 0, None))
+    return _turn_by_turn(replace(conversation, answers=rest), media, writer, max_length, begun)
+
+
+def _turn_by_turn(
+    conversation: Conversation,
+    media: Sequence[MediaTokens],
+    writer: AnswerWriter,
+    max_length: int,
+    begun: Sample | None = None,
 ) -> Tokenized:
-    """A conversation gives one sample, or several if the template rewrites earlier turns in later prompts."""
+    """Render each answer's own prompt. `begun` is the sample of the turns before these answers."""
     template = writer.template
-    max_length = min(max_length, template.max_positions)
     limit, encode = max_length * MAX_CHARACTERS_PER_TOKEN, _Encoder(template)
-    waiting = {turn: answer for turn, answer in conversation.answers.items() if turn and says_something(answer)}
-    samples: list[Sample] = []
-    lost = 0
+    waiting, samples, lost = dict(conversation.answers), [begun] if begun else [], 0
     for turn in list(waiting):
         request = conversation.before(turn)
-        sizes, prompt_text = tuple(image_sizes[: len(request.images)]), template.render(request)
-        if len(prompt_text) > limit:
+        if len(prompt_text := template.render(request)) > limit:
             break
         bare = encode(prompt_text)
         # Tokens are only ever cut from an answer, so an image is whole or absent.
-        prompt = _expand_images(bare, sizes, template)
+        prompt, media_ends = _with_media(bare, media[: len(request.media)], template)
         if len(prompt) + 2 > max_length:
             break
 
@@ -46,7 +68,7 @@ def tokenize(
         # Tokenize the answer after its prompt, since alone it may gain a leading space, unless the two would merge.
         together = encode(prompt_text + text[:limit])
         answer = together[len(bare) :] if together[: len(bare)] == bare else template.encode(text[:limit])
-        if not template.image_ids.isdisjoint(answer):
+        if not template.media_ids.isdisjoint(answer):
             raise BadRow("a placeholder without an image", f"in the answer of message {turn + 1}")
         input_ids = (prompt + answer)[:max_length]
         lost += len(prompt) + len(answer) - len(input_ids) + _estimate_tokens(text[limit:], template)
@@ -54,12 +76,54 @@ def tokenize(
             answers = [(len(prompt), len(input_ids))]
             if samples and prompt[: len(samples[-1].input_ids)] == samples[-1].input_ids:
                 answers = samples.pop().answers + answers
-            samples.append(Sample(input_ids, answers, sizes))
+            samples.append(Sample(input_ids, answers, media_ends))
 
     if not (samples or waiting):
         raise BadRow(NO_ANSWER)
     unreached = "".join(map(_own_words, waiting.values()))
     return Tokenized(samples, lost + len(waiting) + _estimate_tokens(unreached, template))
+
+
+def _first_turns(
+    conversation: Conversation, media: Sequence[MediaTokens], writer: AnswerWriter, max_length: int
+) -> Sample | None:
+    """A long conversation's turns as one sample, in linear time, as far as they fit. None if that cannot be done.
+
+    Rendering every prompt takes quadratic time. Instead, a few turns at a time are rendered right after the opening
+    messages, and their tokens are joined. The result is used only if it equals the last turn's own prompt.
+    """
+    turns, messages = list(conversation.answers), conversation.messages
+    if len(turns) <= TURNS_AT_ONCE:
+        return None
+    media_before = [0, *accumulate(map(media_count, messages))]
+    input_ids, answers = list[int](), list[tuple[int, int]]()
+    for start in range(0, len(turns) - 1, TURNS_AT_ONCE):
+        own = turns[start : start + TURNS_AT_ONCE + 1]  # the first is also the last of the turns before
+        kept = [*range(media_before[turns[0]]), *range(media_before[own[0]], media_before[own[-1]])]
+        short = replace(
+            conversation,
+            messages=messages[: turns[0]] + messages[own[0] : own[-1] + 1],
+            answers={turn - own[0] + turns[0]: conversation.answers[turn] for turn in own},
+            media=[conversation.media[number] for number in kept],
+        )
+        try:
+            samples, lost = _turn_by_turn(short, [media[number] for number in kept], writer, max_length)
+        except BadRow:
+            return None  # its message would name the wrong turn
+        if lost or len(samples) != 1 or len(samples[0].answers) != len(own):
+            break
+        known = samples[0].answers[0][1] if start else 0
+        if (shift := len(input_ids) - known) + len(samples[0].input_ids) > max_length:
+            break
+        input_ids += samples[0].input_ids[known:]
+        answers += [(begin + shift, end + shift) for begin, end in samples[0].answers[bool(start) :]]
+    if not answers:
+        return None
+    last = turns[len(answers) - 1]
+    alone = replace(conversation, answers={last: conversation.answers[last]})
+    samples = _turn_by_turn(alone, media, writer, max_length).samples
+    is_same = samples and (samples[0].input_ids, samples[0].answers) == (input_ids, answers[-1:])
+    return replace(samples[0], answers=answers) if is_same else None
 
 
 def given_tokens(row: dict[str, Any], template: Template, max_length: int) -> Tokenized:
@@ -69,7 +133,7 @@ def given_tokens(row: dict[str, Any], template: Template, max_length: int) -> To
         raise BadRow("malformed `loss_mask`", f"it must have a 0 or 1 for each of the {len(input_ids):,} tokens")
     if ((input_ids < 0) | (input_ids >= template.vocab_size) | (input_ids % 1 != 0)).any():
         raise BadRow("tokens of another tokenizer", f"this verifier's ids run from 0 to {template.vocab_size - 1:,}")
-    if np.isin(input_ids, list(template.image_ids)).any():
+    if np.isin(input_ids, list(template.media_ids)).any():
         raise BadRow("a placeholder without an image", "give rows with images as messages")
 
     max_length = min(max_length, template.max_positions)
@@ -83,14 +147,14 @@ def given_tokens(row: dict[str, Any], template: Template, max_length: int) -> To
     return Tokenized([Sample(input_ids[: kept[-1][1]].astype(int).tolist(), kept)] if kept else [], lost)
 
 
-def prompt_sample(request: Conversation, image_sizes: Sequence[tuple[int, int]], template: Template) -> Sample:
-    """A request as a sample without an answer. `image_sizes` may also list the images of later turns."""
-    image_sizes = image_sizes[: len(request.images)]
+def prompt_sample(request: Conversation, shapes: Sequence[Shape], template: Template) -> Sample:
+    """A request as a sample without an answer. `shapes` may also list the media of later turns."""
+    media = [_media_tokens(shape, template) for shape in shapes[: len(request.media)]]
     text = template.render(request)[: template.max_positions * MAX_CHARACTERS_PER_TOKEN]
-    input_ids = _expand_images(template.encode(text), image_sizes, template)
+    input_ids, media_ends = _with_media(template.encode(text), media, template)
     if len(input_ids) >= template.max_positions:
         raise BadRow("too long for the verifier", f"it takes {template.max_positions:,} tokens")
-    return Sample(input_ids, [], tuple(image_sizes))
+    return Sample(input_ids, [], media_ends)
 
 
 class _Encoder:
@@ -98,15 +162,17 @@ class _Encoder:
 
     def __init__(self, template: Template) -> None:
         self.template = template
-        self.text, self.ids = "", list[int]()  # the last text that ended in an added token
+        self.text, self.ids = "", list[int]()  # the last text, up to the end of its last added token
 
     def __call__(self, text: str) -> list[int]:
         ids = []
         if self.ids and text.startswith(self.text):
             ids = self.template.encode(self.template.added_tokens[self.ids[-1]] + text[len(self.text) :])
         ids = self.ids + ids[1:] if ids and ids[0] == self.ids[-1] else self.template.encode(text)
-        if ids and ids[-1] in self.template.added_tokens and text.endswith(self.template.added_tokens[ids[-1]]):
-            self.text, self.ids = text, ids
+        added = self.template.added_tokens
+        last = next((index for index in reversed(range(len(ids))) if ids[index] in added), None)
+        if last is not None and (start := text.rfind(added[ids[last]])) >= 0:
+            self.text, self.ids = text[: start + len(added[ids[last]])], ids[: last + 1]
         return ids
 
 
@@ -130,18 +196,37 @@ def _vector(value: Any, key: str) -> np.ndarray:
     return vector
 
 
-def _expand_images(prompt: list[int], sizes: Sequence[tuple[int, int]], template: Template) -> list[int]:
-    if (vision := template.vision) is None:
-        if sizes:
-            raise BadRow(f"images, but the verifier {why_text_only(template.config)}")
-        return prompt
-    placeholders = prompt.count(vision.placeholder_id)
-    if placeholders > len(sizes) or not (template.image_ids - {vision.placeholder_id}).isdisjoint(prompt):
-        raise BadRow("a placeholder without an image", f"the text holds {vision.placeholder}, or an image's token")
-    if placeholders < len(sizes):
-        raise BadRow(CANNOT_EXPRESS, "it leaves out an image")
-    remaining = iter(sizes)
-    expanded: list[int] = []
-    for token in prompt:
-        expanded += vision.token_ids(next(remaining)) if token == vision.placeholder_id else [token]
-    return expanded
+def _media_tokens(shape: Shape, template: Template) -> MediaTokens:
+    assert template.vision  # or it could not have been decoded
+    return MediaTokens("video" if shape.timing else "image", template.vision.token_ids(shape))
+
+
+def _with_media(
+    prompt: list[int], media: Sequence[MediaTokens], template: Template
+) -> tuple[list[int], tuple[int, ...]]:
+    """The prompt with its placeholders replaced, and where each image or video then ends."""
+    if (vision := template.vision) is None or (not media and template.media_ids.isdisjoint(prompt)):
+        return prompt, ()
+    waiting = {}  # placeholder -> its replacements, from the last to the first
+    for kind, placeholder in vision.placeholder_ids.items():
+        waiting[placeholder] = [one.input_ids for one in reversed(media) if one.kind == kind]
+        if prompt.count(placeholder) < len(waiting[placeholder]):
+            raise BadRow(CANNOT_EXPRESS, f"it leaves out {a_or_an(kind)}")
+    expanded, ends, skipped = list[int](), list[int](), None
+    for index, token in enumerate(prompt):
+        if index == skipped:
+            continue
+        if token not in template.media_ids:
+            expanded.append(token)
+            continue
+        if not waiting.get(token):
+            name = template.tokenizer.convert_ids_to_tokens(token)
+            kind = "video" if token == vision.placeholder_ids.get("video") else "image"
+            raise BadRow(f"a placeholder without {a_or_an(kind)}", f"the text holds {name}")
+        around = (*expanded[-1:], *prompt[index + 1 : index + 2])
+        if token == vision.placeholder_ids.get("video") and around == vision.dropped_around_video:
+            expanded.pop()
+            skipped = index + 1
+        expanded += waiting[token].pop()
+        ends.append(len(expanded))
+    return expanded, tuple(ends)

@@ -1,29 +1,23 @@
 """One file or table, read by row number, so that the token cache never has to copy an image."""
 
-import gzip
 import json
 import math
 import re
-import shutil
 import zlib
 from array import array
-from codecs import BOM_UTF8, BOM_UTF16_BE, BOM_UTF16_LE
+from codecs import BOM_UTF8
 from datetime import date
-from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import datasets
 import pyarrow as pa
-import pyarrow.parquet as pq
 
+from draftsmith.data.read import unpacking
 from draftsmith.data.read.rows import BadRow
-from draftsmith.errors import UserError, first_line
-from draftsmith.files import cache_folder, file_digest, replacing
-
-MAX_ROW_BYTES = 64 << 20
-MAX_DOCUMENT_BYTES = 4 << 30
-PARQUET_BATCH = 256
+from draftsmith.data.read.unpacking import MAX_ROW_BYTES, UNREADABLE, changed
+from draftsmith.errors import first_line
+from draftsmith.files import file_digest, stamp
 
 
 class JsonLines:
@@ -31,15 +25,19 @@ class JsonLines:
 
     def __init__(self, file: Path, name: str, limit: int | None, unit: str = "line") -> None:
         self.file, self.name, self.unit = file, name, unit
-        self.offsets, self.numbers = array("q"), array("q")  # of the lines that are not blank
+        # Of the lines that are not blank. The checksums tell if the file is saved again while it is in use.
+        self.offsets, self.numbers, self.checksums = array("q"), array("q"), array("L")
         with file.open("rb") as opened:
-            offset, number, starts_line = 0, 1, True
-            while (piece := opened.readline(1 << 20)) and len(self.offsets) != limit:
-                if starts_line and piece.removeprefix(BOM_UTF8).strip():
+            offset, number = 0, 1
+            while len(self.offsets) != limit and (piece := opened.readline(1 << 20)):
+                is_blank, checksum = not piece.removeprefix(BOM_UTF8).strip(), zlib.crc32(piece)
+                while not piece.endswith(b"\n") and (piece := opened.readline(1 << 20)):
+                    checksum = zlib.crc32(piece, checksum)
+                if not is_blank:
                     self.offsets.append(offset)
                     self.numbers.append(number)
-                starts_line = piece.endswith(b"\n")
-                offset, number = offset + len(piece), number + starts_line
+                    self.checksums.append(checksum)
+                offset, number = opened.tell(), number + 1
 
     @property
     def version(self) -> str:
@@ -49,36 +47,53 @@ class JsonLines:
         return len(self.offsets)
 
     def __getitem__(self, row: int) -> Any:
-        with self.file.open("rb") as file:
-            file.seek(self.offsets[row])
-            line = file.readline(MAX_ROW_BYTES + 1)
-        _refuse_large(len(line))
         try:
-            return json.loads(line.decode("utf-8-sig"), parse_constant=lambda name: None)  # pandas writes NaN for null
+            with self.file.open("rb") as file:
+                file.seek(self.offsets[row])
+                line = file.readline(MAX_ROW_BYTES + 1)
+        except FileNotFoundError:
+            raise changed(self.name) from None
+        _refuse_large(len(line))
+        if zlib.crc32(line) != self.checksums[row]:
+            raise changed(self.name)
+        try:
+            value = json.loads(line.decode("utf-8-sig"), parse_constant=lambda name: None)  # pandas writes NaN for null
         except UnicodeDecodeError:
             raise BadRow("not UTF-8 text", "save the file as UTF-8") from None
         except (ValueError, RecursionError) as error:
             if b"}\r{" in line:
                 raise BadRow("broken JSON", "its lines end in a bare CR; save it with LF or CRLF") from None
             raise BadRow("broken JSON", re.sub(r"line \d+ (column \d+).*", r"\1", str(error))) from None
+        if isinstance(value, dict) and UNREADABLE in value:
+            raise BadRow("a row that does not fit the header", str(value[UNREADABLE]))
+        return value
 
     def place(self, row: int) -> str:
         return f"{self.name} {self.unit} {self.numbers[row]}"
 
 
 class ArrowTable:
-    """Memory-mapped by `datasets`. Images stay the bytes of their files, for `load_image` to check and decode."""
+    """Memory-mapped by `datasets`. Images stay the bytes of their files, for `load_image` to check and decode.
 
-    def __init__(self, table: datasets.table.Table, name: str, version: str) -> None:
+    `files` are the user's own files, if it is those that are mapped and not a copy in the cache.
+    """
+
+    def __init__(self, table: datasets.table.Table, name: str, version: str, files: tuple[Path, ...] = ()) -> None:
         self.table, self.name, self.version = table, name, version
+        self.stamps = {file: stamp(file) for file in files}
 
     def __len__(self) -> int:
         return len(self.table)
 
     def __getitem__(self, row: int) -> Any:
+        if any(stamp(file) != earlier for file, earlier in self.stamps.items()):
+            raise changed(self.name)
         one = self.table.fast_slice(row, 1)
         _refuse_large(one.nbytes)
-        return _as_written(one.to_pylist()[0], pa.struct(one.schema))
+        try:
+            return _as_written(one.to_pylist()[0], pa.struct(one.schema))
+        except (ValueError, OverflowError, pa.ArrowException) as error:
+            raise BadRow("damaged row", first_line(error)) from None
 
     def place(self, row: int) -> str:
         return f"{self.name} row {row + 1}"
@@ -88,63 +103,21 @@ Reader = JsonLines | ArrowTable
 
 
 def open_file(file: Path, name: str, limit: int | None) -> Reader:
-    if file.suffix.lower() == ".parquet":
-        return _parquet(file, name, limit)
-    if name.lower().endswith(".gz"):
-        file = _gunzipped(file, name)
-    with file.open("rb") as opened:
-        start = opened.read(1 << 20)
-    if start.startswith((BOM_UTF16_LE, BOM_UTF16_BE)):
-        raise UserError(f"{name} is UTF-16 text. Save it as UTF-8.")
+    """`name` says what kind of file it is, because a downloaded file has a name of its own."""
+    suffix, compression = unpacking.kind_of(name)
+    start = unpacking.first_bytes(file, name, compression)
+    unpacking.refuse_other_formats(start, name, suffix)
+    if compression:
+        file = unpacking.decompressed(file, name, compression)
+    if suffix in unpacking.TABLE_SUFFIXES:
+        table = datasets.table.MemoryMappedTable.from_file(str(unpacking.as_arrow(file, name, suffix, limit)))
+        return ArrowTable(table, name, file_digest(file))
+    if suffix in unpacking.SHEET_SUFFIXES:
+        return JsonLines(unpacking.sheet_as_lines(file, name, suffix), name, limit, unit="row")
     # One JSON document: an array with no second array on the next line, or an object that spans lines.
     if re.match(rb"\s*(\[(?![^\n]*\]\s*\n\s*\[)|\{\s*\n)", start.removeprefix(BOM_UTF8)):
-        return JsonLines(_one_row_a_line(file, name), name, limit, unit="row")
+        return JsonLines(unpacking.document_as_lines(file, name), name, limit, unit="row")
     return JsonLines(file, name, limit)
-
-
-def _parquet(file: Path, name: str, limit: int | None) -> ArrowTable:
-    """Unpack it here, because `datasets` would key its copy by the file's date, and read the name as a glob."""
-    version, batches = file_digest(file), limit and math.ceil(limit / PARQUET_BATCH)
-    if not (arrow := cache_folder() / "unpacked" / f"{version}{f'-{batches}' if batches else ''}.arrow").exists():
-        try:
-            parquet = pq.ParquetFile(file)
-            with replacing(arrow) as partial, pa.ipc.new_stream(str(partial), parquet.schema_arrow) as out:
-                for batch in islice(parquet.iter_batches(PARQUET_BATCH), batches):
-                    out.write(batch)
-        except pa.ArrowException as error:
-            raise UserError(f"Cannot read '{name}' as a parquet file: {first_line(error)}") from None
-    return ArrowTable(datasets.table.MemoryMappedTable.from_file(str(arrow)), name, version)
-
-
-def _gunzipped(file: Path, name: str) -> Path:
-    if not (plain := cache_folder() / "unpacked" / file_digest(file)).exists():
-        try:
-            with replacing(plain) as partial, gzip.open(file) as packed, partial.open("wb") as out:
-                shutil.copyfileobj(packed, out)
-        except (gzip.BadGzipFile, EOFError, zlib.error) as error:
-            raise UserError(f"Cannot unpack {name}: {first_line(error)}") from None
-    return plain
-
-
-def _one_row_a_line(file: Path, name: str) -> Path:
-    """Rewrite a JSON document as JSONL, once, so that no rank or worker has to hold all of it."""
-    if file.stat().st_size > MAX_DOCUMENT_BYTES:
-        raise UserError(f"{name} is one JSON document of over {MAX_DOCUMENT_BYTES >> 30} GiB. Save it as JSONL.")
-    if (lines := cache_folder() / "unpacked" / f"{file_digest(file)}.jsonl").exists():
-        return lines
-    try:
-        text, values, position = file.read_text(encoding="utf-8-sig"), [], 0
-        while start := re.compile(r"\S").search(text, position):
-            value, position = json.JSONDecoder().raw_decode(text, start.start())
-            values.append(value)
-    except UnicodeDecodeError:
-        raise UserError(f"{name} is not UTF-8 text. Save it as UTF-8.") from None
-    except (ValueError, RecursionError) as error:
-        raise UserError(f"{name} is not valid JSON: {error}.") from None
-    rows = values[0] if len(values) == 1 and isinstance(values[0], list) else values
-    with replacing(lines) as partial, partial.open("w") as out:
-        out.writelines(json.dumps(row) + "\n" for row in rows)
-    return lines
 
 
 def _refuse_large(size: int) -> None:

@@ -1,39 +1,70 @@
 """A recipe's source -> its files or its table, as one numbered run of rows."""
 
 import glob
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from fnmatch import fnmatch
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
 import datasets
 
+from draftsmith.data.read import listing
 from draftsmith.data.read.files import ArrowTable, Reader, open_file
-from draftsmith.data.read.rows import Numbering, standard_row
+from draftsmith.data.read.locations import MediaAccess
+from draftsmith.data.read.logs import Links
+from draftsmith.data.read.rows import UNKNOWN_SHAPE, BadRow, Numbering
+from draftsmith.data.read.shapes import standard_row
+from draftsmith.data.read.unpacking import DATA_SUFFIXES, JSON_SUFFIXES, SHEET_SUFFIXES, changed, kind_of
 from draftsmith.downloads import UNLOADABLE
 from draftsmith.errors import UserError, first_line
-from draftsmith.files import BUNDLED_DATA, digest, file_digest, is_hub_id, user_path
-from draftsmith.recipe.schema import SourceSettings
+from draftsmith.files import (
+    BUNDLED_DATA,
+    cache_folder,
+    digest,
+    file_digest,
+    is_hub_id,
+    read_json_or_empty,
+    user_path,
+    write_json,
+)
+from draftsmith.recipe.schema import DataSettings, SourceSettings
 
-DATA_SUFFIXES = (".jsonl", ".ndjson", ".json", ".jsonl.gz", ".ndjson.gz", ".json.gz", ".parquet")
-FAILED_SUFFIX = ".failed.jsonl"  # the file in which `regenerate` lists the rows that it could not rewrite
+UNREADABLE_DATA_SET = (*UNLOADABLE, datasets.exceptions.DatasetsError)
+READER_OPTIONS = ("field", "columns", "filters", "names", "column_names", "skiprows")  # only `datasets` obeys these
+NamedFile = tuple[Path, str]  # a file on this machine, and what the user knows it as
 
 
 class Source:
-    """One entry of data.train or data.validation. Nothing is read or downloaded until a row is asked for."""
+    """One entry of data.train or data.validation. Nothing is read or downloaded until a row is asked for.
 
-    def __init__(self, settings: SourceSettings, image_root: str | None = None) -> None:
-        self.settings, self.name = settings, settings.path
+    A run that began `as_in_format_1` gets the files and the rows that it had then, though more can be read now.
+    """
+
+    def __init__(
+        self,
+        settings: SourceSettings,
+        image_root: str | None = None,
+        allowed_domains: Sequence[str] = (),
+        *,
+        as_in_format_1: bool = False,
+    ) -> None:
+        self.settings, self.name, self.as_in_format_1 = settings, settings.path, as_in_format_1
         self.path = BUNDLED_DATA.get(settings.path, user_path(settings.path))
         self.given_image_root = user_path(image_root).resolve() if image_root else None
-        self._is_saved = any((self.path / name).is_file() for name in ("state.json", "dataset_dict.json"))
-        self._card = self.path / "README.md"
-        self._has_card = self._card.is_file() and self._card.read_bytes().startswith(b"---")
-        self.files = self._find_files()
+        self.allowed_domains, self._failed_downloads = tuple(allowed_domains), dict[str, str]()
+        self._is_saved, self._card = listing.is_saved_data_set(self.path), listing.read_card(self.path)
+        self.files, self.other_files = self._find_files()
         self.hub_id = None if self.files else settings.path
-        has_splits = self.hub_id or self._is_saved or self._has_card
-        if not has_splits and (settings.config or settings.split != "train"):
+        self._is_data_set = bool(self.hub_id or self._is_saved or self._card is not None)
+        if not self._is_data_set and (settings.config or settings.split != "train"):
             raise UserError(f"{self.name} has no splits or configs. Name the files that you want, with a glob.")
+        self._links = Links(partial(self._open, None))
+
+    @classmethod
+    def of(cls, settings: SourceSettings, data: DataSettings, *, as_in_format_1: bool = False) -> "Source":
+        return cls(settings, data.image_root, data.allowed_media_domains, as_in_format_1=as_in_format_1)
 
     def __len__(self) -> int:
         return min(self._numbering.total, self.settings.rows or self._numbering.total)
@@ -41,19 +72,23 @@ class Source:
     def __getitem__(self, row: int) -> dict[str, Any]:
         """The row in the standard shape."""
         part, within = self._numbering.locate(row)
-        return standard_row(self._readers[part][within], self.settings.columns)
+        raw = self._readers[part][within]
+        raw = raw if self.as_in_format_1 else self._links.completed(raw, self._readers[part])
+        return standard_row(raw, self.settings.columns, as_in_format_1=self.as_in_format_1)
 
     def place(self, row: int) -> str:
         """Where a user finds the row."""
         part, within = self._numbering.locate(row)
         return self._readers[part].place(within)
 
-    def image_root(self, row: int) -> Path:
-        """Where the row's relative image paths start."""
+    def media_access(self, row: int) -> MediaAccess:
         if self.given_image_root or self.hub_id:
-            return self.given_image_root or Path.cwd()
-        is_data_set = self._is_saved or self._has_card
-        return (self.path if is_data_set else self.files[self._numbering.locate(row)[0]].parent).absolute()
+            root = self.given_image_root or Path.cwd()
+        elif self._is_data_set or self.path.is_file():
+            root = self.path if self._is_data_set else self.path.parent
+        else:
+            root = Path(self._readers[self._numbering.locate(row)[0]].name).parent
+        return MediaAccess(root.absolute(), self.allowed_domains, self._failed_downloads)
 
     def would_hold(self, file: Path) -> bool:
         """Whether the file, once it is written, would be read as a part of this source."""
@@ -62,32 +97,59 @@ class Source:
         at_any_depth = "**" in self.name and fnmatch(str(file), str(own).replace("**/", "*"))
         return in_folder or file == own or (not own.exists() and (file.match(str(own)) or at_any_depth))
 
+    @property
+    def file_count(self) -> int:
+        return len(self._readers)
+
+    @property
+    def left_out(self) -> list[str]:
+        """The files of a folder that are not read, though they might hold rows."""
+        if self._is_saved or not self.path.is_dir():
+            return []
+        read = {reader.name for reader in self._readers}
+        was_cut_short = self.settings.rows and self._numbering.total >= self.settings.rows
+        unread = [] if was_cut_short or self.name in read else [file for file in self.files if str(file) not in read]
+        return [str(file.relative_to(self.path)) for file in sorted(unread + self.other_files)]
+
     @cached_property
     def local_digest(self) -> str:
         """A digest of the content of its files on this machine."""
-        return digest([file_digest(file) for file in self.files + [self._card] * self._has_card])
+        return self._digest_now()
 
     @property
     def version(self) -> str:
         """A digest that changes whenever the content does."""
         return self.local_digest if self.files else digest([reader.version for reader in self._readers])
 
-    def _find_files(self) -> list[Path]:
+    def require_unchanged(self) -> None:
+        if not all(file.exists() for file in self.files) or self._digest_now() != self.local_digest:
+            raise changed(self.name)
+
+    def _digest_now(self) -> str:
+        return digest([file_digest(file) for file in self.files + [self.path / "README.md"] * (self._card is not None)])
+
+    def _find_files(self) -> tuple[list[Path], list[Path]]:
+        """The data files, and a folder's other files."""
         if self.path.is_file():
-            return [self.path]
+            return [self.path], []
         if self.path.is_dir():
-            found = glob.glob(f"{glob.escape(str(self.path))}/**", recursive=True)  # noqa: PTH207 (skips hidden files)
-            suffixes = (".arrow",) if self._is_saved else DATA_SUFFIXES
-            found = [name for name in found if name.lower().endswith(suffixes)]
-            problem = f"The folder {self.name} holds no JSONL, JSON or parquet file."
-        elif is_hub_id(self.name) and not self.name.lower().endswith(DATA_SUFFIXES):
-            return []
-        else:
-            found = glob.glob(str(self.path), recursive=True)  # noqa: PTH207 (the pattern may be absolute)
-            problem = f"There is no data file {self.name}. Give a path, a glob, or a Hub id such as owner/name."
-        if files := sorted(Path(name) for name in found if Path(name).is_file() and not name.endswith(FAILED_SUFFIX)):
-            return files
-        raise UserError(problem)
+            suffixes, found = DATA_SUFFIXES, listing.files_in(self.path)
+            if self.as_in_format_1:
+                suffixes, found = (
+                    listing.SUFFIXES_IN_FORMAT_1,
+                    listing.files_matching(f"{glob.escape(str(self.path))}/**"),
+                )
+            files = [file for file in found if file.name.lower().endswith((".arrow",) if self._is_saved else suffixes)]
+            others = sorted({*found} - {*files})
+            if not files:
+                only = f", only such files as {others[0].name}" if others else ""
+                raise UserError(f"The folder {self.name} holds no JSONL, JSON, CSV, parquet or Arrow file{only}.")
+            return files, [] if self.as_in_format_1 else others
+        if is_hub_id(self.name) and not self.name.lower().endswith(DATA_SUFFIXES):
+            return [], []
+        if not (files := listing.files_matching(str(self.path))):
+            raise UserError(f"There is no data file {self.name}. Give a path, a glob, or a Hub id such as owner/name.")
+        return files if self.as_in_format_1 else listing.each_once(files), []
 
     @cached_property
     def _numbering(self) -> Numbering:
@@ -95,41 +157,98 @@ class Source:
 
     @cached_property
     def _readers(self) -> list[Reader]:
-        if self._is_saved or self._has_card or self.hub_id:
-            try:
-                return self._saved() if self._is_saved else self._published()
-            except (*UNLOADABLE, datasets.exceptions.DatasetsError) as error:
-                kind = "a data set" if self.files else "a file or a Hub data set"
-                raise UserError(
-                    f"Cannot read '{self.name}' as {kind}: {first_line(error.__cause__ or error)}"
-                ) from None
-        return self._opened([(file, self.name if file == self.path else str(file)) for file in self.files])
+        return self._open(self.settings.rows)
 
-    def _opened(self, files: list[tuple[Path, str]]) -> list[Reader]:
-        readers, limit, rows = [], self.settings.rows, 0
+    def _open(self, limit: int | None) -> list[Reader]:
+        if not self._is_data_set:
+            return self._opened(((file, self.name if file == self.path else str(file)) for file in self.files), limit)
+        try:
+            return self._saved() if self._is_saved else self._published(limit)
+        except UNREADABLE_DATA_SET as error:
+            kind = "a data set" if self.files else "a file or a Hub data set"
+            raise UserError(f"Cannot read '{self.name}' as {kind}: {first_line(error.__cause__ or error)}") from None
+
+    def _opened(self, files: Iterable[NamedFile], limit: int | None) -> list[Reader]:
+        readers, side_files, rows = list[Reader](), list[Reader](), 0
         for file, name in files:
-            readers.append(open_file(file, name, limit))
-            if limit and (rows := rows + len(readers[-1])) >= limit:
+            reader = open_file(file, name, limit)
+            if self.path.is_dir() and not self.as_in_format_1 and self._is_side_file(reader):
+                side_files.append(reader)
+                continue
+            readers.append(reader)
+            if limit and (rows := rows + len(reader)) >= limit:
                 break
-        return readers
+        return readers or side_files
+
+    def _is_side_file(self, reader: Reader) -> bool:
+        """A folder may hold a program's state as one JSON object, or a sheet of labels, beside its rows."""
+        suffix = kind_of(reader.name)[0]
+        if len(reader) and (suffix in SHEET_SUFFIXES or (suffix == ".json" and len(reader) == 1)):
+            try:
+                standard_row(reader[0], self.settings.columns)
+            except BadRow as problem:
+                return problem.reason == UNKNOWN_SHAPE or problem.reason.startswith("no column")
+        return False
 
     def _saved(self) -> list[Reader]:
-        table = datasets.load_from_disk(self.path)
-        return [self._whole(self._own_split(table) if isinstance(table, dict) else table)]
+        saved = datasets.load_from_disk(self.path)
+        table = self._own_split(saved) if isinstance(saved, dict) else saved
+        files = tuple(Path(file["filename"]) for file in table.cache_files)
+        return [ArrowTable(table.data, self.name, table._fingerprint, files)]
 
-    def _published(self) -> list[Reader]:
-        builder = datasets.load_dataset_builder(self.hub_id or str(self.path), self.settings.config)
-        # Offline, a builder knows its cached tables and no files.
-        urls = self._own_split(builder.config.data_files) if builder.config.data_files else []
-        ours = DATA_SUFFIXES[:-1] if self.hub_id else DATA_SUFFIXES
-        if urls and all(url.lower().endswith(ours) for url in urls) and not getattr(builder.config, "field", None):
-            names = [f"{self.name} {Path(url).name}" for url in urls]
-            return self._opened(list(zip(map(Path, datasets.DownloadManager().download([*urls])), names, strict=True)))
-        builder.download_and_prepare()
-        return [self._whole(builder.as_dataset(self.settings.split))]
+    def _published(self, limit: int | None) -> list[Reader]:
+        """A Hub data set or its clone. Without a network, the files of the last download are read."""
+        memo = cache_folder() / "hub" / f"{digest(self.name, self.settings.config, self.settings.split, limit)}.json"
+        earlier = [(Path(file), name) for file, name in read_json_or_empty(memo).get("files", [])]
+        can_work_offline = earlier and all(file.exists() for file, _ in earlier) and not self.as_in_format_1
+        try:
+            builder = datasets.load_dataset_builder(self.hub_id or str(self.path), self.settings.config)
+        except UNREADABLE_DATA_SET:
+            if can_work_offline:
+                return self._opened(earlier, limit)
+            raise
+        splits = builder.config.data_files  # offline, a builder knows its cached tables and no files
+        if can_work_offline and not splits:
+            return self._opened(earlier, limit)
+        urls = list(self._own_split(splits)) if splits else []
+        if not (urls and self._can_read_alone(urls, builder.config)):
+            builder.download_and_prepare()
+            table = builder.as_dataset(self.settings.split)
+            return [ArrowTable(table.data, self.name, table._fingerprint)]
+        if not self.hub_id:
+            return self._opened(((file, str(file)) for file in self._files_of_clone(urls, splits)), limit)
 
-    def _whole(self, dataset: datasets.Dataset) -> ArrowTable:
-        return ArrowTable(dataset.data, self.name, dataset._fingerprint)
+        downloaded: list[NamedFile] = []
+        readers = self._opened(self._download(urls, limit, downloaded), limit)
+        with suppress(OSError):  # the cache may be read-only
+            write_json(memo, {"files": [(str(file), name) for file, name in downloaded]})
+        return readers
+
+    def _can_read_alone(self, urls: list[str], config: Any) -> bool:
+        """`datasets` would download every split, and turn the answer "42" into a number."""
+        suffixes = [*JSON_SUFFIXES] + [".parquet"] * (not (self.as_in_format_1 and self.hub_id))
+        if not self.as_in_format_1 and getattr(config, "sep", ",") in ",\t":
+            suffixes += SHEET_SUFFIXES
+        has_options = any(getattr(config, option, None) for option in READER_OPTIONS)
+        return not has_options and all(kind_of(url)[0] in suffixes for url in urls)
+
+    def _download(self, urls: list[str], limit: int | None, downloaded: list[NamedFile]) -> Iterator[NamedFile]:
+        """With a limit, a file is downloaded only when its rows are needed."""
+        for group in [[url] for url in urls] if limit else [urls]:
+            for url, file in zip(group, datasets.DownloadManager().download(group), strict=True):
+                downloaded.append((Path(file), f"{self.name} {Path(url).name}"))
+                yield downloaded[-1]
+
+    def _files_of_clone(self, urls: list[str], splits: dict[str, list[str]]) -> list[Path]:
+        """If only the files' names say what the splits are, a file that names no split is for training."""
+        if self.as_in_format_1:
+            return [*map(Path, urls)]
+        ours = {file.resolve(): file for file in self.files}
+        files = [ours.get(Path(url).resolve(), Path(url)) for url in urls]
+        if self.settings.split == "train" and "configs" not in (self._card or {}):
+            in_a_split = {Path(url).resolve() for own in splits.values() for url in own}
+            files += [file for real, file in ours.items() if real not in in_a_split]
+        return list(dict.fromkeys(files))
 
     def _own_split(self, splits: dict[str, Any]) -> Any:
         if self.settings.split not in splits:

@@ -1,0 +1,67 @@
+"""Which files a folder or a glob stands for."""
+
+import glob
+import os
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from huggingface_hub.repocard import metadata_load
+from yaml import YAMLError
+
+from draftsmith.data.read.rows import IMAGE_SUFFIXES, VIDEO_SUFFIXES
+from draftsmith.files import read_json_or_empty
+
+FAILED_SUFFIX = ".failed.jsonl"  # the file in which `regenerate` lists the rows that it could not rewrite
+SUFFIXES_IN_FORMAT_1 = (".jsonl", ".ndjson", ".json", ".jsonl.gz", ".ndjson.gz", ".json.gz", ".parquet")
+# Nobody expects rows in these, so they are left out without a word.
+NOT_DATA = (*IMAGE_SUFFIXES, *VIDEO_SUFFIXES, ".md", ".py", ".log", "license")
+
+
+def files_in(folder: Path) -> list[Path]:
+    """The files in and below the folder, without the hidden ones, and each only once."""
+    return each_once(file for file in _walk(folder) if not file.name.lower().endswith((*NOT_DATA, FAILED_SUFFIX)))
+
+
+def files_matching(pattern: str) -> list[Path]:
+    names = glob.glob(pattern, recursive=True)  # noqa: PTH207 (the pattern may be absolute)
+    return sorted(Path(name) for name in names if Path(name).is_file() and not name.endswith(FAILED_SUFFIX))
+
+
+def each_once(files: Iterable[Path]) -> list[Path]:
+    """Of a file and the links to it, the path with the fewest links in it stays."""
+    paths: dict[tuple[int, int], Path] = {}
+    for file in sorted(files, key=lambda file: (sum(part.is_symlink() for part in (file, *file.parents)), file)):
+        paths.setdefault((file.stat().st_dev, file.stat().st_ino), file)
+    return sorted(paths.values())
+
+
+def _walk(folder: Path) -> Iterator[Path]:
+    root, followed = folder.resolve(), set[Path]()
+    for parent, folders, names in os.walk(folder, followlinks=True):
+        followed.add(Path(parent).resolve())
+        visible = sorted(name for name in folders if not name.startswith("."))
+        # A link to a folder above, or to one that has been walked, would lead in a circle.
+        folders[:] = [name for name in visible if not _is_circle(Path(parent, name), root, followed)]
+        yield from (file for name in names if not name.startswith(".") and (file := Path(parent, name)).is_file())
+
+
+def _is_circle(folder: Path, root: Path, followed: set[Path]) -> bool:
+    return folder.is_symlink() and (folder.resolve() in followed or root.is_relative_to(folder.resolve()))
+
+
+def is_saved_data_set(folder: Path) -> bool:
+    """Whether `datasets` has saved it. Another program's state.json does not count."""
+    if not folder.is_dir():
+        return False
+    state, splits = (read_json_or_empty(folder / name) for name in ("state.json", "dataset_dict.json"))
+    return "_data_files" in state or "splits" in splits
+
+
+def read_card(folder: Path) -> dict | None:
+    """The settings at the top of README.md, which make the folder a clone of a Hub data set."""
+    if not (card := folder / "README.md").is_file() or not card.read_bytes().startswith(b"---"):
+        return None
+    try:
+        return metadata_load(card)
+    except (ValueError, YAMLError):
+        return None

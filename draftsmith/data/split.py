@@ -1,0 +1,131 @@
+"""Which samples are trained on and which are held out, and the draft vocabulary that follows from the first."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import islice, zip_longest
+
+import numpy as np
+import torch
+
+from draftsmith.data.corpus import Corpus
+from draftsmith.errors import UserError, counted
+from draftsmith.recipe.schema import DataSettings
+
+MAX_HELD_OUT_SHARE = 0.1
+NOTHING_LEFT = (
+    "Nothing is left to train on: every conversation has the same first message as a validation prompt.\n"
+    "Add conversations with other first messages, or give other ones in data.validation."
+)
+
+
+@dataclass(frozen=True)
+class Split:
+    corpus: Corpus
+    train: np.ndarray  # the samples of one epoch; a weight above 1 repeats some
+    held_out: np.ndarray  # one sample for each validation prompt
+    withheld: int  # the training sources' samples that have the same first user message as a held-out one
+
+    def require_training_samples(self) -> None:
+        if not len(self.train):
+            raise UserError(NOTHING_LEFT)
+
+    def most_frequent_tokens(self, count: int) -> torch.Tensor:
+        """The draft vocabulary for a new head: the tokens that the training answers use most."""
+        return most_frequent(self.corpus.answer_token_counts(self.train), count)
+
+    def coverage(self, draft_ids: torch.Tensor) -> tuple[float | None, list[float | None]]:
+        """The share of answer tokens that the head can propose: of the held-out samples, and of each whole source.
+
+        It is None where there are only prompts.
+        """
+        corpus = self.corpus
+        of_sources = map(corpus.samples_of, range(len(corpus.sources)))
+        held_out, *sources = (coverage(corpus.answer_token_counts(s), draft_ids) for s in (self.held_out, *of_sources))
+        return held_out, sources
+
+    def lines(self, draft_ids: torch.Tensor) -> Iterator[str]:
+        held_out, sources = self.coverage(draft_ids)
+        prompts, withheld = counted(len(self.held_out), "prompt"), counted(self.withheld, "sample")
+        yield f"Validation uses {prompts}. Training leaves out the {withheld} with the same first message."
+        names = ["held-out answer tokens", *(f"answer tokens in {source.name}" for source in self.corpus.sources)]
+        first, *others = (
+            f"{share:.1%} of the {n}" for n, share in zip(names, [held_out, *sources], strict=True) if share is not None
+        )
+        yield f"The draft vocabulary of {len(draft_ids):,} tokens covers {first}"
+        yield from (f"  and {other}" for other in others)
+
+
+def split_corpus(corpus: Corpus, settings: DataSettings, *, prompts: int, seed: int) -> Split:
+    """Hold out up to `prompts` samples, and keep every sample with the same first user message out of training."""
+    random = np.random.default_rng(seed)
+    for_training = corpus.source_of[corpus.usable] < len(settings.train)
+    train = corpus.usable[for_training]
+    openings = corpus.openings if corpus.sources[0].as_in_format_1 else _telling_openings(corpus, train)
+
+    candidates = _first_of_each_row(corpus, corpus.usable[~for_training] if settings.validation else train)
+    by_source = corpus.by_source(candidates)
+    if settings.validation:
+        queues = [iter(random.permutation(samples)) for samples in by_source]
+    else:
+        _, groups, sizes = np.unique(openings[candidates], return_inverse=True, return_counts=True)
+        costs = np.zeros(len(corpus.rows), int)
+        costs[candidates] = sizes[groups]
+        max_cost = max(len(candidates) * MAX_HELD_OUT_SHARE, sizes.min())
+        queues = [_affordable(openings, own[costs[own] <= max_cost], costs, len(own), random) for own in by_source]
+    # Prompts are drawn evenly from the sources, so that a small source gets an acceptance figure too.
+    in_turns = (sample for turn in zip_longest(*queues) for sample in turn if sample is not None)
+    held_out = np.sort(list(islice(in_turns, prompts)))
+    withheld = np.isin(openings[train], openings[held_out])
+    train = train[~withheld]
+
+    weighted = []
+    for source, own in zip(
+        settings.train, map(random.permutation, corpus.by_source(train)[: len(settings.train)]), strict=True
+    ):
+        weighted.append(np.resize(own, int(np.ceil(len(own) * source.weight))))
+    return Split(corpus, np.sort(np.concatenate(weighted)), held_out, int(withheld.sum()))
+
+
+def _telling_openings(corpus: Corpus, train: np.ndarray) -> np.ndarray:
+    """For each sample, a number that it shares with the conversations that would give its answer away.
+
+    That is usually the first user message. But one that opens much of a source, such as "Summarise the document" or
+    a worked example, tells nothing if the rest of the prompt differs. There the whole prompt counts.
+    """
+    common = []
+    for rows in corpus.by_source(_first_of_each_row(corpus, train)):
+        values, counts = np.unique(corpus.openings[rows], return_counts=True)
+        for value in values[counts > max(1, len(rows) * MAX_HELD_OUT_SHARE)]:
+            if len(np.unique(corpus.prompts[rows[corpus.openings[rows] == value]])) > 1:
+                common.append(value)
+    return np.where(np.isin(corpus.openings, common), corpus.prompts, corpus.openings)
+
+
+def _first_of_each_row(corpus: Corpus, samples: np.ndarray) -> np.ndarray:
+    rows, sources = corpus.rows[samples], corpus.source_of[samples]
+    return samples[(np.diff(rows, prepend=-1) != 0) | (np.diff(sources, prepend=-1) != 0)]
+
+
+def _affordable(
+    openings: np.ndarray, samples: np.ndarray, costs: np.ndarray, rows: int, random: np.random.Generator
+) -> Iterator[int]:
+    """A source's candidates for validation, in random order, until they cost about a tenth of its rows.
+
+    A candidate costs every row that has the same first user message, so a common message such as "Hi" is passed over.
+    """
+    firsts = samples[np.unique(openings[samples], return_index=True)[1]]
+    budget = max(int(rows * MAX_HELD_OUT_SHARE), costs[firsts].min(initial=len(costs)))
+    for sample in random.permutation(firsts):
+        if costs[sample] <= budget:
+            budget -= costs[sample]
+            yield sample
+
+
+def most_frequent(counts: np.ndarray, size: int) -> torch.Tensor:
+    """Ascending ids of the `size` most frequent tokens. Ties go to low ids, which BPE gives to common tokens."""
+    return torch.from_numpy(np.sort(np.argsort(-counts, kind="stable")[:size]))
+
+
+def coverage(counts: np.ndarray, draft_ids: torch.Tensor) -> float | None:
+    """The share of the counted tokens that the head can propose."""
+    return float(counts[draft_ids.numpy()].sum() / counts.sum()) if counts.any() else None

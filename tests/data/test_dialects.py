@@ -1,0 +1,100 @@
+"""Other tools' names for columns, messages and parts."""
+
+import json
+
+import pytest
+
+from draftsmith import UserError
+from draftsmith.data.chat.conversation import parse_conversation
+from draftsmith.data.read.shapes import standard_row
+from tests.support.rows import chat, write_rows
+
+
+def read(row, **columns):
+    return parse_conversation(standard_row(row, columns))
+
+
+def parts(**values):
+    return [{"type": kind, "value": value} for kind, value in values.items()]
+
+
+ASKED, SHAREGPT = chat("Q")["messages"], [{"from": "human", "value": "Q"}]
+
+
+@pytest.mark.parametrize(
+    ("row", "columns"),
+    [
+        (chat(parts(text="Q"), parts(text="A")), {}),
+        (chat(json.dumps(parts(text="Q")), json.dumps(parts(text="A"))), {}),
+        ({"messages": [{"role": "user", "text": "Q"}, {"role": "assistant", "message": "A"}]}, {}),
+        ({"messages": [{"role": "user", "parts": [{"text": "Q"}]}, {"role": "model", "parts": ["A"]}]}, {}),
+        *(
+            ({key: turns, "response": "A"}, {})
+            for key in ("prompt", "question", "messages")
+            for turns in (ASKED, SHAREGPT)
+        ),
+        ({"instruction": json.dumps(SHAREGPT), "output": [{"from": "gpt", "value": "A"}]}, {}),
+        ({"input": ASKED, "output": {"role": "assistant", "content": "A"}}, {}),
+        ({"x": SHAREGPT, "y": "A"}, {"prompt": "x", "completion": "y"}),
+        ({"x": ASKED, "y": "A"}, {"messages": "x", "answer": "y"}),
+        ({"Question": "Q", "ANSWER": "A"}, {}),
+        ({"question": "Q", "answer": "A", "context": ""}, {}),
+    ],
+)
+def test_these_are_all_one_question_and_its_answer(row, columns):
+    assert read(row, **columns) == read(chat("Q", "A"))
+
+
+def test_a_label_beside_messages_is_no_answer_and_a_list_of_texts_is_a_users_turns():
+    assert not read({"messages": ASKED, "answer": "42"}).answers
+    assert read({"prompt": ["a", "b"]}) == read({"turns": ["a", "b"]})
+
+
+def test_parts_with_values_hold_reasoning_calls_images_and_weights():
+    call, tool = {"name": "look", "arguments": {"at": "it"}}, {"name": "look", "parameters": {}}
+    given = chat(
+        parts(image_url="a.png", text="Q"),
+        parts(text="Old"),
+        "More",
+        parts(reasoning="R", text="A", tool_call=json.dumps(call)),
+    )
+    given["messages"][1]["loss_weight"] = 0.0
+    wanted = chat("<image>Q", "Old", "More", "A", images=["a.png"], tools=[tool])
+    wanted["messages"][1]["weight"] = 0
+    wanted["messages"][3] |= {"reasoning": "R", "tool_calls": [call]}
+    assert read(given | {"tools": json.dumps([tool])}) == read(wanted)
+
+
+@pytest.mark.parametrize(
+    ("extra", "question"),
+    [
+        ({"context": "P"}, "Q\nP"),
+        ({"passage": "P"}, "Q\nP"),
+        ({"context": ["P", "R"]}, "Q\nP\nR"),
+        ({"context": "Q"}, "Q"),
+        *(({name: "a.png"}, "<image>Q") for name in ("img_path", "image_path", "image_url", "Picture", "image_files")),
+    ],
+)
+def test_a_questions_passage_or_picture_is_used(extra, question):
+    wanted = chat(question, "A", images=["a.png"] * ("<image>" in question))
+    assert read({"question": "Q", "answer": "A"} | extra) == read(wanted)
+
+
+def test_a_column_that_looks_like_content_and_is_not_used_gets_a_warning(split_of, tmp_path):
+    labels = {"id": "a.png", "source": "web", "image_id": "7", "category": "maths", "num_choices": 4, "prompt_id": "0"}
+    unused = {"choices": ["a", "b"], "document": "Long.", "scan": "page.JPG", "audio_path": "a.wav"}
+    rows = [
+        {"question": "Q", "answer": "A"} | labels | unused,
+        chat("a", "b", img_path="a.png"),
+        chat("c", "d", prompt="c"),
+    ]
+    warnings = split_of(write_rows(tmp_path / "rows.jsonl", rows)).corpus.reports[0].warnings
+    assert [warning.split("`")[1] for warning in warnings] == [*unused, "img_path"]
+
+
+@pytest.mark.parametrize("turn", [0, 1])
+def test_a_message_whose_text_has_an_unknown_key_names_that_key(turn, split_of, tmp_path):
+    row = chat("Q", "A")
+    row["messages"][turn]["utterance"] = row["messages"][turn].pop("content")
+    with pytest.raises(UserError, match="line 1: a message has `utterance` and no `content`"):
+        split_of(write_rows(tmp_path / "rows.jsonl", [row]))
