@@ -8,6 +8,7 @@ that has its result in DIR is not run again. On two cores the whole takes about 
 import argparse
 import json
 import time
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -48,10 +49,12 @@ def train_ours(recipe: Recipe) -> tuple[Path, float]:
 
 def train_theirs(recipe: Recipe) -> tuple[Path, float]:
     """Its command line needs an accelerator, so this is a plain loop with its defaults, but for input noise."""
-    initial, split, hooks = read_inputs(recipe, ranks := join_ranks())
+    initial, split, hooks = read_inputs(recipe, ranks := join_ranks(), earlier={})
     plan, spec = UpdatePlan(split.corpus, split.train, recipe), initial.spec
     order = [number for update in plan.updates for number in update.packs]
-    loader, _ = open_states(recipe, hooks=hooks, spec=spec, split=split, plan=plan, packs=order, ranks=ranks)
+    loader, _ = open_states(
+        recipe, verifier=hooks, spec=spec, split=split, plan=plan, packs=order, ranks=ranks, servers=ExitStack()
+    )
     torch.manual_seed(recipe.seed)
     model = peer.build_model(spec, initial.draft_ids(split), loader.source.io)
     weights = [weight for weight in model.parameters() if weight.requires_grad]
@@ -90,6 +93,11 @@ def score(recipe: Recipe, head: Path, prompts: Path, vllm: str, vllm_args: list[
         return head_counters(client).as_dict()
 
 
+def add_vllm_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--vllm", default="vllm")
+    parser.add_argument("--vllm-args", type=str.split, default="--dtype=float32 --enforce-eager --max-model-len=2048")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
@@ -97,8 +105,7 @@ def main() -> None:
     parser.add_argument("--sides", nargs="+", choices=SIDES, default=list(SIDES))
     parser.add_argument("--short-steps", type=int, default=120, help="the updates of ours-short")
     parser.add_argument("--rows", default="null", help="train on the first so many only")
-    parser.add_argument("--vllm", default="vllm")
-    parser.add_argument("--vllm-args", type=str.split, default="--dtype=float32 --enforce-eager --max-model-len=2048")
+    add_vllm_arguments(parser)
     options = parser.parse_args()
 
     data = {"path": str(options.folder / "train.jsonl"), "rows": json.loads(options.rows)}

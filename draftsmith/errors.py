@@ -9,6 +9,10 @@ class UserError(Exception):
     """A mistake that the user can mend. The message names the cause and the mend in a line or two."""
 
 
+class ServerLost(UserError):
+    """A server gives no more answers or states. A run saves a checkpoint before it ends with this."""
+
+
 class Stopped(KeyboardInterrupt):
     """A signal has ended a run, after it saved a checkpoint."""
 

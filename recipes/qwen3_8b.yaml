@@ -2,9 +2,9 @@ verifier:
   name: Qwen/Qwen3-8B
 data:
   train:
-    - {path: HuggingFaceH4/ultrachat_200k, split: train_sft}
+    - {path: HuggingFaceH4/ultrachat_200k, split: train_sft, regenerate: true}
   max_length: 16000
   chat_template_kwargs:
-    enable_thinking: false # UltraChat has no reasoning; turn it on for data that does
+    enable_thinking: false # turn it on if you serve with thinking
 train:
   tokens_per_update: 128000 # 8 packs, which 1, 2, 4 or 8 GPUs share evenly

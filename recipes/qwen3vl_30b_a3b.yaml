@@ -2,8 +2,8 @@ verifier:
   name: Qwen/Qwen3-VL-30B-A3B-Instruct # too large for one 80 GB GPU: launch on several, and its layers are sharded
 data:
   train:
-    - {path: HuggingFaceH4/llava-instruct-mix-vsft, split: train}
-    - {path: HuggingFaceH4/ultrachat_200k, split: train_sft, rows: 100000}
+    - {path: HuggingFaceH4/llava-instruct-mix-vsft, split: train, regenerate: true}
+    - {path: HuggingFaceH4/ultrachat_200k, split: train_sft, rows: 100000, regenerate: true}
   max_length: 16000
 train:
   tokens_per_update: 128000 # 8 packs, which 1, 2, 4 or 8 GPUs share evenly

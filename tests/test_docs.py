@@ -22,7 +22,7 @@ from tests.support.rows import chat, random_rows, write_rows
 from tests.support.verifiers import FAMILIES, ID, VISION_FAMILIES
 
 # These install, serve for ever, or need a cluster. Other tests run what they stand for.
-NOT_RUN = re.compile(r"(make|source|pip|\S*vllm|sbatch) |.* --num_machines ")
+NOT_RUN = re.compile(r"(make|source|pip|\S*vllm|(\S+ )?sbatch) |.* --num_machines ")
 TO_RUN = [
     page
     for page in PAGES
@@ -80,7 +80,7 @@ def test_a_page_names_only_real_flags_settings_and_files(page, tmp_path, monkeyp
         if words := getattr(arguments, "words", None):
             name = next((word[7:] for word in words if word.startswith("recipe=")), "default")
             load_recipe(name, [word for word in words if not word.startswith("recipe=")])
-    named = re.findall(r"`((?:verifier|data|head|train|validation|tracking|push|export)\.\w+)", text)
+    named = re.findall(r"`((?:verifier|data|engine|head|train|validation|tracking|push|export)\.\w+)", text)
     assert set(named) <= {*setting_names(), "train.jsonl"}
     for file in re.findall(r"`((?:draftsmith|tests|train|benchmarks)/[\w/.]+)`", text):
         assert (ROOT / file).exists()
@@ -116,7 +116,7 @@ def shell(verifier_folder, tmp_path, monkeypatch):
 @pytest.mark.parametrize("page", TO_RUN, ids=lambda page: page.stem)
 def test_a_pages_commands_run(page, shell):
     text = page.read_text()
-    if page.stem != "regenerate":  # the stand-in only streams, so there transformers answers
+    if page.stem != "regenerate":  # there transformers answers
         stand_in = shlex.join([sys.executable, str(ROOT / "tests" / "evaluation" / "stand_in.py")])
         shell.install("vllm", f'exec {stand_in} --trace trace "$@"')
     for command in commands(text):

@@ -16,12 +16,22 @@ class Sample:
 
     input_ids: list[int]
     answers: list[tuple[int, int]]  # [start, end) of each supervised answer, ascending
-    media_ends: tuple[int, ...] = ()  # where the tokens of each image or video end
+    media_spans: tuple[tuple[int, int], ...] = ()  # [start, end) of the tokens of each image or video
 
     @property
     def chains(self) -> int:
         """A chain of drafts starts after every token of an answer but the last."""
         return sum(end - start - 1 for start, end in self.answers)
+
+
+class PlacedMedia(NamedTuple):
+    """An image or a video for a server, which takes the file, and a placeholder in place of its tokens."""
+
+    start: int
+    end: int
+    placeholder: list[int]
+    kind: str
+    url: str
 
 
 class PromptBatch(NamedTuple):
@@ -30,6 +40,7 @@ class PromptBatch(NamedTuple):
     keys: list[int]  # the caller's number for each prompt
     samples: list[Sample]
     pixel_inputs: dict[str, torch.Tensor]
+    media: Sequence[Sequence[PlacedMedia]] = ()  # of each prompt, for a server, which takes no pixel inputs
 
 
 class Span(NamedTuple):
@@ -121,7 +132,7 @@ def build_pack(samples: Sequence[Sample], pixel_inputs: dict[str, torch.Tensor] 
         input_ids=torch.tensor(input_ids),
         positions=torch.tensor(positions),
         lengths=lengths,
-        media_counts=tuple(len(sample.media_ends) for sample in samples),
+        media_counts=tuple(len(sample.media_spans) for sample in samples),
         chain_rows=torch.tensor(rows, dtype=torch.long),
         chain_depths=torch.tensor(depths, dtype=torch.long),
         spans=tuple(spans),

@@ -39,15 +39,18 @@ def prepare(arguments: Namespace) -> None:
     from draftsmith.data.corpus import load_corpus
     from draftsmith.data.report import totals
     from draftsmith.data.split import split_corpus
+    from draftsmith.regeneration.cache import cached_answers
     from draftsmith.training.plan import plan_initial_head
     from draftsmith.verifier.config import read_config
 
     config = read_config(recipe.verifier)
     initial = plan_initial_head(recipe.head, recipe.verifier, config)
     template = data_template(recipe.data, recipe.verifier, config)
+    say = partial(print, file=sys.stderr if arguments.json else sys.stdout)
     for warning in check_arguments(template):
-        print(warning, file=sys.stderr if arguments.json else sys.stdout)
-    corpus = load_corpus(recipe.data, recipe.verifier, template, retry_downloads=True)
+        say(warning)
+    answers = partial(cached_answers, recipe, config, template, say)
+    corpus = load_corpus(recipe.data, recipe.verifier, template, own_answers=answers, retry_downloads=True)
     split = split_corpus(corpus, recipe.data, prompts=recipe.validation.prompts, seed=recipe.data_seed)
     if arguments.json:
         split.require_training_samples()

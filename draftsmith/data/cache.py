@@ -40,7 +40,7 @@ from draftsmith.files import (
 )
 from draftsmith.recipe.schema import DataSettings, VerifierSettings
 
-CACHE_VERSION = 4  # raise it whenever a change of the code changes a row's entries
+CACHE_VERSION = 5  # raise it whenever a change of the code changes a row's entries
 ROWS_PER_WORKER = 1000
 ROWS_PER_BATCH = 64
 
@@ -67,7 +67,8 @@ def tokenized(
 ) -> CachedSource:
     """The source's entries, built if need be. They are also built again if `is_final` refuses the cached ones."""
     source = tokenizer.source
-    name = digest(source.version, tokenizer.writer.template.fingerprint, tokenizer.takes_prompts, can_decode())
+    answers = source.answers and file_digest(source.answers.file)
+    name = digest(source.version, tokenizer.writer.template.fingerprint, answers, tokenizer.takes_prompts, can_decode())
     file = _folder(source, settings, verifier) / f"{name}.arrow"
 
     def is_current() -> bool:
@@ -105,10 +106,10 @@ def worker_count(setting: int | None) -> int:
 def _folder(source: Source, settings: DataSettings, verifier: VerifierSettings) -> Path:
     return cache_folder() / digest(
         CACHE_VERSION,
-        verifier.model_dump(exclude={"dtype", "dequantize", "shard", "compile"}),
+        verifier.model_dump(exclude={"states", "dtype", "dequantize", "shard", "compile"}),
         settings.model_dump(include={"max_length", "chat_template_kwargs", "allowed_media_domains"}),
         read_template_file(settings),
-        source.settings.model_dump(exclude={"weight"}),
+        source.settings.model_dump(exclude={"weight", "regenerate"}),
         [str(path.absolute()) for path in (*source.files, source.given_image_root) if path],
         [str(path) for path in source.other_files],
         source.local_digest,

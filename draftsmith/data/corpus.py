@@ -1,23 +1,52 @@
 """The tokenized sources of a run as one collection of samples."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
 
 import numpy as np
 import torch
 
-from draftsmith.batch.packs import Sample
+from draftsmith.batch.packs import PlacedMedia, Sample
 from draftsmith.data.cache import CachedSource, count_targets, tokenized
 from draftsmith.data.chat.answers import AnswerWriter
 from draftsmith.data.chat.conversation import parse_conversation
-from draftsmith.data.chat.media import Decoded, pixel_digest
+from draftsmith.data.chat.media import Decoded, Media, data_url, pixel_digest
 from draftsmith.data.chat.template import Template
 from draftsmith.data.entries import RowTokenizer, first_prompt
+from draftsmith.data.prompts import read_prompt_row
+from draftsmith.data.read.answers import AnswerFile
 from draftsmith.data.read.locations import FAILED_DOWNLOAD
-from draftsmith.data.read.rows import BadRow, Numbering
+from draftsmith.data.read.rows import NO_ANSWER, BadRow, Numbering
 from draftsmith.data.read.sources import Source
 from draftsmith.data.report import SourceReport, report_on
 from draftsmith.errors import UserError
 from draftsmith.recipe.schema import DataSettings, VerifierSettings
+
+
+@dataclass(frozen=True)
+class Unanswered:
+    """The rows of a training source that the verifier is to answer."""
+
+    source: Source
+    given: CachedSource | None  # its entries with the given answers; None if all its answers are to be replaced
+    is_needed: bool  # the source cannot be trained on as it is
+
+    @property
+    def is_wanted(self) -> bool:
+        return self.source.settings.regenerate is True or bool(self.rows())
+
+    def rows(self) -> Sequence[int]:
+        if not (self.given and self.source.settings.regenerate):
+            return range(len(self.source) if self.source.settings.regenerate else 0)
+        return self.given.column("row")[self.given.column("dropped") == NO_ANSWER].tolist()
+
+    def is_readable(self, row: int) -> bool:
+        with suppress(BadRow):
+            return bool(read_prompt_row(self.source, row))
+        return False
 
 
 def load_corpus(
@@ -25,31 +54,52 @@ def load_corpus(
     verifier: VerifierSettings,
     template: Template,
     *,
+    own_answers: Callable[[list[Unanswered]], list[Path | None]] = lambda wanted: [None] * len(wanted),
     as_in_format_1: bool = False,
     retry_downloads: bool = False,
 ) -> "Corpus":
     """Tokenize the sources, or find them in the cache. The training sources come first, then those for validation.
 
+    `own_answers` gives the file of the verifier's own answers for each training source that is to have them.
+
     Failed downloads are tried again only on request, or if the run could not start without them. Otherwise a resumed
     run would need the network, and could find other rows.
     """
+    writer, max_bad_share = AnswerWriter(template), settings.max_bad_share
 
-    def is_final(cached: CachedSource) -> bool:
-        if FAILED_DOWNLOAD not in cached.table["dropped"].unique().to_pylist():
-            return True
-        return not (retry_downloads or report_on(source, cached).is_unusable(settings.max_bad_share))
+    def tokenize(source: Source, takes_prompts: bool = False) -> CachedSource:
+        def is_final(cached: CachedSource) -> bool:
+            if FAILED_DOWNLOAD not in cached.table["dropped"].unique().to_pylist():
+                return True
+            return not (retry_downloads or report_on(source, cached).has_too_many_faults(max_bad_share))
 
-    writer, sources, tables, reports = AnswerWriter(template), [], [], []
-    for number, given in enumerate(settings.train + (settings.validation or [])):
-        source, for_validation = (
-            Source.of(given, settings, as_in_format_1=as_in_format_1),
-            number >= len(settings.train),
-        )
-        tokenizer = RowTokenizer(source, writer, settings.max_length, for_validation and not as_in_format_1)
-        sources.append(source)
-        tables.append(tokenized(tokenizer, settings, verifier, is_final))
-        reports.append(report_on(source, tables[-1]))
-        reports[-1].refuse_bad_data(settings.max_bad_share)
+        return tokenized(RowTokenizer(source, writer, settings.max_length, takes_prompts), settings, verifier, is_final)
+
+    def checked(source: Source, cached: CachedSource) -> tuple[Source, CachedSource, SourceReport]:
+        (report := report_on(source, cached)).refuse_bad_data(max_bad_share)
+        return source, cached, report
+
+    # All that can be refused is refused before the verifier spends hours on its answers.
+    wanted, held_out = [], []
+    source_of = partial(Source.of, data=settings, as_in_format_1=as_in_format_1, text_only=template.vision is None)
+    for source in map(source_of, settings.train):
+        if source.settings.regenerate is True:
+            if not len(source):
+                raise UserError(f"{source.name} has no rows.")
+            wanted.append(Unanswered(source, None, is_needed=False))
+            continue
+        report = report_on(source, given := tokenize(source))
+        if report.has_too_many_faults(max_bad_share) or not (source.settings.regenerate and report.dropped[NO_ANSWER]):
+            report.refuse_bad_data(max_bad_share)
+        wanted.append(Unanswered(source, given, is_needed=report.is_unusable(max_bad_share)))
+    for source in map(source_of, settings.validation or []):
+        held_out.append(checked(source, tokenize(source, takes_prompts=not as_in_format_1)))
+
+    trained = []
+    for one, file in zip(wanted, own_answers(wanted), strict=True):
+        one.source.answers = AnswerFile(file) if file else None
+        trained.append(checked(one.source, one.given if one.given and not file else tokenize(one.source)))
+    sources, tables, reports = map(list, zip(*trained, *held_out, strict=True))
     return Corpus(sources, tables, reports, template)
 
 
@@ -70,12 +120,16 @@ class Corpus:
         self.rows, self.lengths, self.chains = column("row"), column("length"), column("chains")
         self.openings, self.prompts, self.contents = column("opening"), column("prompt"), column("content")
         self.usable = np.flatnonzero(self.lengths)
-        media = sum(len(chunk.flatten()) for cached in tables for chunk in cached.table["media_ends"].chunks)
+        media = sum(len(chunk.flatten()) for cached in tables for chunk in cached.table["media_spans"].chunks)
         self.media_kinds = ["image"] * bool(media) + ["video"] * bool(column("videos").any())
 
     def __getitem__(self, index: int) -> Sample:
-        entry = self._entry(index, "input_ids", "answers", "media_ends")
-        return Sample(entry["input_ids"], [(start, end) for start, end in entry["answers"]], tuple(entry["media_ends"]))
+        entry = self._entry(index, "input_ids", "answers", "media_spans")
+        return Sample(
+            entry["input_ids"],
+            [(start, end) for start, end in entry["answers"]],
+            tuple(map(tuple, entry["media_spans"])),
+        )
 
     def samples_of(self, source: int) -> np.ndarray:
         start = self._numbering.starts[source]
@@ -95,8 +149,21 @@ class Corpus:
         """Decode the media of `samples`, which are the entries `indices`, or the beginnings of those."""
         pairs = zip(indices, samples, strict=True)
         return self.template.pixel_inputs(
-            one for i, sample in pairs for one in self._decoded(i, len(sample.media_ends))
+            one for i, sample in pairs for _, one in self._decoded(i, len(sample.media_spans))
         )
+
+    def placed_media(self, indices: Sequence[int], samples: Sequence[Sample]) -> list[list[PlacedMedia]]:
+        """The same media as files, for a server."""
+        vision, by_sample = self.template.vision, []
+        for index, sample in zip(indices, samples, strict=True):
+            pairs = zip(sample.media_spans, self._decoded(index, len(sample.media_spans)), strict=True)
+            placed = [
+                PlacedMedia(*span, vision.as_in_a_prompt(one.kind), one.kind, data_url(one))
+                for span, (one, _) in pairs
+                if vision
+            ]
+            by_sample.append(placed)
+        return by_sample
 
     def answer_token_counts(self, indices: np.ndarray) -> np.ndarray:
         """How often each token is a draft's target in these samples."""
@@ -112,7 +179,7 @@ class Corpus:
         source, within = self._numbering.locate(int(index))
         return self._tables[source].table.fast_slice(within, 1).select(columns).to_pylist()[0]
 
-    def _decoded(self, index: int, count: int) -> Iterator[Decoded]:
+    def _decoded(self, index: int, count: int) -> Iterator[tuple[Media, Decoded]]:
         """The entry's first media. They must be the ones that it was tokenized with."""
         if not count:
             return
@@ -125,7 +192,7 @@ class Corpus:
             for one, wanted in zip(media, digests, strict=False):
                 if pixel_digest(decoded := self.template.decode(one)) != wanted:
                     raise BadRow(f"another {one.kind} than before", one.name)
-                yield decoded
+                yield one, decoded
         except BadRow as problem:
             place = source.place(row) if row < len(source) else source.name
             raise UserError(f"{place}: {problem}\nIt changed during the run. Restore it.") from None

@@ -20,7 +20,7 @@ SCHEMA = pa.schema(
         "row": pa.int64(),
         "input_ids": pa.list_(pa.int32()),
         "answers": pa.list_(pa.list_(pa.int32())),
-        "media_ends": pa.list_(pa.int32()),
+        "media_spans": pa.list_(pa.list_(pa.int32())),
         "media_digests": pa.list_(pa.int64()),
         "videos": pa.int32(),
         "length": pa.int32(),  # 0 for a dropped row
@@ -90,7 +90,7 @@ class RowTokenizer:
         shared = {"row": row, "opening": hash64(ascii(opening).encode()), "prompt": _content(prompt, pixels)}
         entries = []
         for sample in samples:
-            count = len(sample.media_ends)
+            count = len(sample.media_spans)
             of_media = {"media_digests": digests[:count], "videos": sum(bool(shape.timing) for shape in shapes[:count])}
             sizes = {"length": len(sample.input_ids), "chains": sample.chains, "content": _content(sample, pixels)}
             entries.append(BLANK | vars(sample) | shared | of_media | sizes)
@@ -131,11 +131,11 @@ class RowTokenizer:
 def first_prompt(sample: Sample) -> Sample:
     """The sample up to its first answer."""
     end = sample.answers[0][0] if sample.answers else len(sample.input_ids)
-    return Sample(sample.input_ids[:end], [], tuple(one for one in sample.media_ends if one <= end))
+    return Sample(sample.input_ids[:end], [], tuple(one for one in sample.media_spans if one[1] <= end))
 
 
 def _content(sample: Sample, pixels: list[Any]) -> int:
-    return hash64(array("i", sample.input_ids), ascii((sample.answers, pixels[: len(sample.media_ends)])).encode())
+    return hash64(array("i", sample.input_ids), ascii((sample.answers, pixels[: len(sample.media_spans)])).encode())
 
 
 def _storable(text: str) -> str:

@@ -20,7 +20,7 @@ PERCENTILES = (50, 90, 99, 100)
 SUMMED = ("rows", "kept", "tokens", "supervised_tokens", "truncated_tokens")
 MENDS = {
     TOO_LONG: "Raise data.max_length",
-    NO_ANSWER: "`draftsmith regenerate` has the verifier answer prompts",
+    NO_ANSWER: "`train` has the verifier answer prompts. Leave the source's `regenerate` at auto",
     CANNOT_EXPRESS: "See data.chat_template_kwargs and data.chat_template",
     NOT_ALLOWED: "List the hosts that you trust in data.allowed_media_domains",
     FAILED_DOWNLOAD: "Run the same command to try the downloads again",
@@ -32,6 +32,7 @@ class SourceReport:
     """What became of a source's rows."""
 
     name: str
+    has_own_answers: bool  # the verifier has written them for this run or an earlier one
     files: int
     rows: int
     tokens: int
@@ -54,6 +55,8 @@ class SourceReport:
             f"{self.name}: kept {self.kept:,} of {self.rows:,} rows{files}, "
             f"{self.tokens:,} tokens, {self.supervised_tokens:,} ({share:.0%}) of them in answers"
         )
+        if self.has_own_answers:
+            yield "  with the verifier's own answers"
         lengths = "median {:,}, 90th percentile {:,}, 99th percentile {:,}, longest {:,}".format(*self.lengths.values())
         yield f"  tokens in a sample: {lengths}"
         if lost := self.truncated_tokens:
@@ -69,6 +72,10 @@ class SourceReport:
     def as_dict(self) -> dict[str, Any]:
         details = {"length_percentiles": self.lengths, "examples": self.examples, "warnings": self.warnings}
         return {"name": self.name} | totals([self]) | details
+
+    def has_too_many_faults(self, max_bad_share: float) -> bool:
+        """Beside the rows without an answer, which the verifier can answer."""
+        return self.bad.total() - self.bad[NO_ANSWER] > max_bad_share * self.rows
 
     def is_unusable(self, max_bad_share: float) -> bool:
         return not self.kept or self.bad.total() > max_bad_share * self.rows
@@ -111,6 +118,7 @@ def report_on(source: Source, cached: CachedSource) -> SourceReport:
     percentiles = np.percentile(lengths[lengths > 0] if lengths.any() else [0], PERCENTILES, method="higher")
     return SourceReport(
         name=source.name,
+        has_own_answers=source.answers is not None,
         files=cached.notes["files"],
         rows=int(rows[-1]) + 1,
         tokens=int(lengths.sum()),

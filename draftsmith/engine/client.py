@@ -5,18 +5,21 @@ import threading
 import time
 import uuid
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from copy import copy
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple, TypeVar
 
 import openai
 
 from draftsmith.data.read.rows import BadRow
+from draftsmith.engine.capture import discard
 from draftsmith.engine.server import Server
-from draftsmith.errors import UserError, first_line
+from draftsmith.errors import ServerLost, first_line
 from draftsmith.progress import Say
 
+T = TypeVar("T")
 FIRST_PAUSE_SECONDS, LONGEST_PAUSE_SECONDS = 1.0, 30.0
 SERVER_STATUSES = (401, 403, 404, 408, 409, 429)  # like the statuses from 500 on, these are no fault of the request
 
@@ -76,29 +79,61 @@ class Client:
         return Reply("".join(pieces), usage.prompt_tokens, usage.completion_tokens, first - start, seconds)
 
 
+class Written(NamedTuple):
+    """One answer of the verifier."""
+
+    message: dict[str, Any]
+    finish_reason: str | None
+    prompt_ids: list[int] | None = None  # a server other than vLLM gives no token ids
+    token_ids: list[int] | None = None
+
+
 class ServerPool:
-    """Sends each request to the least busy server, and tries another one after a failure."""
+    """Sends each request to the least busy server, and tries another one after a failure.
+
+    A request is given up after `retries` more tries. If no server answers at all, it is tried for `patience` seconds.
+    """
 
     def __init__(
-        self, servers: Sequence[Server], verifier: str, options: dict[str, Any], retries: int, timeout: float, say: Say
+        self,
+        servers: Sequence[Server],
+        verifier: str,
+        options: dict[str, Any],
+        retries: int,
+        timeout: float,
+        say: Say,
+        patience: float = 0,
     ) -> None:
-        self.options, self.retries, self.timeout = options, retries, timeout
+        self.options, self.retries, self.timeout, self.patience = options, retries, timeout, patience
+        deadline = time.monotonic() + patience
+        for server in (server for server in servers if patience and not server.is_up("/v1/models")):
+            say(f"Waiting up to {patience:,.0f} seconds for the server at {server.url}")
+            while time.monotonic() < deadline and not server.is_up("/v1/models"):
+                time.sleep(1)
         self.models = {server: server.model(verifier) for server in servers}
         for server, model in self.models.items():
             if model.rstrip("/").rpartition("/")[2] != verifier.rpartition("/")[2]:
                 say(f"Warning: {server.url} calls its model '{model}'. Make sure that it is {verifier}.")
         self.lock, self.in_flight, self.failed_at = threading.Lock(), Counter[Server](), dict[Server, float]()
+        self.give_up = threading.Event()  # once it is set, a request that fails is not tried again
 
-    def ask(self, body: dict[str, Any]) -> tuple[dict[str, Any], str | None]:
-        """The answer's message and its finish reason."""
-        for attempt in range(self.retries + 1):
-            if (rounds := attempt / len(self.models)) >= 1:
-                time.sleep(min(FIRST_PAUSE_SECONDS * 2 ** min(rounds - 1, 16), LONGEST_PAUSE_SECONDS))
+    def only(self, server: Server) -> "ServerPool":
+        alone = copy(self)
+        alone.models = {server: self.models[server]}
+        return alone
+
+    def ask(self, body: dict[str, Any]) -> Written:
+        return self.retried(lambda server: self._send(server, self.options | body))
+
+    def retried(self, send: Callable[[Server], T]) -> T:
+        """Raises `BadRow` if the fault is the request's, and `ServerLost` if no server answers any more."""
+        attempt, down_since = 0, None
+        while True:
             with self.lock:
                 server = min(self.models, key=self._load)
                 self.in_flight[server] += 1
             try:
-                return self._send(server, self.options | body)
+                return send(server)
             except openai.APIStatusError as error:
                 if error.status_code < 500 and error.status_code not in SERVER_STATUSES:
                     raise BadRow("the server refused it", first_line(error)[:500]) from None
@@ -108,16 +143,25 @@ class ServerPool:
             finally:
                 with self.lock:
                     self.in_flight[server] -= 1
-        if not any(server.is_up("/v1/models") for server in self.models):
-            raise UserError(f"{server.failure('no longer answers.')}\nRun the same command again to go on.")
-        raise BadRow(f"no answer in {self.retries + 1} tries", failure[:500])
+            attempt += 1
+            is_last = attempt > self.retries or self.give_up.is_set()
+            if (is_last or self.patience) and not any(server.is_up("/v1/models") for server in self.models):
+                down_since = down_since or time.monotonic()
+                if self.give_up.is_set() or time.monotonic() - down_since >= self.patience:
+                    raise ServerLost(f"{server.failure('no longer answers.')}\nRun the same command again to go on.")
+                attempt = 0  # those tries say nothing of the request
+                self.give_up.wait(FIRST_PAUSE_SECONDS)
+            elif is_last:
+                raise BadRow(f"no answer in {attempt} tries", failure[:500])
+            elif (rounds := attempt / len(self.models)) >= 1:
+                self.give_up.wait(min(FIRST_PAUSE_SECONDS * 2 ** min(rounds - 1, 16), LONGEST_PAUSE_SECONDS))
 
     def _load(self, server: Server) -> tuple[float, int]:
         """A server that has just failed comes last."""
         failed_at = self.failed_at.get(server, -float("inf"))
         return max(0.0, failed_at + LONGEST_PAUSE_SECONDS - time.monotonic()), self.in_flight[server]
 
-    def _send(self, server: Server, body: dict[str, Any]) -> tuple[dict[str, Any], str | None]:
+    def _send(self, server: Server, body: dict[str, Any]) -> Written:
         try:
             create = server.client.chat.completions.create
             completion = create(model=self.models[server], messages=[], extra_body=body, timeout=self.timeout)
@@ -129,9 +173,12 @@ class ServerPool:
                 # The prompt leaves less room than `max_tokens`. Without it, the server uses the room that is left.
                 return self._send(server, {key: value for key, value in body.items() if key != "max_tokens"})
             raise
+        if path := (getattr(completion, "kv_transfer_params", None) or {}).get("hidden_states_path"):
+            discard(path, server)
         choice = completion.choices[0]
         if choice.finish_reason in ("abort", "error"):
             raise ValueError(f"the server broke off its answer: {choice.finish_reason}")
         # An answer that one of the request's `stop` texts has ended has no stop token, like one that is cut short.
         by_text = isinstance(getattr(choice, "stop_reason", None), str)
-        return choice.message.model_dump(warnings=False), "length" if by_text else choice.finish_reason
+        ids = getattr(completion, "prompt_token_ids", None), getattr(choice, "token_ids", None)
+        return Written(choice.message.model_dump(warnings=False), "length" if by_text else choice.finish_reason, *ids)

@@ -9,7 +9,7 @@ import socket
 import subprocess
 import sys
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -18,8 +18,12 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from draftsmith.engine.counters import Counters
 from draftsmith.errors import UserError, first_line
+from draftsmith.files import user_path
 
 START_SECONDS, STOP_SECONDS, REQUEST_SECONDS = 3600, 20, 900
+KEEPER = str(Path(__file__).with_name("keeper.py"))
+# vLLM has ranks of its own, and would take these variables for theirs.
+OF_A_LAUNCHER = r"(LOCAL_|GROUP_|ROLE_)?(RANK|WORLD_SIZE)|MASTER_(ADDR|PORT)|TORCHELASTIC_\w+|ACCELERATE_\w+"
 COUNTER = "vllm:spec_decode_num_{}_total"
 
 
@@ -92,18 +96,29 @@ def find_program(executable: str) -> str | None:
 
 
 @contextmanager
-def started(executable: str, arguments: Sequence[str], log: Path) -> Iterator[Server]:
-    """Run `executable serve arguments` on loopback until the block ends."""
-    if not (program := find_program(executable)):
+def started(
+    executable: str,
+    arguments: Sequence[str],
+    log: Path,
+    variables: Mapping[str, str] | None = None,
+    scratch: Path | None = None,
+) -> Iterator[Server]:
+    """Run `executable serve arguments` on loopback until the block ends, or this process does.
+
+    `variables` are added to its environment, and its folder `scratch` is removed when it has ended.
+    """
+    if not (program := find_program(str(user_path(executable)))):
         raise UserError(
             f"Cannot find '{executable}'. Install vLLM, in any environment, and pass --vllm PATH/bin/vllm; "
-            "or give a running server with --url."
+            "or give a running server with --url. In a recipe, those are engine.vllm and engine.urls."
         )
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     command = [program, "serve", *arguments, "--host", "127.0.0.1", "--port", str(port)]
     # vLLM calls tools of its own environment, such as ninja, by name.
-    environment = os.environ | {"PATH": f"{Path(program).parent}{os.pathsep}{os.environ.get('PATH', '')}"}
+    environment = {name: value for name, value in os.environ.items() if not re.fullmatch(OF_A_LAUNCHER, name)}
+    environment |= {"PATH": f"{Path(program).parent}{os.pathsep}{os.environ.get('PATH', '')}", **(variables or {})}
+    log.parent.mkdir(parents=True, exist_ok=True)
     try:
         with log.open("w") as file:
             # In a process group of its own, so that its engine and workers can be stopped with it.
@@ -114,6 +129,9 @@ def started(executable: str, arguments: Sequence[str], log: Path) -> Iterator[Se
         raise UserError(
             f"Cannot run {program}: {error.strerror}. If its environment was moved, install it again."
         ) from None
+    watch = [sys.executable, "-I", "-S", KEEPER, str(os.getpid()), str(process.pid), *[str(scratch)] * bool(scratch)]
+    quiet = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.DEVNULL)
+    keeper = subprocess.Popen(watch, start_new_session=True, **quiet)  # type: ignore[call-overload]
     try:
         server, deadline = Server(f"http://127.0.0.1:{port}", log), time.monotonic() + START_SECONDS
         while not server.is_up():
@@ -125,6 +143,10 @@ def started(executable: str, arguments: Sequence[str], log: Path) -> Iterator[Se
         yield server
     finally:
         _stop(process)
+        if scratch:
+            shutil.rmtree(scratch, ignore_errors=True)
+        keeper.kill()
+        keeper.wait()
 
 
 def _stop(process: subprocess.Popen) -> None:

@@ -22,7 +22,7 @@ MAX_RECIPE_BYTES = 1 << 20
 TEXT_KEYS = {
     *("output_dir", "verifier.name", "verifier.revision", "head.init_from", "train.states_dir"),
     *("data.train", "data.validation", "data.image_root", "data.chat_template"),
-    *("push.repo_id", "push.base_model", "tracking.project"),
+    *("push.repo_id", "push.base_model", "tracking.project", "engine.urls", "engine.vllm", "engine.args"),
 }
 # YAML 1.1 reads 0042 as the octal number 34, and 1:30 as 90. Quoted, they are read as a person would, or refused.
 MISREAD_NUMBER = r"[-+]?(0[\d_]+|\d[\d_]*(:\d+)+(\.\d*)?)"
@@ -119,8 +119,10 @@ def _is_of_a_moved_run(path: Path, settings: DictConfig) -> bool:
     output_dir = plain.get("output_dir")
     if not (path.name == "recipe.yaml" and path.with_name("run.json").is_file() and isinstance(output_dir, str)):
         return False
-    begun_in = read_json_or_empty(path.with_name("run.json")).get("output_dir", output_dir)
-    return begun_in == output_dir and user_path(output_dir).resolve() != path.parent.resolve()
+    folder, named = path.parent.resolve(), user_path(output_dir).resolve()
+    begun_in = read_json_or_empty(path.with_name("run.json")).get("output_dir")
+    # A run of format 1 did not note where it began, so another name than its folder's is taken for an edit.
+    return named != folder and (begun_in == output_dir if begun_in else named.name == folder.name)
 
 
 def _override(settings: DictConfig, word: str) -> None:

@@ -1,5 +1,6 @@
 """Every setting, with its default and its limits. docs/recipes.md explains them."""
 
+import shlex
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -51,6 +52,7 @@ class VerifierSettings(Section):
     name: Text
     revision: Text | None = None
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
+    states: Literal["hooks", "vllm"] = "hooks"
     dequantize: bool = True
     shard: Switch = "auto"
     compile: Switch = "auto"
@@ -103,6 +105,7 @@ class SourceSettings(Section):
     rows: PositiveInt | None = None
     weight: Annotated[float, Field(gt=0, le=100)] = 1.0
     columns: dict[Column, Text] = {}
+    regenerate: Switch = "auto"
 
 
 def as_sources(value: Any) -> Any:
@@ -124,6 +127,19 @@ class DataSettings(Section):
     max_bad_share: Share = 0.05
     workers: NonNegativeInt | None = None
     seed: Seed | None = None
+
+
+def _as_words(value: Any) -> Any:
+    return shlex.split(value) if isinstance(value, str) else [*map(str, value)] if isinstance(value, list) else value
+
+
+class EngineSettings(Section):
+    urls: Annotated[list[Text], BeforeValidator(lambda v: v.split(",") if isinstance(v, str) else v or [])] = []
+    vllm: Text | None = None
+    args: Annotated[list[str], BeforeValidator(_as_words)] = []
+    max_tokens: PositiveInt | None = None
+    temperature: NonNegativeFloat | None = None
+    retry_seconds: NonNegativeFloat = 180.0
 
 
 class HeadSettings(Section):
@@ -195,6 +211,7 @@ class Recipe(Section):
     seed: Seed = 0
     verifier: VerifierSettings
     data: DataSettings
+    engine: EngineSettings = EngineSettings()
     head: HeadSettings = HeadSettings()
     train: TrainSettings = TrainSettings()
     validation: ValidationSettings = ValidationSettings()

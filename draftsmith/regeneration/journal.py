@@ -8,15 +8,16 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from draftsmith.data.read.answers import ROW_NUMBER
 from draftsmith.data.read.listing import FAILED_SUFFIX
 from draftsmith.data.read.rows import BadRow
 from draftsmith.errors import UserError
 from draftsmith.files import exclusive, read_json_or_empty, replacing, write_json
-from draftsmith.regeneration.rows import SourceRows, questions_of
+from draftsmith.regeneration.rows import SourceRows
 
-ROW_NUMBER = "source_row"  # counted from 1, through all the sources
 # If one of these entries of a job has changed, its finished rows are looked for in the data as it is now.
 OF_THE_DATA = ("data", "numbering (data.train's rows)", "splits")
+FORMAT_1 = "reading of the data, as in format 1 or not"
 
 
 class Journal:
@@ -37,7 +38,8 @@ class Journal:
         self.examples.setdefault(problem.reason, f"{place}: {problem}")
 
     def read_earlier(self) -> None:
-        self.path.touch()
+        if not self.path.exists():
+            self.path.touch()
         start, line = 0, b"\n"
         with self.path.open("rb") as file:
             for count, line in enumerate(file, start=1):
@@ -48,27 +50,34 @@ class Journal:
                         raise UserError(f"{self.path} line {count} is not a row of `regenerate`. Remove it.") from None
                     return os.truncate(self.path, start)  # a kill has cut off the last line
                 start += len(line)
-        with self.path.open("ab") as file:
-            file.write(b"" if line.endswith(b"\n") else b"\n")
+        if not line.endswith(b"\n"):
+            with self.path.open("ab") as file:
+                file.write(b"\n")
+
+    def read(self, number: int) -> dict[str, Any]:
+        with self.path.open("rb") as file:
+            file.seek(self.offsets[number])
+            return json.loads(file.readline())
 
     def renumber(self, rows: SourceRows) -> None:
         """Find each finished row in the data, in which a line may have been mended, removed or added."""
-        numbers = defaultdict[str, deque[int]](deque)
+        finished = {number: rows.questions_of(self.read(number)) for number in self.offsets}
+        in_place, free, offsets = set[int](), defaultdict[str, deque[int]](deque), {}
         for number, questions in rows.all_questions():
-            numbers[questions].append(number)
-        offsets = {}
-        with replacing(self.path) as partial, self.path.open("rb") as file, partial.open("wb") as out:
-            for old_number in sorted(self.offsets):
-                file.seek(self.offsets[old_number])
-                row = json.loads(file.readline())
-                if not (same := numbers[questions_of(row)]):
+            if finished.get(number) == questions:
+                in_place.add(number)
+            else:
+                free[questions].append(number)
+        with replacing(self.path) as partial, partial.open("wb") as out:
+            for old_number, questions in sorted(finished.items()):
+                if old_number not in in_place and not free[questions]:
                     raise UserError(
                         f"{self.path} was begun with other data: its {ROW_NUMBER} {old_number} is not in data.train.\n"
                         "Go on as before, or give --out a new file."
                     )
-                number = same.popleft()
+                number = old_number if old_number in in_place else free[questions].popleft()
                 offsets[number] = out.tell()
-                out.write(_line(row | {ROW_NUMBER: number}))
+                out.write(_line(self.read(old_number) | {ROW_NUMBER: number}))
         self.offsets = offsets
 
     def sort(self) -> None:
@@ -78,19 +87,29 @@ class Journal:
                 out.write(file.readline())
 
 
+def was_begun_in_format_1(path: Path) -> bool:
+    """Such a job goes on reading its data as it did then."""
+    job = read_json_or_empty(_job_path(path)) if path.exists() and path.stat().st_size else {}
+    return bool(job) and job.get(FORMAT_1, True)
+
+
+def _job_path(path: Path) -> Path:
+    return path.with_name(f".{path.name}.job")
+
+
 @contextmanager
 def open_journal(path: Path, job: dict[str, Any], rows: SourceRows) -> Iterator[Journal]:
     """`job` holds all that decides the rows. A file can be resumed only by the job that began it."""
-    job_path, journal = path.with_name(f".{path.name}.job"), Journal(path)
+    job_path, journal = _job_path(path), Journal(path)
     with exclusive(path.with_name(f".{path.name}.lock"), path):
-        changed = []
+        changed, job = [], job | {FORMAT_1: rows.sources[0].as_in_format_1}
         if path.exists() and path.stat().st_size:
             if not job_path.exists():
                 raise UserError(f"{path} already exists. Give --out a new file.")
             if not (earlier := read_json_or_empty(job_path)):
                 problem = f"{job_path} is damaged, so the settings that {path} was begun with are not known."
                 raise UserError(f"{problem}\nThe rows in it can be trained on. For the rest, give --out a new file.")
-            changed = [name for name in (*earlier, *OF_THE_DATA) if job.get(name) != earlier.get(name)]
+            changed = [name for name in earlier if job.get(name) != earlier.get(name)]
             if others := [name for name in changed if name not in OF_THE_DATA]:
                 raise UserError(f"{path} was begun with other {others[0]}. Go on as before, or give --out a new file.")
         journal.read_earlier()

@@ -4,8 +4,7 @@ from base64 import b64encode
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import replace
-from pathlib import Path
-from typing import Any, get_args
+from typing import Any, NamedTuple, get_args
 
 from draftsmith.data.chat.conversation import (
     Conversation,
@@ -17,18 +16,26 @@ from draftsmith.data.chat.conversation import (
     says_something,
 )
 from draftsmith.data.chat.media import portable
-from draftsmith.data.prompts import fetch_media, read_prompt_row
+from draftsmith.data.chat.template import Template
+from draftsmith.data.chat.tokens import token_record
+from draftsmith.data.prompts import PromptRow, fetch_media, read_prompt_row
 from draftsmith.data.read.locations import MediaAccess, is_remote
 from draftsmith.data.read.rows import BadRow, Numbering
 from draftsmith.data.read.shapes import NOTES
 from draftsmith.data.read.sources import Source
-from draftsmith.errors import UserError
+from draftsmith.engine.client import Written
 from draftsmith.files import digest
-from draftsmith.recipe.schema import Column, DataSettings
+from draftsmith.recipe.schema import Column
 
 # All other columns of a row, such as an id or a category, pass through unchanged.
 CONTENT_COLUMNS = {*get_args(Column), "conversation", "reasoning_content", "thinking"}
-Outcome = tuple[int, dict[str, Any] | BadRow]  # a row's number, and its new form or why it has none
+EMPTY_ANSWER = "the verifier's answer is empty"
+
+
+class Outcome(NamedTuple):
+    number: int
+    result: "Rewrite | BadRow"
+    was_read: bool = True  # if not, the fault is the row's own, and the verifier has never seen it
 
 
 class Rewrite:
@@ -51,11 +58,13 @@ class Rewrite:
     def request(self) -> Conversation:
         return self.conversation.before(self.waiting[0])
 
-    def accept(self, reply: dict[str, Any], finish_reason: str | None) -> None:
-        answer, turn, messages = parse_answer(reply), self.waiting.pop(0), self.conversation.messages
+    def accept(self, written: Written, template: Template) -> None:
+        answer, turn, messages = parse_answer(written.message), self.waiting.pop(0), self.conversation.messages
         if not says_something(answer):
-            raise BadRow("the verifier's answer is empty", f"message {turn + 1}")
-        ending = {"finish_reason": "length"} if finish_reason == "length" else {}
+            raise BadRow(EMPTY_ANSWER, f"message {turn + 1}")
+        ending: dict[str, Any] = {"finish_reason": "length"} if written.finish_reason == "length" else {}
+        if written.prompt_ids and written.token_ids:
+            ending["tokens"] = token_record(answer, written.prompt_ids, written.token_ids, template)
         old = messages[turn] if turn < len(messages) - 1 and says_something(messages[turn]) else answer
         if _calls(old) != _calls(answer):
             # The row's tool results belong to its old calls, so later turns must still see those calls.
@@ -64,20 +73,17 @@ class Rewrite:
         messages[turn : turn + 1] = [answer | ({"tool_calls": old["tool_calls"]} if _calls(old) else {})]
         self.notes[turn] = ending
 
+    def new_answers(self) -> dict[int, dict[str, Any]]:
+        """By turn, the messages that differ from the given row's."""
+        messages = self.conversation.messages
+        return {turn: openai_message(messages[turn], iter(())) | notes for turn, notes in self.notes.items()}
+
     def finished_row(self) -> dict[str, Any]:
         row = openai_row(self.conversation, map(portable, self.conversation.media))
         for turn, message in enumerate(row["messages"]):
             if message["role"] == "assistant":
                 message |= self.notes.get(turn, {"weight": 0})
         return self.labels | row | self.conversation.constraints
-
-
-def questions_of(row: dict[str, Any]) -> str:
-    """A digest of all but the answers, which is the same for a row in the standard shape and for its rewritten form."""
-    conversation = parse_conversation(row)
-    media = [_name(location) for one in conversation.media for location in one.locations]
-    asked = [message for message in conversation.messages if message["role"] != "assistant" and message["content"]]
-    return digest(asked, conversation.tools, media)
 
 
 def _name(location: str | bytes) -> str:
@@ -96,27 +102,30 @@ def _calls(message: Message) -> list[dict[str, Any]]:
 class SourceRows:
     """The rows of data.train, numbered from 1 through all of its sources."""
 
-    def __init__(self, data: DataSettings, out: Path) -> None:
-        self.template_arguments = data.chat_template_kwargs
-        self.sources = [Source.of(settings, data) for settings in data.train]
-        for source in self.sources:
-            if source.would_hold(out):
-                raise UserError(f"{out} would be part of {source.name}, which is being read. Give --out another place.")
-            if not len(source):
-                raise UserError(f"{source.name} has no rows.")
-        self.numbering = Numbering(self.sources)
-        self.versions = [source.version for source in self.sources]
+    def __init__(self, sources: list[Source], template_arguments: dict[str, Any]) -> None:
+        self.sources, self.template_arguments, self.numbering = sources, template_arguments, Numbering(sources)
 
     def fetch_media(self) -> None:
         for source in self.sources:
             fetch_media(source)
+
+    def questions_of(self, row: dict[str, Any]) -> str:
+        """A digest of all but the answers, the same for a row in the standard shape and for its rewritten form."""
+        conversation = parse_conversation(row)
+        answered = PromptRow(conversation, row, "").request_turns
+        given = [message for turn, message in enumerate(conversation.messages) if turn not in answered]
+        media = [_name(location) for one in conversation.media for location in one.locations]
+        arguments = self.template_arguments | conversation.template_arguments
+        constraints = {} if self.sources[0].as_in_format_1 else conversation.constraints  # format 1 did not keep them
+        said = [(message["role"], message["content"], _calls(message)) for message in given if message["content"]]
+        return digest(said, conversation.tools, media, sorted(arguments.items()), constraints)
 
     def all_questions(self) -> Iterator[tuple[int, str]]:
         """The number of each readable row, with `questions_of` it."""
         for number in range(1, len(self) + 1):
             source, row = self._locate(number)
             with suppress(BadRow):
-                yield number, questions_of(source[row])
+                yield number, self.questions_of(source[row])
 
     def __len__(self) -> int:
         return self.numbering.total
@@ -132,9 +141,9 @@ class SourceRows:
             try:
                 rewrites[number] = Rewrite(*self._locate(number), self.template_arguments)
             except BadRow as problem:
-                unreadable.append((number, problem))
+                unreadable.append(Outcome(number, problem, was_read=False))
         problems = answer(list(rewrites.values()))
-        return [*unreadable, *((n, problems.get(done) or done.finished_row()) for n, done in rewrites.items())]
+        return [*unreadable, *(Outcome(n, problems.get(done) or done) for n, done in rewrites.items())]
 
     def _locate(self, number: int) -> tuple[Source, int]:
         part, row = self.numbering.locate(number - 1)

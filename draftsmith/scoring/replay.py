@@ -29,7 +29,7 @@ class Replay:
         samples = []
         for prompt, reply in zip(prompts, answers, strict=True):
             input_ids = prompt.input_ids + reply.tokens
-            samples.append(Sample(input_ids, [(len(prompt.input_ids), len(input_ids))], prompt.media_ends))
+            samples.append(Sample(input_ids, [(len(prompt.input_ids), len(input_ids))], prompt.media_spans))
         return cls(build_pack(samples), answers, draft_tokens)
 
     @torch.no_grad()
@@ -48,7 +48,9 @@ class Replay:
 
 def answer_and_capture(source: StateSource, prompts: PromptBatch, decoding: Decoding) -> tuple[Replay, States]:
     replay = Replay.of(prompts.samples, source.answer(prompts, decoding), decoding.draft_tokens)
-    (states,) = source.states([StateRequest(replace(replay.pack, pixel_inputs=prompts.pixel_inputs))])
+    (states,) = source.states(
+        [StateRequest(replace(replay.pack, pixel_inputs=prompts.pixel_inputs), media=prompts.media)]
+    )
     return replay, states
 
 

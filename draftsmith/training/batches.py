@@ -16,7 +16,7 @@ from draftsmith.batch.packs import Pack, build_pack
 from draftsmith.batch.states import States
 from draftsmith.data.cache import worker_count
 from draftsmith.data.corpus import Corpus
-from draftsmith.errors import UserError
+from draftsmith.errors import ServerLost, UserError
 from draftsmith.training.metrics import Stopwatch
 from draftsmith.training.ranks import Ranks
 from draftsmith.training.schedule import EMPTY_PACK, UpdatePlan
@@ -38,20 +38,30 @@ class Batch(NamedTuple):
 class PackReader(Dataset):
     """A pack's number -> the request for its states. It runs in the workers."""
 
-    def __init__(self, *, corpus: Corpus, plan: UpdatePlan, store: StateStore, pixel_dtype: torch.dtype) -> None:
+    def __init__(
+        self,
+        *,
+        corpus: Corpus,
+        plan: UpdatePlan,
+        store: StateStore,
+        pixel_dtype: torch.dtype,
+        for_a_server: bool = False,
+    ) -> None:
         self.corpus, self.plan, self.store, self.pixel_dtype = corpus, plan, store, pixel_dtype
+        self.for_a_server = for_a_server
 
     def __getitem__(self, number: int) -> tuple[list[int], StateRequest] | UserError:
         members, key = self.plan.samples_of(number), None if number == EMPTY_PACK else self.plan.keys[number]
         samples = [self.corpus[member] for member in members]
         try:
             stored = States(**self.store.get(key)) if key and key in self.store else None
-            pixels = {} if stored else self.corpus.pixel_inputs(members, samples)
+            media = self.corpus.placed_media(members, samples) if self.for_a_server and not stored else []
+            pixels = {} if stored or self.for_a_server else self.corpus.pixel_inputs(members, samples)
         except UserError as error:
             return error  # if a worker raised it, it would reach the user wrapped in a traceback
         # The verifier would round the pixels anyway. Rounding them here halves what crosses shared memory and the bus.
         pixels = {name: t.to(self.pixel_dtype) if t.is_floating_point() else t for name, t in pixels.items()}
-        return members, StateRequest(build_pack(samples, pixels), key, stored)
+        return members, StateRequest(build_pack(samples, pixels), key, stored, media)
 
     def default_workers(self, pack_tokens: int, ranks_on_node: int) -> int:
         """Workers hand over pixels and states in shared memory, of which a container has only 64 MB by default."""
@@ -67,6 +77,7 @@ class BatchLoader:
         self, reader: PackReader, source: StateSource, *, workers: int | None, pack_tokens: int, ranks: Ranks
     ) -> None:
         self.reader, self.source, self.device, self.stopwatch = reader, source, ranks.device, Stopwatch(ranks.device)
+        self.ranks = ranks
         self.workers = reader.default_workers(pack_tokens, ranks.on_node) if workers is None else workers
         if not reader.corpus.media_kinds:  # text packs cost little to build, but a GPU must not wait even for that
             self.workers = min(self.workers, int(self.device.type != "cpu"))
@@ -107,13 +118,28 @@ class BatchLoader:
                 self.stopwatch.lap("data")
                 yield loaded[1]
 
-        for states in self.source.states(requests()):
+        results = self.source.states(requests())
+        for states in self._until_any_rank_fails(results) if self.source.is_remote else results:
             samples, request = waiting.popleft()
             states = states.to(self.device)
             self.stopwatch.lap("verifier" if request.needs_verifier or self.source.shards > 1 else "data")
             pack = request.pack.to(self.device)
             yield Batch(samples, pack, states, self.source.io.embed(pack.input_ids))
             self.stopwatch.lap("head")
+
+    def _until_any_rank_fails(self, results: Iterator[States]) -> Iterator[States]:
+        """If one rank loses its server, all raise that at the same pack, so that they can save together."""
+        while True:
+            states, lost = None, None
+            try:
+                states = next(results, None)
+            except ServerLost as error:
+                lost = error
+            if self.ranks.any(lost is not None):
+                raise next(error for error in self.ranks.gather(lost) if error)
+            if states is None:
+                return
+            yield states
 
 
 @contextmanager

@@ -33,11 +33,12 @@ NOT_COMPARED = (
     *("output_dir", "head.", "tracking.", "push.", "validation.every"),
     *("verifier.name", "verifier.revision", "verifier.shard", "verifier.compile", "verifier.trust_remote_code"),
     *("data.train", "data.validation", "data.image_root", "data.max_bad_share", "data.workers", "data.seed"),
-    "data.allowed_media_domains",
+    *("data.allowed_media_domains", "engine."),
     *("train.save_", "train.keep_checkpoints", "train.state", "train.max_hours", "train.optimizer", "train.compile"),
 )
 DERIVED_SHAPE = ("num_heads", "num_kv_heads", "head_dim", "intermediate_size", "rope")
 CONTENT = "the content of "
+OWN_ANSWERS = "the names of the verifier's own answers in the cache"
 READS_AS_FORMAT_1 = "whether the data is read as in format 1"
 
 
@@ -128,7 +129,8 @@ def run_identity(
     and values, so neither may ever change: a renamed entry would no longer be compared.
     """
     warm = initial.tensors
-    identity: dict[str, Any] = {CONTENT + "the verifier's weights": weights_digest}
+    identity: dict[str, Any] = {"verifier.states": recipe.verifier.states}
+    identity[CONTENT + "the verifier's weights"] = weights_digest
     identity |= {f"the head's {name}": value for name, value in asdict(initial.spec).items()}
     identity[CONTENT + "head.init_from"] = warm and digest([warm[n].flatten()[:256].tolist() for n in sorted(warm)])
     identity["head.start_copying"] = recipe.head.start_copying and not warm
@@ -138,6 +140,10 @@ def run_identity(
     identity[CONTENT + "data.chat_template"] = digest(corpus.template.custom)
     identity["the weights of data.train's sources"] = [source.weight for source in recipe.data.train]
     identity["the number of data.validation's sources"] = len(recipe.data.validation or [])
+    identity[OWN_ANSWERS] = [source.answers and source.answers.file.parent.name for source in corpus.sources]
+    if any(identity[OWN_ANSWERS]):
+        identity |= {f"engine.{name}": getattr(recipe.engine, name) for name in ("max_tokens", "temperature")}
+        identity["the `regenerate` of data.train's sources"] = [source.regenerate for source in recipe.data.train]
     identity[READS_AS_FORMAT_1] = corpus.sources[0].as_in_format_1
     for number in range(len(corpus.sources)):
         identity[f"{CONTENT}data source {number + 1}"] = digest(corpus.contents[corpus.samples_of(number)].tolist())
@@ -162,7 +168,7 @@ def lockstep_settings(recipe: Recipe) -> dict[str, Any]:
     """Settings that may change at a resume, but that decide when the ranks of one job wait for each other."""
     names = (
         *("validation.every", "verifier.shard", "verifier.compile"),
-        *("train.save_every", "train.save_minutes", "train.max_hours"),
+        *("engine.urls", "train.save_every", "train.save_minutes", "train.max_hours"),
     )
     given = {"whether train.states_dir is set": bool(recipe.train.states_dir), "push.repo_id": recipe.push.repo_id}
     return {name: attrgetter(name)(recipe) for name in names} | given

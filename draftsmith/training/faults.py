@@ -4,7 +4,7 @@ import re
 import signal
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from types import FrameType
 from typing import Any
@@ -48,7 +48,7 @@ class Watchdog:
         self.ranks.say(f"{share:.0%} of the data's answer tokens are what the verifier would have written")
         if share < LOW_AGREEMENT:
             self.ranks.say("  A head is accepted more often if it learns from the verifier's own answers.")
-            self.ranks.say("  `draftsmith regenerate` has the verifier write them.")
+            self.ranks.say("  With `regenerate: true` on a source, the verifier writes them first.")
 
     def _report_skip(self, update: Update, metrics: UpdateMetrics) -> list[str]:
         """Returns the rows that may have caused the skipped update."""
@@ -72,8 +72,8 @@ class Watchdog:
 class StopRequest:
     """Notes SIGTERM and Ctrl-C, for the loop to act on when it can save. A second Ctrl-C does not wait."""
 
-    def __init__(self) -> None:
-        self.signal, self._first_at = 0, 0.0
+    def __init__(self, on_signal: Callable[[], None] = lambda: None) -> None:
+        self.signal, self._first_at, self._on_signal = 0, 0.0, on_signal
 
     def __enter__(self) -> "StopRequest":
         can_handle = threading.current_thread() is threading.main_thread()
@@ -87,6 +87,7 @@ class StopRequest:
     def _note(self, number: int, frame: FrameType | None) -> None:
         if not self.signal:
             self.signal, self._first_at = number, time.monotonic()
+            self._on_signal()
         elif number == signal.SIGINT and time.monotonic() - self._first_at > ECHO_SECONDS:
             raise KeyboardInterrupt
 

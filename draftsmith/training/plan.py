@@ -28,6 +28,7 @@ from draftsmith.verifier.loading import (
     stays_quantized,
     verifier_dtype,
 )
+from draftsmith.verifier.served import state_server_command
 
 # The CUDA context, a chunk of logits, the verifier's layer in flight, and the allocator's slack.
 WORKSPACE_BYTES = 5e9
@@ -82,14 +83,17 @@ def describe_plan(recipe: Recipe) -> Iterator[str]:
     yield f"Update       {counted(recipe.packs_per_update, 'pack')} of up to {recipe.pack_tokens:,} tokens"
     parts = ", ".join(f"{name} {size / 1e9:.1f}" for name, size in memory.items())
     yield f"Memory       an estimated {sum(memory.values()) / 1e9:.1f} GB on each GPU: {parts}"
-    if memory["verifier"] > WORTH_SHARDING_BYTES and not quantization(config):
+    if recipe.verifier.states == "vllm":
+        yield f"Server       {state_server_command(recipe, config, spec.aux_layers, 'SHARED_FOLDER')}"
+    elif memory["verifier"] > WORTH_SHARDING_BYTES and not quantization(config):
         sizes = {shards: sum(estimate_memory(recipe, config, spec, shards).values()) / 1e9 for shards in (2, 4, 8)}
         yield "Sharded      " + ", ".join(f"{size:.1f} GB on each of {shards} GPUs" for shards, size in sizes.items())
     for settings in recipe.data.train:
         cached = last_tokenized(Source.of(settings, recipe.data), recipe.data, recipe.verifier)
         tokens = None if cached is None else cached.column("length").sum()
         size = "not prepared; `draftsmith prepare` counts its tokens" if tokens is None else f"{tokens:,} tokens"
-        yield f"Data         {settings.path}: {size}"
+        rewritten = "; the verifier rewrites its answers first" if settings.regenerate is True else ""
+        yield f"Data         {settings.path}: {size}{rewritten}"
     yield from (f"Warning: {finding.text}" for finding in engine_findings(spec, config))
 
 
@@ -102,6 +106,8 @@ def estimate_memory(recipe: Recipe, config: PreTrainedConfig, spec: HeadSpec, sh
     # Beside its shards, a rank holds the layer at work, the next one, and the buffer in which that arrives.
     held = min(1, 1 / shards + 3 / len(layers))
     weights = (in_all - in_layers) * size + in_layers * held * (1 if stays_quantized(recipe.verifier, config) else size)
+    if recipe.verifier.states == "vllm":
+        weights = 2 * spec.vocab_size * spec.hidden_size * size  # the embeddings and the output head
 
     # A weight takes 4 bytes and 2 for its bfloat16 copy. Training adds a gradient, DDP's copy of it, and two moments.
     head = 0

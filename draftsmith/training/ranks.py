@@ -50,6 +50,8 @@ class Ranks:
         self.rank, self.size, self.device = accelerator.process_index, accelerator.num_processes, accelerator.device
         self.is_main, self.is_first_on_node = accelerator.is_main_process, accelerator.is_local_main_process
         self.on_node = int(os.environ.get("LOCAL_WORLD_SIZE", self.size))
+        firsts = self.gather(self.is_first_on_node)
+        self.node, self.nodes = sum(firsts[: self.rank + 1]) - 1, sum(firsts)
 
     def say(self, text: str) -> None:
         """Print on rank 0. It goes to stdout, which launchers leave alone."""
@@ -88,6 +90,19 @@ class Ranks:
         if isinstance(outcome[0], UserError):
             raise outcome[0]
         return outcome[0]
+
+    def on_each_node(self, action: Callable[[], T]) -> T:
+        """Run `action` on each node's first rank. Every rank gets its own node's result, or the error of any node."""
+        outcome: Any = None
+        if self.is_first_on_node:
+            try:
+                outcome = action()
+            except UserError as error:
+                outcome = error
+        by_node = [own for is_first, own in self.gather((self.is_first_on_node, outcome)) if is_first]
+        if failures := [own for own in by_node if isinstance(own, UserError)]:
+            raise failures[0]
+        return by_node[self.node]
 
     def tensors_from_main(self, read: Callable[[], dict[str, torch.Tensor]]) -> dict[str, torch.Tensor]:
         """Run `read` on rank 0 and broadcast its tensors, so that no other rank needs the files."""

@@ -32,6 +32,7 @@ from draftsmith.recipe.arguments import checked
 from draftsmith.recipe.schema import Recipe, VerifierSettings
 from draftsmith.training.batches import BatchLoader
 from draftsmith.training.checkpoints import (
+    OWN_ANSWERS,
     Progress,
     difference,
     lockstep_settings,
@@ -42,6 +43,7 @@ from draftsmith.training.checkpoints import (
 from draftsmith.training.faults import PACK_TOO_LARGE, Watchdog, lost_ranks, report_fallbacks
 from draftsmith.training.folder import RunFolder, earlier_identity, unscored_record
 from draftsmith.training.metrics import require_trackers, tracking
+from draftsmith.training.own_answers import OwnAnswers
 from draftsmith.training.plan import InitialHead, plan_initial_head
 from draftsmith.training.ranks import Ranks, join_ranks, require_compiler
 from draftsmith.training.schedule import LearningRateClock, UpdatePlan, per_rank
@@ -50,6 +52,7 @@ from draftsmith.training.step import build_train_step, choose_optimizer
 from draftsmith.training.trainer import Trainer
 from draftsmith.verifier.config import checkpoint_dtype, read_config
 from draftsmith.verifier.loading import require_dequantizer
+from draftsmith.verifier.served import ServerSource
 from draftsmith.verifier.sources import HookSource
 
 FEW_UPDATES = 100
@@ -77,8 +80,8 @@ def train(recipe: Recipe) -> Result:
         ranks.on_main(partial(open_repository, recipe.push.repo_id, public=recipe.push.public))
 
     earlier = ranks.on_main(partial(earlier_identity, user_path(recipe.output_dir)))
-    initial, split, hooks = read_inputs(recipe, ranks, as_in_format_1=reads_as_format_1(earlier))
-    corpus, config, weights_digest = split.corpus, hooks.config, hooks.origin["verifier_weights"]
+    initial, split, verifier = read_inputs(recipe, ranks, earlier)
+    corpus, config, weights_digest = split.corpus, verifier.config, verifier.origin["verifier_weights"]
     initial = with_earlier_shape(initial, earlier, weights_digest)
     identity = run_identity(recipe, initial=initial, corpus=corpus, weights_digest=weights_digest, optimizer=optimizer)
     folder = RunFolder(
@@ -92,13 +95,13 @@ def train(recipe: Recipe) -> Result:
     )
     _require_same_on_all_ranks(identity, ranks)
 
-    with ExitStack() as lock:
-        ranks.on_main(lambda: lock.enter_context(exclusive(folder.path / ".lock", folder.path)))
+    with ExitStack() as stack:
+        ranks.on_main(lambda: stack.enter_context(exclusive(folder.path / ".lock", folder.path)))
         progress, finished = ranks.on_main(partial(folder.earlier_run, ranks.say))
         if finished:
             ranks.say(f"The run in {folder.path} has already finished.")
         else:
-            trainer = _build_trainer(recipe, initial, split, hooks, folder, progress, started, ranks)
+            trainer = _build_trainer(recipe, initial, split, verifier, folder, progress, started, ranks, stack)
             progress.tracker_run = progress.tracker_run or uuid.uuid4().hex[:12]
             with tracking(recipe, progress.tracker_run, ranks) as trackers:
                 trainer.fit(trackers)
@@ -117,10 +120,16 @@ def train(recipe: Recipe) -> Result:
     return result
 
 
-def read_inputs(recipe: Recipe, ranks: Ranks, *, as_in_format_1: bool = False) -> tuple[InitialHead, Split, HookSource]:
-    """The head's shape, the tokenized data, and the verifier, whose weights are not loaded yet."""
-    config = read_config(recipe.verifier)
-    if not (recipe.train.states_dir and user_path(recipe.train.states_dir).exists()):
+def read_inputs(
+    recipe: Recipe, ranks: Ranks, earlier: dict[str, Any]
+) -> tuple[InitialHead, Split, HookSource | ServerSource]:
+    """The head's shape, the tokenized data, and the verifier, whose weights are not loaded yet.
+
+    `earlier` is the identity of the run, if it has begun.
+    """
+    config, as_in_format_1 = read_config(recipe.verifier), reads_as_format_1(earlier)
+    has_store = recipe.train.states_dir and user_path(recipe.train.states_dir).exists()
+    if recipe.verifier.states == "hooks" and not has_store:
         require_dequantizer(config)  # a run on stored states may never load the verifier
     initial = plan_initial_head(recipe.head, recipe.verifier, config)
     for finding in engine_findings(initial.spec, config):
@@ -134,30 +143,35 @@ def read_inputs(recipe: Recipe, ranks: Ranks, *, as_in_format_1: bool = False) -
     template = data_template(recipe.data, recipe.verifier, config)
     for warning in [] if as_in_format_1 else check_arguments(template):
         ranks.say(warning)
-    corpus = load_corpus(recipe.data, recipe.verifier, template, as_in_format_1=as_in_format_1)
+    names = earlier.get(OWN_ANSWERS, []) if earlier else None
+    answers = OwnAnswers(recipe=recipe, config=config, template=template, ranks=ranks, earlier=names)
+    corpus = load_corpus(recipe.data, recipe.verifier, template, own_answers=answers, as_in_format_1=as_in_format_1)
     split = split_corpus(corpus, recipe.data, prompts=recipe.validation.prompts, seed=recipe.data_seed)
     split.require_training_samples()
     for report in corpus.reports:
         ranks.say("\n".join(report.lines()))
 
     ranks.say(f"Reading {recipe.verifier.name}")
-    hooks = HookSource(recipe.verifier, config, initial.spec.aux_layers, template.vision, ranks.device)
-    return initial, split, hooks
+    kind = ServerSource if recipe.verifier.states == "vllm" else HookSource
+    return initial, split, kind(recipe.verifier, config, initial.spec.aux_layers, template.vision, ranks.device)
 
 
 def _build_trainer(
     recipe: Recipe,
     initial: InitialHead,
     split: Split,
-    hooks: HookSource,
+    verifier: HookSource | ServerSource,
     folder: RunFolder,
     progress: Progress,
     started: float,
     ranks: Ranks,
+    servers: ExitStack,
 ) -> Trainer:
     spec, settings, plan = initial.spec, recipe.train, UpdatePlan(split.corpus, split.train, recipe)
     packs = [number for update in plan.remaining(progress) for number in update.packs]
-    loader, validator = open_states(recipe, hooks=hooks, spec=spec, split=split, plan=plan, packs=packs, ranks=ranks)
+    loader, validator = open_states(
+        recipe, verifier=verifier, spec=spec, split=split, plan=plan, packs=packs, ranks=ranks, servers=servers
+    )
     source, dtype = loader.source, compute_dtype(ranks.device)
     optimizer = choose_optimizer(settings.optimizer, ranks.zero_stage)
 
@@ -281,17 +295,27 @@ def store_states(recipe: Recipe) -> None:
     if not recipe.train.states_dir:
         raise UserError("Say where the states go: train.states_dir=FOLDER. Give `train` the same setting.")
     ranks = join_ranks()
-    initial, split, hooks = read_inputs(recipe, ranks)
-    plan, store = UpdatePlan(split.corpus, split.train, recipe), open_store(recipe, hooks.origin)
+    initial, split, verifier = read_inputs(recipe, ranks, earlier={})
+    plan, store = UpdatePlan(split.corpus, split.train, recipe), open_store(recipe, verifier.origin)
     missing = ranks.on_main(lambda: [number for number, key in enumerate(plan.keys) if key not in store])
-    loader, _ = open_states(recipe, hooks=hooks, spec=initial.spec, split=split, plan=plan, packs=missing, ranks=ranks)
 
     own = plan.share(missing, per_rank(len(missing), ranks.size), ranks.rank, ranks.size)
     tokens = int(plan.tokens[missing].sum())
-    meter = Meter("pack", len(own), work=tokens, unit="tokens", say=ranks.say, bar=ranks.is_main)
-    with loader.load(own) as batches, meter, out_of_memory("capturing states", PACK_TOO_LARGE):
-        for done, batch in enumerate(batches, start=1):
-            meter.advance(done, len(batch.pack.input_ids) * ranks.size)
-    report_fallbacks([flash.KERNEL, *loader.source.fast_paths], ranks)  # this also waits for the slowest rank
+    with ExitStack() as servers:
+        loader, _ = open_states(
+            recipe,
+            verifier=verifier,
+            spec=initial.spec,
+            split=split,
+            plan=plan,
+            packs=missing,
+            ranks=ranks,
+            servers=servers,
+        )
+        meter = Meter("pack", len(own), work=tokens, unit="tokens", say=ranks.say, bar=ranks.is_main)
+        with loader.load(own) as batches, meter, out_of_memory("capturing states", PACK_TOO_LARGE):
+            for done, batch in enumerate(batches, start=1):
+                meter.advance(done, len(batch.pack.input_ids) * ranks.size)
+        report_fallbacks([flash.KERNEL, *loader.source.fast_paths], ranks)  # this also waits for the slowest rank
     ranks.leave()
     ranks.say(f"The states of {counted(len(plan.packs), 'pack')} are in {store.folder}")

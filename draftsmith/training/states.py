@@ -1,7 +1,9 @@
 """Opens a run's source of states: decides what to store, whether the verifier is needed, and whether to shard it."""
 
 import shutil
+from contextlib import ExitStack
 from pathlib import Path
+from tempfile import mkdtemp
 from typing import Any
 
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
@@ -12,6 +14,9 @@ from draftsmith.batch.fast_paths import compiles_on
 from draftsmith.batch.states import VerifierIO
 from draftsmith.data.split import Split
 from draftsmith.devices import compute_dtype, device_bytes
+from draftsmith.engine.capture import REQUEST_SECONDS
+from draftsmith.engine.client import ServerPool
+from draftsmith.engine.server import Server, started
 from draftsmith.errors import UserError, counted
 from draftsmith.files import user_path, write_json
 from draftsmith.heads.eagle3.model import HeadSpec
@@ -19,13 +24,16 @@ from draftsmith.heads.proofs import prove_flash_kernel
 from draftsmith.recipe.schema import Recipe
 from draftsmith.training.batches import BatchLoader, PackReader
 from draftsmith.training.faults import report_fallbacks
+from draftsmith.training.own_answers import server_placement
 from draftsmith.training.plan import estimate_memory
 from draftsmith.training.ranks import Ranks
 from draftsmith.training.schedule import UpdatePlan
 from draftsmith.training.validation import Validator, plan_prompt_sets
 from draftsmith.verifier.loading import quantization
+from draftsmith.verifier.served import ServerSource, state_server_arguments
 from draftsmith.verifier.sources import IO_KEY, HookSource, StateStore, StoredStates, stored_bytes
 
+RETRIES = 5
 USABLE_DISK = 0.95
 USABLE_MEMORY = 0.85  # the rest is for NCCL's buffers, and for what the estimate misses
 
@@ -49,21 +57,29 @@ def _scratch_folder(recipe: Recipe) -> Path:
 
 
 def open_states(
-    recipe: Recipe, *, hooks: HookSource, spec: HeadSpec, split: Split, plan: UpdatePlan, packs: list[int], ranks: Ranks
+    recipe: Recipe,
+    *,
+    verifier: HookSource | ServerSource,
+    spec: HeadSpec,
+    split: Split,
+    plan: UpdatePlan,
+    packs: list[int],
+    ranks: Ranks,
+    servers: ExitStack,
 ) -> tuple[BatchLoader, Validator]:
     """The readers of states: for `packs`, which may repeat, and for validation, whose prompts are answered here.
 
-    The verifier loads only if the store lacks something.
+    The verifier loads, or its server starts, only if the store lacks something. `servers` ends such a server.
     """
-    corpus, store, is_kept = split.corpus, open_store(recipe, hooks.origin), recipe.train.states_dir is not None
-    prompt_sets = plan_prompt_sets(recipe, config=hooks.config, split=split, ranks=ranks)
+    corpus, store, is_kept = split.corpus, open_store(recipe, verifier.origin), recipe.train.states_dir is not None
+    prompt_sets = plan_prompt_sets(recipe, config=verifier.config, split=split, ranks=ranks)
     missing = [number for number in set(packs) if plan.keys[number] not in store]
     own_answers = (one.max_tokens(samples) for one in prompt_sets for key, samples in one.own if key not in store)
     answers = sum(ranks.gather(sum(own_answers)))
     tokens, chains = int(plan.tokens[missing].sum()) + answers, int(plan.chains[missing].sum()) + answers
-    size = stored_bytes(spec, hooks.dtype, tokens, chains)
+    size = stored_bytes(spec, verifier.dtype, tokens, chains)
     if is_kept:
-        size += (IO_KEY not in store) * 2 * spec.vocab_size * spec.hidden_size * hooks.dtype.itemsize
+        size += (IO_KEY not in store) * 2 * spec.vocab_size * spec.hidden_size * verifier.dtype.itemsize
         _require_room(store, size / 1e9, len(missing), ranks)
     repeats = len(packs) > len(set(packs))
     writes = is_kept or (repeats and _fits_budget(store, size / 1e9, recipe.train.state_budget_gb, ranks))
@@ -71,17 +87,20 @@ def open_states(
     # The kernel is proven first, so that no state that a faulty kernel has made is ever stored.
     prove_flash_kernel(spec, ranks.device, compute_dtype(ranks.device))
     if ranks.any(bool(missing or answers) or IO_KEY not in store):
-        hooks.load(
-            media_kinds=corpus.media_kinds,
-            compile=compiles_on(ranks.device, recipe.verifier.compile),
-            mesh=_shard_mesh(recipe, hooks.config, spec, ranks),
-            max_over_ranks=lambda count: int(ranks.max(count)[0]),
-            say=ranks.say,
-        )
+        if isinstance(verifier, ServerSource):
+            _connect(recipe, verifier, ranks, servers)
+        else:
+            verifier.load(
+                media_kinds=corpus.media_kinds,
+                compile=compiles_on(ranks.device, recipe.verifier.compile),
+                mesh=_shard_mesh(recipe, verifier.config, spec, ranks),
+                max_over_ranks=lambda count: int(ranks.max(count)[0]),
+                say=ranks.say,
+            )
         if is_kept and IO_KEY not in store and ranks.is_first_on_node:
             write_json(store.folder / "origin.json", store.origin | {"verifier": recipe.verifier.name})
-            store.put(IO_KEY, hooks.io.as_tensors())
-        source = StoredStates(store, hooks, hooks.io, writes=writes)
+            store.put(IO_KEY, verifier.io.as_tensors())
+        source = StoredStates(store, verifier, verifier.io, writes=writes)
     else:
         ranks.say(f"All states are in {store.folder}, so the verifier's layers are not loaded")
         io = VerifierIO.from_tensors({name: tensor.to(ranks.device) for name, tensor in store.get(IO_KEY).items()})
@@ -90,9 +109,34 @@ def open_states(
 
     validator = Validator(prompt_sets, corpus=corpus, source=source, store=store, ranks=ranks)
     validator.store_answers()
-    reader = PackReader(corpus=corpus, plan=plan, store=store, pixel_dtype=hooks.dtype)
+    reader = PackReader(
+        corpus=corpus, plan=plan, store=store, pixel_dtype=verifier.dtype, for_a_server=source.is_remote
+    )
     loader = BatchLoader(reader, source, workers=recipe.data.workers, pack_tokens=recipe.pack_tokens, ranks=ranks)
     return loader, validator
+
+
+def _connect(recipe: Recipe, source: ServerSource, ranks: Ranks, servers: ExitStack) -> None:
+    """To the servers of engine.urls, or else to one that each node starts."""
+    engine, log = recipe.engine, user_path(recipe.output_dir) / f"vllm-node-{ranks.node}.log"
+    ranks.say("Reading the verifier's embeddings, final norm and output head")
+    source.read_weights()
+
+    def start() -> str:
+        folder = Path(mkdtemp(prefix="draftsmith-states-"))
+        placed, variables = server_placement(recipe, source.config, ranks, while_training=True)
+        arguments = [*state_server_arguments(recipe, source.config, source.aux_layers, folder), *placed, *engine.args]
+        servers.callback(shutil.rmtree, folder, ignore_errors=True)
+        return servers.enter_context(started(engine.vllm or "vllm", arguments, log, variables, folder)).url
+
+    if engine.urls:
+        known, patience = [Server(url) for url in dict.fromkeys(engine.urls)], engine.retry_seconds
+    else:
+        ranks.say(f"Starting vLLM for the verifier's states; its log is {log}")
+        known, patience = [Server(ranks.on_each_node(start), log)], 0  # nobody would start it again
+    pool = ServerPool(known, recipe.verifier.reference, {}, RETRIES, REQUEST_SECONDS, ranks.say, patience)
+    servers.callback(source.close)
+    source.connect(pool)
 
 
 def _free_gb(store: StateStore) -> float:

@@ -9,7 +9,7 @@ from typing import Any
 
 from draftsmith.batch.fast_paths import FastPath
 from draftsmith.devices import out_of_memory, peak_memory_gb
-from draftsmith.errors import Stopped
+from draftsmith.errors import ServerLost, Stopped
 from draftsmith.formats.folder import Scores
 from draftsmith.formats.tensors import from_tensors, to_tensors
 from draftsmith.heads.eagle3.model import Eagle3Head
@@ -52,7 +52,7 @@ class Trainer:
         with ExitStack() as stack:
             stack.callback(self._draw_curves)
             batches = stack.enter_context(self.loader.load(packs))
-            stop = stack.enter_context(StopRequest())
+            stop = stack.enter_context(StopRequest(self.loader.source.stop_waiting))
             if self.validate_first:
                 self._finish_step({"step": 0}, validate=True, save=False)
             meter = Meter("step", total, work=tokens, unit="tokens", say=ranks.say, bar=ranks.is_main)
@@ -99,13 +99,20 @@ class Trainer:
 
     def _next_batches(self, batches: Iterator[Batch], stop: StopRequest) -> Iterator[Batch]:
         """This rank's batches for one update."""
-        for batch in islice(batches, self.step.packs_per_rank):
-            # A single process gives up the update in hand, because its launcher kills it 5 seconds after a signal.
-            if stop.signal and self.ranks.size == 1:
-                if self.saved_step < self.progress.step:
-                    self._save(Scores(step=self.progress.step))
-                self._stop(stop.signal)
-            yield batch
+        try:
+            for batch in islice(batches, self.step.packs_per_rank):
+                # A single process gives up the update in hand, because its launcher kills it 5 seconds after a signal.
+                if stop.signal and self.ranks.size == 1:
+                    self._save_unless_saved()
+                    self._stop(stop.signal)
+                yield batch
+        except ServerLost as error:
+            self._save_unless_saved()
+            raise ServerLost(f"{error}\nThe run has stopped at step {self.progress.step}, and resumes there.") from None
+
+    def _save_unless_saved(self) -> None:
+        if self.saved_step < self.progress.step:
+            self._save(Scores(step=self.progress.step))
 
     def _finish_step(self, line: dict[str, Any], *, validate: bool, save: bool) -> None:
         progress = self.progress

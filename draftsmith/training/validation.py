@@ -75,7 +75,10 @@ class Validator:
                     self.ranks.say(f"The verifier answers the held-out prompts {how}: batch {number} of {total}")
                     torch.manual_seed(int(key[-8:], 16))
                 prompts = [prompt_set.prompts[sample] for sample in samples]
-                batch = PromptBatch(samples, prompts, self.corpus.pixel_inputs(samples, prompts))
+                if self.source.is_remote:
+                    batch = PromptBatch(samples, prompts, {}, self.corpus.placed_media(samples, prompts))
+                else:
+                    batch = PromptBatch(samples, prompts, self.corpus.pixel_inputs(samples, prompts))
                 replay, states = answer_and_capture(self.source, batch, decoding)
                 if samples:
                     tokens = torch.tensor([token for answer in replay.answers for token in answer.tokens])

@@ -29,6 +29,12 @@ class Decoding:
         """The published settings that have an effect at this temperature."""
         return {key: value for key, value in self.published.items() if self.temperature or key.endswith("_penalty")}
 
+    def cut(self, tokens: list[int]) -> "Answer":
+        """The answer at the start of tokens that were written without regard to the stop tokens."""
+        stops = (index + 1 for index, token in enumerate(tokens[: self.max_tokens]) if token in self.stop)
+        length = next(stops, min(self.max_tokens, len(tokens) - self.draft_tokens))
+        return Answer(tokens[: length + self.draft_tokens], length)
+
 
 def default_temperature(published: GenerationConfig) -> float:
     """The temperature of the verifier's generation config. If it names none: 1 if it samples, and otherwise 0."""
@@ -97,9 +103,4 @@ def generate_answers(
     finally:
         model.generation_config = published
 
-    answers = []
-    for tokens in generated[:, width:].tolist():
-        stops = (index + 1 for index, token in enumerate(tokens[:max_tokens]) if token in decoding.stop)
-        length = next(stops, max_tokens)
-        answers.append(Answer(tokens[: length + look_ahead], length))
-    return answers
+    return [decoding.cut(tokens) for tokens in generated[:, width:].tolist()]

@@ -24,6 +24,9 @@ FLOATS = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
 WEIGHTS_FILES = [name + index for name in ("model.safetensors", "pytorch_model.bin") for index in ("", ".index.json")]
 NOT_THE_DECODER = r"^(?!.*(vis|mtp|audio|talker|code2wav|encoder|tower))"
 EMBEDDINGS_NAME = NOT_THE_DECODER + r".*\b(embed_tokens|embeddings?|embed|embed_in|wte|tok_embeddings)\.weight$"
+OUTSIDE_THE_LAYERS = NOT_THE_DECODER + r"(?!.*(projector|\.\d+\.))(.*\.)?"
+FINAL_NORM_NAME = OUTSIDE_THE_LAYERS + "(norm|norm_f|ln_f|final_norm|final_layernorm|final_layer_norm|embedding_norm)"
+OUTPUT_HEAD_NAME = OUTSIDE_THE_LAYERS + "(lm_head|embed_out)"
 FINGERPRINT_TENSORS, FINGERPRINT_VALUES = 12, 1024
 
 
@@ -65,6 +68,21 @@ def embedding_table(verifier: VerifierSettings, config: PreTrainedConfig) -> tor
         if not names or (values := weights.values(names[0])) is None:
             raise ValueError("it has no table of float embeddings under a known name")
     return values.view(-1, config.get_text_config().hidden_size)
+
+
+def final_tensors(verifier: VerifierSettings) -> tuple[dict[str, torch.Tensor], dict[str, torch.Tensor]]:
+    """The flat float tensors of the final norm and of the output head, each by "weight" and "bias"."""
+    weights = _Weights(verifier)
+
+    def read(module: str) -> dict[str, torch.Tensor]:
+        names = {
+            found["kind"]: name
+            for name in weights.files
+            if (found := re.search(rf"{module}\.(?P<kind>weight|bias)$", name))
+        }
+        return {kind: values for kind, name in names.items() if (values := weights.values(name)) is not None}
+
+    return read(FINAL_NORM_NAME), read(OUTPUT_HEAD_NAME)
 
 
 class _Weights:

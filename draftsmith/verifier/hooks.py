@@ -260,7 +260,9 @@ def output_head_of(model: PreTrainedModel) -> OutputHead:
 def _behind_another(inputs: dict[str, torch.Tensor], other_length: int, images: int = 0) -> Pack:
     """A pack in which a conversation without an answer is followed by `inputs`, which is all answer."""
     other, own = [60 + row % 24 for row in range(other_length)], inputs["input_ids"][0].tolist()
-    return build_pack([Sample(other, []), Sample(own, [(1, len(own))], (len(own),) * images)], without_tokens(inputs))
+    return build_pack(
+        [Sample(other, []), Sample(own, [(1, len(own))], ((0, len(own)),) * images)], without_tokens(inputs)
+    )
 
 
 def _conversations(pack: Pack, model: PreTrainedModel) -> Iterator[tuple[torch.Tensor, dict[str, torch.Tensor]]]:
@@ -281,11 +283,16 @@ def _conversations(pack: Pack, model: PreTrainedModel) -> Iterator[tuple[torch.T
 
 def _stages(decoder: PreTrainedModel, aux_layers: Sequence[int]) -> list[nn.Module]:
     """The module that aux id k enters: decoder layer k, and after the last one the final norm."""
-    layers, children = decoder_layers(decoder), list(decoder.children())
-    norms = [module for module in children[children.index(layers) :] if type(module).__name__.endswith("Norm")]
+    layers, norm = decoder_layers(decoder), final_norm(decoder)
     has_streams = getattr(decoder.config, "hc_mult", 1) > 1
     # With several residual streams, vLLM's ends are not the inputs of these modules.
     for layer in sorted({0, len(layers)} & {*aux_layers} if has_streams else {len(layers)} & {*aux_layers}):
-        if has_streams or not norms:
+        if has_streams or norm is None:
             raise UserError(f"Cannot capture id {layer} of {type(decoder).__name__}. Choose other head.aux_layers.")
-    return [*layers, *norms[:1]]
+    return [*layers] if norm is None else [*layers, norm]
+
+
+def final_norm(decoder: PreTrainedModel) -> nn.Module | None:
+    children = list(decoder.children())
+    later = children[children.index(decoder_layers(decoder)) :]
+    return next((module for module in later if type(module).__name__.endswith("Norm")), None)

@@ -51,6 +51,15 @@ def skeleton(settings: VerifierSettings, config: PreTrainedConfig) -> PreTrained
         return model_class(config).from_config(_as_loaded(config), trust_remote_code=settings.trust_remote_code)
 
 
+def parameter_count(settings: VerifierSettings, config: PreTrainedConfig) -> int:
+    return sum(weight.numel() for weight in skeleton(settings, config).parameters())
+
+
+def weight_bytes(settings: VerifierSettings, config: PreTrainedConfig) -> int:
+    """An estimate of its size in vLLM, which keeps quantized weights as they are: at most a byte each."""
+    return parameter_count(settings, config) * (1 if quantization(config) else 2)
+
+
 def _as_loaded(config: PreTrainedConfig) -> PreTrainedConfig:
     """A copy, without the parts of an omni model that speak."""
     config = deepcopy(config)

@@ -1,5 +1,6 @@
-"""Where the verifier's states come from: hooks on a verifier in this process, or the store that wraps a source."""
+"""Where the verifier's states come from: the interface, hooks on a verifier in this process, and the store."""
 
+from collections import deque
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
@@ -14,7 +15,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from transformers import PreTrainedConfig
 
 from draftsmith.batch.fast_paths import FastPath
-from draftsmith.batch.packs import Pack, PromptBatch, Sample, build_pack
+from draftsmith.batch.packs import Pack, PlacedMedia, PromptBatch, Sample, build_pack
 from draftsmith.batch.states import States, VerifierIO
 from draftsmith.data.chat.vision import Vision
 from draftsmith.devices import has_bfloat16
@@ -35,6 +36,7 @@ class StateRequest(NamedTuple):
     pack: Pack
     key: str | None = None  # the name under which to store its states, if they are worth storing
     stored: States | None = None  # its states, if a loader worker has already read them from the store
+    media: Sequence[Sequence[PlacedMedia]] = ()  # of each conversation, for a server, which takes no pixel inputs
 
     @property
     def needs_verifier(self) -> bool:
@@ -51,6 +53,7 @@ class StateSource(Protocol):
     io: VerifierIO
     fast_paths: list[FastPath]
     shards: int  # how many ranks share the verifier's weights
+    is_remote: bool  # it takes the files of media and not their pixels, and it may raise `ServerLost`
 
     @property
     def origin(self) -> dict[str, Any]:
@@ -60,6 +63,9 @@ class StateSource(Protocol):
         """One result for each request, in order. A source may take requests ahead of the results that it yields."""
 
     def answer(self, prompts: PromptBatch, decoding: Decoding) -> list[Answer]: ...
+
+    def stop_waiting(self) -> None:
+        """The run is about to end, so a server that does not answer is no longer waited for."""
 
 
 @dataclass
@@ -71,6 +77,7 @@ class HookSource:
     aux_layers: Sequence[int]
     vision: Vision | None
     device: torch.device
+    is_remote: bool = False
 
     @property
     def dtype(self) -> torch.dtype:
@@ -131,6 +138,9 @@ class HookSource:
             return []
         return generate(prompts, decoding)
 
+    def stop_waiting(self) -> None:
+        """It never waits."""
+
 
 @dataclass(frozen=True)
 class StateStore:
@@ -165,18 +175,28 @@ class StoredStates:
     def __init__(self, store: StateStore, source: StateSource | None, io: VerifierIO, *, writes: bool) -> None:
         self.store, self.source, self.io, self.writes, self.origin = store, source, io, writes, store.origin
         self.fast_paths, self.shards = (source.fast_paths, source.shards) if source else ([], 1)
+        self.is_remote = bool(source and source.is_remote)
 
     def states(self, requests: Iterable[StateRequest]) -> Iterator[States]:
-        for request in requests:
-            if request.needs_verifier:
-                (states,) = self._loaded_source().states([request])
-                if request.key and self.writes:
-                    self.store.put(request.key, states._asdict())
-                yield states
-                continue
-            if self.source:  # another rank may need this rank's shards
-                list(self.source.states([StateRequest(build_pack([]))]))
-            yield request.stored or self.io.empty_states(len(self.origin["aux_layers"]))
+        waiting, empty = deque[StateRequest](), self.io.empty_states(len(self.origin["aux_layers"]))
+
+        def passed_on() -> Iterator[StateRequest]:
+            """In place of a stored pack the source gets an empty one, as another rank may need this rank's shards."""
+            for request in requests:
+                waiting.append(request)
+                if request.needs_verifier:
+                    self._loaded_source()
+                yield request if request.needs_verifier else StateRequest(build_pack([]))
+
+        for states in self.source.states(passed_on()) if self.source else (empty for _ in passed_on()):
+            request = waiting.popleft()
+            if request.needs_verifier and request.key and self.writes:
+                self.store.put(request.key, states._asdict())
+            yield states if request.needs_verifier else request.stored or empty
+
+    def stop_waiting(self) -> None:
+        if self.source:
+            self.source.stop_waiting()
 
     def answer(self, prompts: PromptBatch, decoding: Decoding) -> list[Answer]:
         return self._loaded_source().answer(prompts, decoding) if self.source or prompts.samples else []

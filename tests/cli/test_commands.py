@@ -157,6 +157,7 @@ def test_a_terminal_gets_a_bar(words):
         ("={enable_thinking:false}", 2, "Write {enable_thinking: false}"),
         (".enable_thinkng=false", 2, "Did you mean 'enable_thinking'?"),
         ('.enable_thinking="false"', 2, "Leave out the quotes"),
+        *((f".enable_thinking={text}", 2, "Write true or false") for text in ("flase", "0", '"no"')),
         (".enable_thinking=“False”", 2, "Leave out the quotes"),
         (".thinking_budget=0", 0, "never reads data.chat_template_kwargs.thinking_budget"),
     ],

@@ -6,6 +6,7 @@ import pytest
 
 from draftsmith import UserError
 from draftsmith.data.chat.conversation import parse_conversation
+from draftsmith.data.read.rows import BadRow
 from draftsmith.data.read.shapes import standard_row
 from tests.support.rows import chat, write_rows
 
@@ -38,6 +39,8 @@ ASKED, SHAREGPT = chat("Q")["messages"], [{"from": "human", "value": "Q"}]
         ({"x": SHAREGPT, "y": "A"}, {"prompt": "x", "completion": "y"}),
         ({"x": ASKED, "y": "A"}, {"messages": "x", "answer": "y"}),
         ({"Question": "Q", "ANSWER": "A"}, {}),
+        ({"question": "Q", "Answer": "A"}, {}),
+        (chat("Q", "A", input="Q", model="m"), {}),
         ({"question": "Q", "answer": "A", "context": ""}, {}),
     ],
 )
@@ -98,3 +101,58 @@ def test_a_message_whose_text_has_an_unknown_key_names_that_key(turn, split_of, 
     row["messages"][turn]["utterance"] = row["messages"][turn].pop("content")
     with pytest.raises(UserError, match="line 1: a message has `utterance` and no `content`"):
         split_of(write_rows(tmp_path / "rows.jsonl", [row]))
+
+
+@pytest.mark.parametrize(
+    ("row", "usual"),
+    [
+        (chat("<image>Q", images=["a.png"], response="A", model="m"), chat("<image>Q", "A", images=["a.png"])),
+        ({"instruction": "Q", "input": "", "context": "P", "output": "A"}, chat("Q\nP", "A")),
+        ({"instruction": "Q", "input": "I", "context": "P", "output": "A"}, chat("Q\nI\nP", "A")),
+        ({"question": "Q", "response": "A", "system_prompt": "S"}, chat("Q", "A", system="S")),
+        ({"prompt": "Q", "completion": "A", "System": "S"}, chat("Q", "A", system="S")),
+        (
+            chat("Q", tools=[{"name": "n", "input_schema": {"a": 1}}]),
+            chat("Q", tools=[{"name": "n", "parameters": {"a": 1}}]),
+        ),
+    ],
+)
+def test_no_column_that_the_model_should_see_is_lost(row, usual):
+    assert read(row) == read(usual)
+
+
+def test_an_answer_may_be_json_that_looks_like_parts():
+    text = json.dumps(parts(text="A", image="b"))
+    assert read(chat("Q", text)).answers[1]["content"] == [{"type": "text", "text": text}]
+
+
+@pytest.mark.parametrize(
+    "block",
+    [
+        {"type": "tool_use"},
+        {"type": "tool_result", "content": [{"type": "json", "json": 1}]},
+        {"type": "tool_result", "content": [1]},
+    ],
+)
+def test_an_anthropic_block_that_cannot_be_read_is_a_bad_row(block):
+    with pytest.raises(BadRow):
+        read(chat([block], "A"))
+
+
+def test_a_picture_column_is_only_named_for_a_verifier_that_takes_text(split_of, tmp_path):
+    rows = [{"question": f"Q{n}", "answer": "A", "image_url": "https://example.com/a"} for n in range(2)]
+    (report,) = split_of(write_rows(tmp_path / "rows.jsonl", rows)).corpus.reports
+    assert (report.kept, report.warnings[0].split("`")[1]) == (2, "image_url")
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        chat("Q", [{"type": "reasoning", "text": "R"}, {"type": "text", "text": "A"}]),
+        {"request": chat("Q"), "response": "A", "video": "a.mp4"},
+    ],
+)
+def test_a_run_of_format_1_does_not_gain_the_rows_that_it_dropped(row):
+    assert read(row).answers
+    with pytest.raises(BadRow, match="when this run began"):
+        standard_row(row, as_in_format_1=True)

@@ -95,7 +95,7 @@ def test_a_prompt_has_only_the_images_before_the_first_answer(split_of, tmp_path
     picture(64, 64).save(tmp_path / "a.png")
     row = chat("<image>", "One.", "<image>", "Two.", images=["a.png", "a.png"])
     corpus = split_of(write_rows(tmp_path / "rows.jsonl", [row, OTHER]), family="qwen3_vl").corpus
-    assert (len(corpus[0].media_ends), len(corpus.first_prompt(0).media_ends)) == (2, 1)
+    assert (len(corpus[0].media_spans), len(corpus.first_prompt(0).media_spans)) == (2, 1)
 
 
 @pytest.mark.parametrize(

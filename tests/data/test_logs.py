@@ -42,6 +42,9 @@ KEPT_AS = {
     "raw text": lambda reply, events: event_text(events),
     "raw text with CRLF": lambda reply, events: event_text(events).replace("\n", "\r\n"),
     "raw text without blank lines": lambda reply, events: event_text(events).replace("\n\n", "\n").strip(),
+    "raw text after a space": lambda reply, events: " " + event_text(events[1:]).partition("\n\n")[2],
+    "a JSON string after a BOM": lambda reply, events: "\ufeff" + json.dumps(reply),
+    "an event on each line": lambda reply, events: "\n".join(map(json.dumps, events)),
     "raw text in an envelope": lambda reply, events: {"status_code": 200, "body": event_text(events)},
 }
 
@@ -100,7 +103,18 @@ def test_an_answer_that_no_stop_token_has_ended_is_cut_short(row):
 
 @pytest.mark.parametrize(
     "text",
-    ["event: party\ndate: today", 'data: {"a": 1}', "id: 7", "[1, 2]", '{"a": 1}', "[]", '{"error": "none", "a": 1}'],
+    [
+        *(
+            "event: party\ndate: today",
+            'data: {"a": 1}',
+            "id: 7",
+            "[1, 2]",
+            '{"a": 1}',
+            "[]",
+            '{"error": "none", "a": 1}',
+        ),
+        *('{"choices": ["a", "b"]}', '{"a": 1}\n{"a": 2}', "Its id begins with chatcmpl-."),
+    ],
 )
 def test_an_answer_that_is_logged_as_bare_text_may_look_like_yaml_or_json(text):
     assert read({"request": chat("a"), "response": text}) == read({"request": chat("a"), "response": whole(text)})
@@ -121,6 +135,7 @@ ERRORS = [
     {"response": {"status_code": 502, "body": "upstream connect error"}},
     {"response": "upstream request timeout", "status": 504},
     {"response": "Internal Server Error"},
+    {"response": "upstream connect error or disconnect/reset before headers. reset reason: connection failure"},
     {"response": "<html>\n<head><title>502 Bad Gateway</title></head></html>"},
     {"response": '{"error": "busy"}'},
     {"response": None, "error": "timeout"},
@@ -242,3 +257,44 @@ def test_one_log_of_every_shape_trains_and_its_report_accounts_for_every_row(ver
         "not a chat request": 2,
     }
     assert train(small_recipe(verifier, tmp_path / "log.jsonl", *words, "train.epochs=1")).counters.drafts
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        json.dumps(whole("A long answer."))[:-30],
+        repr(whole("b")),
+        repr(event_text(chat_chunks()).partition("\n\n")[2].encode()),
+        "ChatCompletion(id='chatcmpl-1', choices=[Choice(finish_reason='stop')])",
+        '{"id": "msg_0123456789", "type": "message", "content": [{"ty',
+    ],
+)
+def test_a_reply_that_a_logger_has_mangled_is_not_taken_for_the_answer(text):
+    for row in ({"request": chat("a")}, chat("a"), chat("a", model="m")):
+        with pytest.raises(BadRow, match="not whole JSON"):
+            read(row | {"response": text})
+
+
+def test_a_chat_request_may_have_fields_that_anthropics_have():
+    request = APIS["chat"][0]("Rain?") | {"thinking": {"type": "enabled"}, "system": "billing", "tool_choice": "auto"}
+    assert read({"request": request, "response": APIS["chat"][1]}) == WANTED
+    assert read({"request": request, "url": "/v1/chat/completions"}).tools == WANTED.tools
+
+
+def test_a_response_that_goes_on_from_half_an_answer_is_refused():
+    items = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b", "status": "in_progress"}]
+    with pytest.raises(BadRow, match="does not ask for a new answer"):
+        read({"request": {"input": items}, "response": APIS["responses"][1]})
+
+
+def test_a_batchs_input_and_output_may_have_folders_of_their_own(split_of, tmp_path):
+    for day, kind, row in [
+        *((day, "input", batch_request("r", chat(day))) for day in ("monday", "tuesday")),
+        *((day, "output", batch_reply("r", whole(f"{day}!"))) for day in ("monday", "tuesday")),
+        ("wednesday", "output", batch_reply("r", whole("wednesday!"))),
+    ]:
+        (folder := tmp_path / "batches" / day / kind).mkdir(parents=True)
+        write_rows(folder / "rows.jsonl", [row])
+    split = split_of(tmp_path / "batches", "data.max_bad_share=0.2")
+    assert answers(split) == [["user", day, "assistant", f"{day}!"] for day in ("monday", "tuesday")]
+    assert split.corpus.reports[0].dropped["a batch reply without its request"] == 1

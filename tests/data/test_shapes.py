@@ -223,7 +223,7 @@ def test_a_mapping_leaves_the_rows_other_half_and_warns_of_a_column_that_is_not_
         ({"request": chat("a", "b", continue_final_message=True), "response": reply(content="c")}, "a new answer"),
         ({"instruction": "a", "output": "b", "history": ["c"]}, "malformed `history`"),
         ({"instruction": "a", "output": {"name": "b"}}, "content is not text"),
-        ({"turns": ["a", "b"]}, "no assistant answer\n.*draftsmith regenerate"),
+        ({"turns": ["a", "b"]}, "no assistant answer\n.*`train` has the verifier answer"),
         ({"conversations": speakers(("human", "a"), ("function_call", "{broken"))}, "malformed `function_call`"),
     ],
 )

@@ -229,3 +229,15 @@ def test_only_the_files_that_a_row_limit_needs_are_downloaded_and_they_serve_off
 
     monkeypatch.setattr(datasets, "load_dataset_builder", offline)
     assert samples_of(tmp_path / "unused", source) == samples
+
+
+def test_a_folders_exports_sheets_of_labels_and_logs_are_left_out_by_name(split_of, tmp_path):
+    (folder := tmp_path / "data").mkdir()
+    write_rows(folder / "a.jsonl", [chat("a", "b"), chat("c", "d")])
+    (folder / "a.csv").write_text("prompt,completion\na,b\nc,d\n")
+    (folder / "b.csv").write_text('prompt,completion,"notes, if any"\ne, f,\n')
+    (folder / "labels.csv").write_bytes("id,café\n1,2\n".encode("cp1252"))
+    (folder / "server.log").write_text("{}")
+    corpus = split_of(folder).corpus
+    assert (corpus.reports[0].kept, corpus.sources[0][2]["messages"][1]["content"]) == (3, " f")
+    assert corpus.reports[0].warnings == ["left out 3 files of the folder: a.csv, labels.csv, server.log"]

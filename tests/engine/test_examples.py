@@ -16,7 +16,7 @@ from tests.support.jobs import launched_as
 from tests.support.manual import Shell, blocks, commands, section
 from tests.support.processes import ROOT
 from tests.support.quantized import save_quantized
-from tests.support.rows import picture, random_rows, read_metrics, read_rows, write_rows
+from tests.support.rows import picture, random_rows, read_metrics, write_rows
 from tests.support.trained import own_answers
 from tests.support.verifiers import TEMPLATES
 
@@ -75,13 +75,13 @@ def test_a_quantized_verifier_that_thinks(shell, tmp_path):
     (verifier / "generation_config.json").write_text(json.dumps(sampling))
     write_rows(tmp_path / "prompts.jsonl", [{"prompt": row["messages"][0]["content"]} for row in random_rows(20)])
 
-    regenerate, train, evaluate = commands(text)
-    regenerated, trained = shell.run(regenerate), shell.run(train)
+    train, evaluate = commands(text)
+    trained = shell.run(train)
     # The CPU's V1 runner verifies sampled drafts with uninitialised settings. V2 runs in an interpreter, slowly.
     shell.variables |= vllm.environment(v2=True)
     shell.run([*evaluate, "--vllm-args=--generation-config vllm", "--max-tokens=8", "--repeats=1", "--concurrency=2"])
-    assert "Starting vLLM" in regenerated
-    assert all(row["chat_template_kwargs"] == {"enable_thinking": True} for row in read_rows(tmp_path / "own.jsonl"))
+    assert "The verifier answers 20 rows first, at temperature 0.6" in trained
+    assert "Starting vLLM" in trained
     assert "Sampled at temperature 0.6" in trained
     report = json.loads((tmp_path / "sampled" / "report.json").read_text())
     assert report["temperature"] == 0.6

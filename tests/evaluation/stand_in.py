@@ -25,6 +25,8 @@ served = []
 class Handler(BaseHTTPRequestHandler):
     def reply(self, text, status=200):
         self.send_response(status)
+        if text.startswith("{"):
+            self.send_header("Content-Type", "application/json")
         self.end_headers()
         self.wfile.write(text.encode())
 
@@ -51,6 +53,8 @@ class Handler(BaseHTTPRequestHandler):
         if options.fault == "dies" and drafts and len(served) == 1:
             print("torch.OutOfMemoryError: CUDA out of memory\nRuntimeError: The engine is dead", flush=True)
             os._exit(1)
+        if not json.loads(body).get("stream"):  # a run asks for the verifier's own answers
+            return self.reply(json.dumps({"choices": [{"message": {"content": "an answer"}, "finish_reason": "stop"}]}))
         served.append(body)
         if options.bodies:
             with Path(options.bodies).open("a") as file:

@@ -8,8 +8,10 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 class ChatServer(ThreadingHTTPServer):
     """`behave(body)` may return a status, raw bytes, or an assistant's message. `release` ends its stalls."""
 
-    def __init__(self, behave=lambda body: None, port=0):
-        super().__init__(("127.0.0.1", port), Handler)
+    request_queue_size = 128
+
+    def __init__(self, behave=lambda body: None, port=0, handler=None):
+        super().__init__(("127.0.0.1", port), handler or Handler)
         self.behave, self.bodies, self.release = behave, [], threading.Event()
         self.url = f"http://127.0.0.1:{self.server_port}/v1"
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()

@@ -239,11 +239,44 @@ def test_another_split_is_not_taken_for_the_rows_that_are_done(run, tmp_path):
     assert read_rows(tmp_path / "out.jsonl") == ANSWERED[:2]
 
 
+def test_rows_that_repeat_a_prompt_are_told_apart_when_the_data_has_changed(run):
+    requests = [
+        chat("q", "one", "r"),
+        chat("q", "two", "r"),
+        chat("r"),
+        chat("r", stop="x"),
+        chat("r", reasoning_effort="low"),
+    ]
+    rows, words = (
+        [{"request": request, "id": n} for n, request in enumerate([*requests, chat("r")])],
+        ["data.max_bad_share=0.9"],
+    )
+    with ChatServer() as server:
+        run(["broken", rows[1], "broken", *rows[3:]], server, words=words)
+        assert [row["id"] for row in run(rows, server, words=words)] == list(range(6))
+        assert [row["id"] for row in run(["broken"] * 6 + rows, server, words=words)] == list(range(6))
+    assert len(server.bodies) == 6
+
+
+OF_FORMAT_1 = ("data", "numbering (data.train's rows)", "verifier", "image settings", "template settings", "sampling")
+
+
+def test_a_job_of_format_1_reads_its_rows_as_it_did(run, tmp_path):
+    job, rows = tmp_path / ".out.jsonl.job", [{"question": f"q{n}", "context": "passage"} for n in range(3)]
+    with ChatServer() as server:
+        run([{"question": "q0"}], server)  # format 1 did not read `context`
+        job.write_text(json.dumps({key: json.loads(job.read_text())[key] for key in OF_FORMAT_1}))
+        for size in (2, 3):
+            assert [row["messages"][1]["content"] for row in run(rows[:size], server)] == [
+                f"re: q{n}" for n in range(size)
+            ]
+
+
 def test_a_job_file_that_is_empty_is_named_and_one_of_format_1_goes_on(run, tmp_path):
     job = tmp_path / ".out.jsonl.job"
     with ChatServer() as server:
         run(PROMPTS[:2], server)
-        in_format_1 = {k: v for k, v in json.loads(job.read_text()).items() if k not in ("splits", "video settings")}
+        in_format_1 = {k: v for k, v in json.loads(job.read_text()).items() if k in OF_FORMAT_1}
         job.write_text("")
         with pytest.raises(UserError, match=r"\.job is damaged"):
             run(PROMPTS[:2], server)
@@ -307,7 +340,7 @@ def test_without_a_server_transformers_answers_turn_by_turn(run, verifier_folder
 
 
 def test_transformers_running_out_of_memory_is_explained(run, monkeypatch):
-    monkeypatch.setattr("draftsmith.regeneration.run.generate_answers", lambda *arguments: torch.empty(1 << 50))
+    monkeypatch.setattr("draftsmith.regeneration.answering.generate_answers", lambda *arguments: torch.empty(1 << 50))
     with pytest.raises(UserError, match=r"Out of memory while answering\.\nLower --concurrency"):
         run(PROMPTS, transformers=True)
 

@@ -70,12 +70,13 @@ class Forked:
         return self.ranks[0].is_alive()
 
 
-def fork(words, folder, ranks=1, fault=None, command=("train",), **variables):
+def fork(words, folder, ranks=1, fault=None, command=("train",), nodes=1, **variables):
     """Run into `folder`. Every rank first calls `fault`, a function of a module."""
     log, processes, port = folder.with_suffix(".log"), [], free_port()
     log.write_text("")
     for rank in range(ranks):
-        placed = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": ranks, "LOCAL_WORLD_SIZE": ranks}
+        placed = {"RANK": rank, "LOCAL_RANK": rank % (ranks // nodes), "WORLD_SIZE": ranks}
+        placed |= {"LOCAL_WORLD_SIZE": ranks // nodes}
         placed |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port}
         environment = os.environ | ON_CPU | variables | ({k: str(v) for k, v in placed.items()} if ranks > 1 else {})
         arguments = [*command, "recipe=smollm2_135m", *words, f"output_dir={folder}"]

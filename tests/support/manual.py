@@ -30,7 +30,7 @@ def commands(text):
 
 def own_words(command):
     """What reaches draftsmith's command line, or None for another program's command."""
-    if "train/eagle3.py" in command or "train/slurm.sh" in command:
+    if {"train/eagle3.py", "train/slurm.sh", "train/slurm_served.sh"} & {*command}:
         return ["train", *command[max(n for n, word in enumerate(command) if word.startswith("train/")) + 1 :]]
     return command[command.index("draftsmith") + 1 :] if "draftsmith" in command else None
 

@@ -20,7 +20,7 @@ BIN = ROOT / ".venv-vllm" / "bin"
 CPU_ARGUMENTS = ["--dtype=float32", "--enforce-eager", "--max-model-len=2048", "--distributed-executor-backend=uni"]
 
 
-def environment(v2=False):
+def environment(v2=False, states=False):
     assert (BIN / "python").exists(), "vLLM's environment is missing: run `make test-vllm`"
     variables = os.environ | {
         "PATH": f"{BIN}{os.pathsep}{os.environ['PATH']}",
@@ -34,7 +34,7 @@ def environment(v2=False):
     if v2:
         site = ROOT / "tests" / "engine" / "v2"
         variables |= {"TRITON_INTERPRET": "1", "VLLM_USE_V2_MODEL_RUNNER": "1", "PYTHONPATH": str(site)}
-    return variables
+    return variables | ({"PYTHONPATH": str(ROOT / "tests" / "engine" / "states")} if states else {})
 
 
 def run_script(name, job, v2=False):
@@ -59,13 +59,19 @@ def generate(verifier, head, conversations, max_tokens, v2=False, sampling=None,
 
 
 @contextmanager
-def serving(serve_line, log):
+def serving(serve_line, log, **kind):
     """Run a printed `vllm serve` line in a shell, with what a small CPU needs added, and yield its address."""
     port = free_port()
     command = f"exec {serve_line} --host 127.0.0.1 --port {port} {shlex.join(CPU_ARGUMENTS)}"
     with log.open("w") as file:
         process = subprocess.Popen(
-            command, shell=True, env=environment(), cwd=log.parent, stdout=file, stderr=file, start_new_session=True
+            command,
+            shell=True,
+            env=environment(**kind),
+            cwd=log.parent,
+            stdout=file,
+            stderr=file,
+            start_new_session=True,
         )
     try:
         deadline = time.monotonic() + 600

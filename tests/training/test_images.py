@@ -56,7 +56,7 @@ def test_pixels_leave_the_workers_in_the_verifiers_dtype(recipe_of, monkeypatch)
         for request in requests:
             if request.key:  # not the validation prompts, which no worker reads
                 arrived.update((name, tensor.dtype) for name, tensor in request.pack.pixel_inputs.items())
-        return states(self, requests)
+            yield from states(self, [request])
 
     monkeypatch.setattr(HookSource, "states", noted)
     train(recipe_of("data.workers=1", "verifier.dtype=bfloat16", "train.max_steps=2"))

@@ -300,6 +300,36 @@ def test_the_slurm_script_starts_one_launcher_on_each_node(tmp_path):
     ]
 
 
+def test_the_slurm_script_for_served_states_gives_each_node_its_role(tmp_path):
+    """With stand-ins for Slurm's programs, vLLM, the dry run and the launcher."""
+    programs = {
+        "scontrol": "printf 'a\\nb\\nc\\nd\\n'",
+        "draftsmith": r"""echo "Server       vllm serve 'my \$model' '{\"to\": \"SHARED_FOLDER\"}'" """,
+        "vllm": f"printf '%s|' \"$@\" > {tmp_path}/part-$5; mv {tmp_path}/part-$5 {tmp_path}/$5; exec sleep 600",
+        "accelerate": f"until [ -e {tmp_path}/a -a -e {tmp_path}/b ]; do sleep 0.1; done; printf '%s|' \"$@\"; echo",
+        "srun": """if [ "$1" != --kill-on-bad-exit ]; then shift 3; exec "$@"; fi
+            echo "$4"; shift 4; for task in 0 1; do SLURM_PROCID=$task "$@"; done""",
+    }
+    for name, body in programs.items():
+        (tmp_path / name).write_text(f"#!/bin/sh\n{body}\n")
+        (tmp_path / name).chmod(0o755)
+    variables = {"SLURM_JOB_NODELIST": "[a-d]", "SLURM_JOB_ID": "7", "SLURM_GPUS_ON_NODE": "8", "SERVERS": "2"}
+    variables |= {"PATH": f"{tmp_path}{os.pathsep}{ON_CPU['PATH']}", "STATES_DIR": str(states := tmp_path / "r & d")}
+
+    # The output ends only when the servers, which have inherited it, are stopped.
+    command = [ROOT / "train" / "slurm_served.sh", "data.train=my $file"]
+    assert subprocess.check_output(command, env=variables, text=True, timeout=60).splitlines() == ["--nodelist=c,d"] + [
+        f"launch|--machine_rank|{node}|--config_file|train/nodes.yaml|--num_machines|2|--num_processes|16|"
+        "--main_process_ip|c|--main_process_port|29500|train/eagle3.py|data.train=my $file|verifier.states=vllm|"
+        "engine.urls=[http://a:8000,http://b:8000]|"
+        for node in (0, 1)
+    ]
+    for node in "ab":
+        expected = f'serve|my $model|{{"to": "{states}/job-7"}}|--host|{node}|--port|8000|'
+        assert (tmp_path / node).read_text() == expected
+    assert not list(states.iterdir())
+
+
 @given(st.lists(st.integers(1, 100), min_size=1, max_size=40), st.integers(1, 8))
 def test_every_pack_goes_to_one_rank_and_the_ranks_get_near_equal_work(work, world_size):
     packs, slots, plan = (

@@ -278,6 +278,13 @@ def test_a_run_of_format_1_keeps_its_rows_though_more_of_its_files_can_now_be_re
     assert split_of(recipe).corpus.reports[0].kept == rows + 2
 
 
+def test_the_recipe_of_a_format_1_run_follows_a_move_and_obeys_an_edit(tmp_path):
+    file = shutil.copytree(FORMAT_1 / "run", tmp_path / "run") / "recipe.yaml"
+    assert load_recipe(file).output_dir == str(tmp_path / "run")
+    file.write_text(file.read_text().replace("output_dir: run", "output_dir: second"))
+    assert load_recipe(file).output_dir == "second"
+
+
 def test_a_checkpoint_a_head_and_stored_states_of_format_1_still_open(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(shutil.copytree(FORMAT_1, tmp_path / "format-1"))
     wanted = json.loads(Path("expected.json").read_text())

@@ -132,12 +132,12 @@ def test_a_head_is_never_overwritten_by_another_run(recipe_of, capsys):
 
 def test_training_says_how_often_the_verifier_agrees_with_the_data(recipe_of, tmp_path, capsys):
     foreign = read_metrics(train(recipe_of("train.epochs=1")).head.parent)
-    assert "draftsmith regenerate" in capsys.readouterr().out
+    assert "`regenerate: true`" in capsys.readouterr().out
     own = regenerate(recipe_of(), tmp_path / "own.jsonl", transformers=True, max_tokens=8).file
     rewritten = read_metrics(train(recipe_of(f"data.train={own}", f"output_dir={tmp_path}/own")).head.parent)
     printed = capsys.readouterr().out
     assert "100% of the data's answer tokens are what the verifier would have written" in printed
-    assert "draftsmith regenerate" not in printed
+    assert "`regenerate: true`" not in printed
     assert max(line["agreement"] for line in foreign) < 0.2
     assert {line["agreement"] for line in rewritten} == {1}
 

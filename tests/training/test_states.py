@@ -31,8 +31,9 @@ def captures(monkeypatch):
     seen, states = [], HookSource.states
 
     def counted(self, requests):
-        seen.extend(request.key for request in requests if request.key)
-        return states(self, requests)
+        for request in requests:
+            seen.extend([request.key] if request.key else [])
+            yield from states(self, [request])
 
     monkeypatch.setattr(HookSource, "states", counted)
     return seen

@@ -80,10 +80,10 @@ def parse_conversation(row: dict[str, Any], access: MediaAccess | None = None) -
         messages.append(reader.message(raw))
         if raw["role"] == "assistant" and raw.get("regenerated"):
             own = mapping(raw["regenerated"], "regenerated") | {"role": "assistant"}
-            answers[turn] = reader.message(own) | {"finish_reason": own.get("finish_reason")}
+            answers[turn] = reader.message(own) | {"finish_reason": own.get("finish_reason")} | _tokens(own)
         elif raw["role"] == "assistant" and raw.get("weight") != 0:
             of_the_row = row.get("finish_reason") if turn == len(row["messages"]) - 1 else None
-            answers[turn] = messages[-1] | {"finish_reason": raw.get("finish_reason") or of_the_row}
+            answers[turn] = messages[-1] | {"finish_reason": raw.get("finish_reason") or of_the_row} | _tokens(raw)
     for kind in filter(reader.unused.get, MARKERS):
         raise BadRow(
             f"{a_or_an(kind)} without a placeholder", f"mark its place with {MARKERS[kind]} or {a_or_an(kind)} part"
@@ -94,6 +94,11 @@ def parse_conversation(row: dict[str, Any], access: MediaAccess | None = None) -
     constraints = {key: row[key] for key, kind in CONSTRAINTS.items() if isinstance(row.get(key), kind)}
     constraints = {key: value for key, value in constraints.items() if value not in NO_CONSTRAINT}
     return Conversation(messages, answers, reader.placed, tools or None, arguments, constraints)
+
+
+def _tokens(raw: dict[str, Any]) -> dict[str, Any]:
+    """`regenerate` keeps the tokens that the verifier has written. Another tool's `tokens` may be a count."""
+    return {"tokens": raw["tokens"]} if isinstance(raw.get("tokens"), dict) else {}
 
 
 def a_or_an(kind: str) -> str:

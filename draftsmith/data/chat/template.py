@@ -100,6 +100,11 @@ class Template:
         limits = (self.max_positions, self.vocab_size, self.stop_ids, transformers.__version__)
         return digest(tokenizer, self.text, self.vision and self.vision.fingerprint, limits)
 
+    @cached_property
+    def identity(self) -> str:
+        """A digest of the vocabulary, the template and the stop tokens, which no library's release changes."""
+        return digest(sorted(self.tokenizer.get_vocab().items()), self.text, sorted(self.stop_ids), self.vocab_size)
+
     def _without_developer(self, messages: list[Message]) -> list[Message]:
         """If the template lacks the developer role, vLLM joins all instructions into one system message."""
         knows_it = any(name in str(self.text) for name in ('"developer"', "'developer'"))
@@ -199,6 +204,8 @@ def check_arguments(template: Template) -> list[str]:
             raise UserError(f"data.chat_template_kwargs has the key '{key}'. Write {{{found[1]}: {found[2]}}}.")
         if isinstance(value, str) and re.fullmatch(r"(?i)\W*(true|false)\W*", value):
             raise UserError(f"{setting} is the text {value!r}, which a template takes for true. Leave out the quotes.")
+        if key.startswith("enable_") and value is not False and value not in (True, None):
+            raise UserError(f"{setting} is {value!r}, which a template does not take for false. Write true or false.")
         if key not in words and (close := get_close_matches(key, words, n=1, cutoff=0.85)):
             raise UserError(f"The chat template never reads {setting}. Did you mean '{close[0]}'?")
         if key not in words:

@@ -13,6 +13,7 @@ from draftsmith.data.chat.conversation import Conversation, Message, a_or_an, me
 from draftsmith.data.chat.media import Shape
 from draftsmith.data.chat.template import Template
 from draftsmith.data.read.rows import CANNOT_EXPRESS, NO_ANSWER, BadRow, decoded
+from draftsmith.files import digest
 
 # Text beyond this many characters for each token allowed is certain to be cut, so it is not tokenized.
 MAX_CHARACTERS_PER_TOKEN = 256
@@ -60,14 +61,16 @@ def _turn_by_turn(
             break
         bare = encode(prompt_text)
         # Tokens are only ever cut from an answer, so an image is whole or absent.
-        prompt, media_ends = _with_media(bare, media[: len(request.media)], template)
+        prompt, media_spans = _with_media(bare, media[: len(request.media)], template)
         if len(prompt) + 2 > max_length:
             break
 
-        text = writer.write(request, prompt_text, waiting.pop(turn))
-        # Tokenize the answer after its prompt, since alone it may gain a leading space, unless the two would merge.
-        together = encode(prompt_text + text[:limit])
-        answer = together[len(bare) :] if together[: len(bare)] == bare else template.encode(text[:limit])
+        message, text = waiting.pop(turn), ""
+        if not (answer := written_tokens(message, prompt, template)):
+            text = writer.write(request, prompt_text, message)
+            # Tokenize the answer after its prompt, since alone it may gain a leading space, unless the two would merge.
+            together = encode(prompt_text + text[:limit])
+            answer = together[len(bare) :] if together[: len(bare)] == bare else template.encode(text[:limit])
         if not template.media_ids.isdisjoint(answer):
             raise BadRow("a placeholder without an image", f"in the answer of message {turn + 1}")
         input_ids = (prompt + answer)[:max_length]
@@ -76,7 +79,7 @@ def _turn_by_turn(
             answers = [(len(prompt), len(input_ids))]
             if samples and prompt[: len(samples[-1].input_ids)] == samples[-1].input_ids:
                 answers = samples.pop().answers + answers
-            samples.append(Sample(input_ids, answers, media_ends))
+            samples.append(Sample(input_ids, answers, media_spans))
 
     if not (samples or waiting):
         raise BadRow(NO_ANSWER)
@@ -93,7 +96,7 @@ def _first_turns(
     messages, and their tokens are joined. The result is used only if it equals the last turn's own prompt.
     """
     turns, messages = list(conversation.answers), conversation.messages
-    if len(turns) <= TURNS_AT_ONCE:
+    if len(turns) <= TURNS_AT_ONCE or any("tokens" in answer for answer in conversation.answers.values()):
         return None
     media_before = [0, *accumulate(map(media_count, messages))]
     input_ids, answers = list[int](), list[tuple[int, int]]()
@@ -126,6 +129,20 @@ def _first_turns(
     return replace(samples[0], answers=answers) if is_same else None
 
 
+def token_record(message: Message, prompt: list[int], written: list[int], template: Template) -> dict[str, Any]:
+    """The tokens that the verifier has written after the prompt, to be kept beside the message that they spell."""
+    calls = [call["function"] for call in message.get("tool_calls", [])]
+    said = text_of(message), message.get("reasoning"), calls
+    return {"ids": written, "check": digest(template.identity, prompt, said, written)}
+
+
+def written_tokens(message: Message, prompt: list[int], template: Template) -> list[int]:
+    """The verifier's very tokens. None are given if the tokenizer, the template, the prompt or the text has changed."""
+    kept = message.get("tokens")
+    is_valid = isinstance(kept, dict) and kept == token_record(message, prompt, kept.get("ids", []), template)
+    return kept["ids"] if kept and is_valid and template.media_ids.isdisjoint(kept["ids"]) else []
+
+
 def given_tokens(row: dict[str, Any], template: Template, max_length: int) -> Tokenized:
     """A pre-tokenized row. Its mask is true at the tokens of the answers."""
     input_ids, mask = (_vector(row[key], key) for key in ("input_ids", "loss_mask"))
@@ -151,10 +168,10 @@ def prompt_sample(request: Conversation, shapes: Sequence[Shape], template: Temp
     """A request as a sample without an answer. `shapes` may also list the media of later turns."""
     media = [_media_tokens(shape, template) for shape in shapes[: len(request.media)]]
     text = template.render(request)[: template.max_positions * MAX_CHARACTERS_PER_TOKEN]
-    input_ids, media_ends = _with_media(template.encode(text), media, template)
+    input_ids, media_spans = _with_media(template.encode(text), media, template)
     if len(input_ids) >= template.max_positions:
         raise BadRow("too long for the verifier", f"it takes {template.max_positions:,} tokens")
-    return Sample(input_ids, [], media_ends)
+    return Sample(input_ids, [], media_spans)
 
 
 class _Encoder:
@@ -203,8 +220,8 @@ def _media_tokens(shape: Shape, template: Template) -> MediaTokens:
 
 def _with_media(
     prompt: list[int], media: Sequence[MediaTokens], template: Template
-) -> tuple[list[int], tuple[int, ...]]:
-    """The prompt with its placeholders replaced, and where each image or video then ends."""
+) -> tuple[list[int], tuple[tuple[int, int], ...]]:
+    """The prompt with its placeholders replaced, and where each image or video then lies."""
     if (vision := template.vision) is None or (not media and template.media_ids.isdisjoint(prompt)):
         return prompt, ()
     waiting = {}  # placeholder -> its replacements, from the last to the first
@@ -212,7 +229,7 @@ def _with_media(
         waiting[placeholder] = [one.input_ids for one in reversed(media) if one.kind == kind]
         if prompt.count(placeholder) < len(waiting[placeholder]):
             raise BadRow(CANNOT_EXPRESS, f"it leaves out {a_or_an(kind)}")
-    expanded, ends, skipped = list[int](), list[int](), None
+    expanded, spans, skipped = list[int](), list[tuple[int, int]](), None
     for index, token in enumerate(prompt):
         if index == skipped:
             continue
@@ -227,6 +244,6 @@ def _with_media(
         if token == vision.placeholder_ids.get("video") and around == vision.dropped_around_video:
             expanded.pop()
             skipped = index + 1
+        spans.append((len(expanded), len(expanded) + len(waiting[token][-1])))
         expanded += waiting[token].pop()
-        ends.append(len(expanded))
-    return expanded, tuple(ends)
+    return expanded, tuple(spans)

@@ -58,6 +58,11 @@ class Vision:
         options = self.settings.media_io_kwargs.get("video", {}) | media.sampling
         return load_video(media, self.sampler, VideoSampling.model_validate(options))
 
+    def as_in_a_prompt(self, kind: str) -> list[int]:
+        """The tokens of a rendered prompt that `token_ids` replace."""
+        around = self.dropped_around_video if kind == "video" else None
+        return [around[0], self.placeholder_ids[kind], around[1]] if around else [self.placeholder_ids[kind]]
+
     def token_ids(self, shape: Shape) -> list[int]:
         """The tokens that replace one placeholder."""
         size, timing = shape

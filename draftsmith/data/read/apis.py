@@ -14,8 +14,10 @@ def from_responses_request(request: Row) -> Row:
     wanted = mapping(mapping(request.get("text"), "text").get("format"), "text.format")
     if wanted.get("type") == "json_schema":
         wanted = {"type": "json_schema", "json_schema": {key: wanted[key] for key in wanted if key != "type"}}
+    items = input_items(request)
     return request | {
-        "messages": messages + from_items(input_items(request)),
+        "messages": messages + from_items(items),
+        "continue_final_message": bool(items) and items[-1].get("status") in ("in_progress", "incomplete"),
         # The server runs the other kinds of tool itself, and they are not in the prompt.
         "tools": [tool for tool in objects(request.get("tools"), "tools") if tool.get("type") in ("function", None)],
         "tool_choice": _named_tool(request.get("tool_choice")),
@@ -121,6 +123,9 @@ def _from_blocks(message: Row) -> list[Row]:
         kind = block.get("type")
         if kind == "tool_result":
             inner = block.get("content")
+            for other in (one for one in inner if not _has_text(one)) if isinstance(inner, list) else ():
+                if not _is_image_block(other):
+                    raise BadRow("a tool's result that is neither text nor an image", str(other)[:60])
             images = [_image_part(one) for one in inner if _is_image_block(one)] if isinstance(inner, list) else []
             results.append({"role": "tool", "tool_call_id": block.get("tool_use_id"), "content": _joined(inner, "\n")})
             results += [{"role": "user", "content": images}] if images else []

@@ -12,6 +12,7 @@ from draftsmith.data.read.rows import (
     BadRow,
     Row,
     first,
+    malformed,
     maybe_decoded,
     objects,
 )
@@ -19,6 +20,8 @@ from draftsmith.recipe.schema import Column
 
 PAIRS = {"instruction": "output", "prompt": "completion", "question": "answer"}
 LISTS = ("messages", "conversations", "conversation")
+DECIDING_COLUMNS = (*PAIRS, *LISTS, "turns", "input_ids")
+SYSTEM_COLUMNS = ("system_prompt", "system_message", "sys_prompt")
 PASSAGES = ("context", "passage", "input")
 MEDIA_COLUMNS = {
     "image": r"(image|img|picture|photo)s?(_?(path|file|filename|url)s?)?",
@@ -37,12 +40,17 @@ KEYS_BESIDE_TEXT = {
 KEYS_IN_PLACE_OF_TEXT = ("tool_calls", "function_call", "reasoning", "reasoning_content", "thinking", "regenerated")
 
 
-def with_usual_columns(row: Row, mapped: Collection[str]) -> Row:
-    """`mapped` names the columns that the user has chosen. Unused columns that look like content are noted."""
-    if row.keys().isdisjoint((*PAIRS, *LISTS, "turns", "input_ids")):
-        # A spreadsheet's header often has capitals.
-        row = {key.lower() if key.lower() in get_args(Column) else key: value for key, value in row.items()}
-    if row.keys().isdisjoint((*PAIRS, *LISTS, "turns", "input_ids")) and {"input", "output"} <= row.keys():
+def with_usual_columns(row: Row, mapped: Collection[str], *, text_only: bool = False) -> Row:
+    """`mapped` names the columns that the user has chosen. Unused columns that look like content are noted.
+
+    For a `text_only` verifier, a column such as `image_url` is a note on the row, and not its picture.
+    """
+    has_shape = not row.keys().isdisjoint(DECIDING_COLUMNS)
+    for key in list(row):
+        name = "system" if key.lower() in SYSTEM_COLUMNS else key.lower()  # a spreadsheet's header often has capitals
+        if name not in row and (name in ("system", *PAIRS.values()) if has_shape else name in get_args(Column)):
+            row = _renamed(row, key, name)
+    if row.keys().isdisjoint(DECIDING_COLUMNS) and {"input", "output"} <= row.keys():
         row = _renamed(row, "input", "prompt")
 
     listed = next((key for key in LISTS if _is_turns(row.get(key))), None)
@@ -51,10 +59,15 @@ def with_usual_columns(row: Row, mapped: Collection[str]) -> Row:
         row = _with_separate_answer(row, listed, mapped)
     elif asking:
         row = _usual_pair(dict(row), next((key for key in asking if PAIRS[key] in row), asking[0]))
-    for kind in MARKERS:
+    for kind in () if text_only else MARKERS:
         row = _with_media_column(row, kind, listed)
     unused = [key for key, value in row.items() if _looks_like_content(key, value, row)]
     return row | {"unused_columns": unused} if unused else row
+
+
+def has_media_column(row: Row) -> bool:
+    names = "|".join(["videos?", *MEDIA_COLUMNS.values()])
+    return any(value and re.fullmatch(names, key) for key, value in row.items())
 
 
 def _with_separate_answer(row: Row, key: str, mapped: Collection[str]) -> Row:
@@ -77,7 +90,10 @@ def _usual_pair(row: Row, key: str) -> Row:
             row[answer_key] = replies
     elif isinstance(row[key], list) and not answer_key and all(isinstance(turn, str) for turn in question):
         return _renamed(row, key, "turns")  # as MT-Bench is kept on the Hub
-    elif isinstance(row[key], str) and key != "instruction":
+    elif key == "instruction":
+        if isinstance(row.get("input"), str) and isinstance(row.get("context"), str):
+            row["input"] = "\n".join(filter(None, dict.fromkeys([row["input"], row.pop("context")])))
+    elif isinstance(row[key], str):
         for name in PASSAGES:
             passages: list[Any] = row[name] if isinstance(row.get(name), list) else [row.get(name)]
             if passages and all(isinstance(passage, str) for passage in passages):
@@ -126,17 +142,21 @@ def _as_turns(value: Any) -> list[Row]:
 def with_usual_messages(row: Row) -> Row:
     """The row's messages with their text in `content`, and with OpenAI's parts."""
     messages, tools = [], []
+    # One answer or one tool's result may happen to be JSON of that form. Then the question is not.
+    are_encoded = not row.get("verbatim") and all(_has_values(maybe_decoded(_content_of(m))) for m in row["messages"])
     for given in row["messages"]:
         message = given | {"content": _content_of(given)}
         if given.get("loss_weight") == 0:
             message["weight"] = 0
-        parts = message["content"] if row.get("verbatim") else maybe_decoded(message["content"])
-        if isinstance(parts, list) and parts and all(_has_a_value(part) for part in parts):
+        if _has_values(parts := maybe_decoded(message["content"]) if are_encoded else message["content"]):
             message |= _from_values(parts)
             tools += [tool for part in parts if part["type"] == "tools" for tool in objects(part["value"], "tools")]
         messages.append(message)
     if has_anthropic_blocks(messages):
-        messages = from_anthropic_messages(messages)
+        with malformed("message"):
+            messages = from_anthropic_messages(messages)
+    tools = tools or objects(row.get("tools"), "tools")
+    tools = [{"parameters": tool["input_schema"]} | tool if "input_schema" in tool else tool for tool in tools]
     return row | {"messages": messages} | ({"tools": tools} if tools else {})
 
 
@@ -147,6 +167,10 @@ def _content_of(message: Row) -> Any:
         if texts:
             raise BadRow(f"a message has `{texts[0][:30]}` and no `content`", "rename that key")
     return content
+
+
+def _has_values(parts: Any) -> bool:
+    return isinstance(parts, list) and bool(parts) and all(map(_has_a_value, parts))
 
 
 def _has_a_value(part: Any) -> bool:

@@ -9,17 +9,30 @@ from huggingface_hub.repocard import metadata_load
 from yaml import YAMLError
 
 from draftsmith.data.read.rows import IMAGE_SUFFIXES, VIDEO_SUFFIXES
+from draftsmith.data.read.unpacking import kind_of
 from draftsmith.files import read_json_or_empty
 
 FAILED_SUFFIX = ".failed.jsonl"  # the file in which `regenerate` lists the rows that it could not rewrite
 SUFFIXES_IN_FORMAT_1 = (".jsonl", ".ndjson", ".json", ".jsonl.gz", ".ndjson.gz", ".json.gz", ".parquet")
 # Nobody expects rows in these, so they are left out without a word.
-NOT_DATA = (*IMAGE_SUFFIXES, *VIDEO_SUFFIXES, ".md", ".py", ".log", "license")
+NOT_DATA = (*IMAGE_SUFFIXES, *VIDEO_SUFFIXES, ".md", ".py", "license")
 
 
 def files_in(folder: Path) -> list[Path]:
     """The files in and below the folder, without the hidden ones, and each only once."""
     return each_once(file for file in _walk(folder) if not file.name.lower().endswith((*NOT_DATA, FAILED_SUFFIX)))
+
+
+def without_exports(files: list[Path]) -> list[Path]:
+    """Without a copy in another format, such as rows.csv beside rows.jsonl, which would double the rows."""
+
+    def stem(file: Path) -> Path:
+        suffix, compression = kind_of(file.name)
+        return file.with_name(file.name[: -len(suffix + compression)] + ".")
+
+    originals = {file for file in files if file.name.lower().endswith(SUFFIXES_IN_FORMAT_1)}
+    stems = set(map(stem, originals))
+    return [file for file in files if file in originals or stem(file) not in stems]
 
 
 def files_matching(pattern: str) -> list[Path]:

@@ -2,14 +2,15 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import cached_property
 from http import HTTPStatus
 from pathlib import Path
 from typing import Any
 
 from draftsmith.data.read import apis
+from draftsmith.data.read.dialects import LISTS, PAIRS, has_media_column
 from draftsmith.data.read.files import Reader
 from draftsmith.data.read.rows import (
     BATCH_REPLY,
@@ -18,6 +19,7 @@ from draftsmith.data.read.rows import (
     BadRow,
     Row,
     first,
+    malformed,
     mapping,
     maybe_decoded,
     objects,
@@ -32,7 +34,14 @@ CONSTRAINTS: dict[str, Any] = {
 OLD_CONSTRAINTS = ("json", "regex", "choice", "grammar")  # older releases of vLLM took these as guided_json and so on
 ERROR_FIELDS = {"error", "detail", "type", "code", "status", "message", "request_id"}
 ERROR_PHRASES = "|".join(status.phrase for status in HTTPStatus if status >= 400)
-ERROR_TEXT = re.compile(rf"(?is)\s*((\d{{3}} )?({ERROR_PHRASES})\s*$|<(!doctype html|html)>.{{,200}}<title>[45]\d\d )")
+PROXY_ERRORS = "upstream connect error or |upstream request timeout$|no healthy upstream$"
+ERROR_PAGE = r"<(!doctype html|html)>.{,200}<title>[45]\d\d "
+ERROR_TEXT = re.compile(rf"(?is)\s*((\d{{3}} )?({ERROR_PHRASES})\s*$|{PROXY_ERRORS}|{ERROR_PAGE})")
+# How a server's reply begins, also where a logger has cut it off or has printed it as a Python object.
+REPLY_START = re.compile(
+    r"""(?s)\s*(b['"]data:|(b?['"])?(\w*\(|[\[{]).{,200}?"""
+    r"""(chatcmpl-|chat\.completion|['"](resp|msg)_\w{8}|choices\W{1,8}(index|message|delta|finish_reason)))"""
+)
 OTHER_ENDPOINTS = r"(?<!chat)/(completions|embeddings|score|rerank|tokenize|count_tokens|transcriptions)/?$"
 
 
@@ -45,14 +54,15 @@ def body_of(logged: Any) -> Row:
 def is_log(row: Row) -> bool:
     if _wrapped_request(row) is not None or _is_batch_reply(row):
         return True
-    if "input" in row and row.keys().isdisjoint(("instruction", "prompt", "question", "output")) and "model" in row:
+    if {"input", "model"} <= row.keys() and row.keys().isdisjoint((*LISTS, *PAIRS, "output")):
         return True
     if "messages" not in row and ("input" not in row or not row.keys().isdisjoint(("instruction", "output"))):
         return False
     # The row may itself be the request.
     reply, turns = _unwrapped(row.get("response")), maybe_decoded(row.get("messages"))
     waits = isinstance(turns, list) and turns and isinstance(turns[-1], dict) and turns[-1].get("role") != "assistant"
-    return _looks_like_a_reply(reply) or bool(waits and (_failure(reply, row) or (reply and "model" in row)))
+    names_its_model = reply and "model" in row and not has_media_column(row)  # a request has its media in its messages
+    return _looks_like_a_reply(reply) or bool(waits and (_failure(reply, row) or names_its_model))
 
 
 def as_chat_log(row: Row) -> Row:
@@ -63,7 +73,7 @@ def as_chat_log(row: Row) -> Row:
     request = _wrapped_request(row) or row
     request = request | mapping(request.get("extra_body"), "extra_body")
     url = str(first(row, "url", "path", "endpoint"))
-    with _malformed():
+    with malformed("log"):
         reply = _unwrapped(row.get("response"))
         is_embedding = isinstance(reply, dict) and reply.get("object") == "list"
         if is_embedding or re.search(OTHER_ENDPOINTS, url) or request.keys().isdisjoint(("messages", "input")):
@@ -72,7 +82,7 @@ def as_chat_log(row: Row) -> Row:
             if request.get("previous_response_id"):
                 raise BadRow("it continues a response that the log lacks", str(request["previous_response_id"])[:80])
             request = apis.from_responses_request(request)
-        elif url.endswith("/messages") or _is_anthropic_reply(reply) or apis.is_anthropic_request(request):
+        elif _is_anthropic(request, reply, url):
             request = apis.from_anthropic_request(request)
         if guided := {name: request[f"guided_{name}"] for name in OLD_CONSTRAINTS if request.get(f"guided_{name}")}:
             request["structured_outputs"] = guided
@@ -94,15 +104,19 @@ def _wrapped_request(row: Row) -> Row | None:
 
 def _unwrapped(response: Any) -> Any:
     """The reply in one piece, without the envelope that holds its status."""
-    reply = maybe_decoded(response)
+    reply = maybe_decoded(response.removeprefix("\ufeff") if isinstance(response, str) else response)
     if isinstance(response, str) and not _is_of_an_api(reply):
         reply = response  # a model's own JSON, or no JSON at all
     if isinstance(reply, dict) and (inner := first(reply, "body", "chunks", "events")) is not None:
         reply = maybe_decoded(inner)
     if isinstance(reply, dict) and reply.get("object") == "chat.completion.chunk":
         return {"error": "only one chunk of the stream is in this row"}
-    with _malformed():
-        return reply if (events := events_of(reply)) is None else whole_reply(events)
+    with malformed("log"):
+        if (events := events_of(reply)) is not None:
+            return whole_reply(events)
+    if isinstance(reply, str) and REPLY_START.match(reply):
+        raise BadRow("a logged reply that is not whole JSON", "log the body as the server sent it, and in full")
+    return reply
 
 
 def _is_of_an_api(value: Any) -> bool:
@@ -113,12 +127,21 @@ def _is_of_an_api(value: Any) -> bool:
     is_only_an_error = not value.keys().isdisjoint(("error", "detail")) and value.keys() <= ERROR_FIELDS
     is_wrapped = "status_code" in value or (isinstance(value.get("body"), dict) and "choices" in value["body"])
     is_typed = value.get("object") in ("response", "error", "list") or value.get("type") == "message"
-    return "choices" in value or is_typed or is_wrapped or is_only_an_error
+    choices = value.get("choices")  # a model's own JSON may list the choices of a quiz
+    has_choices = isinstance(choices, list) and not any(isinstance(choice, str | int | float) for choice in choices)
+    return has_choices or is_typed or is_wrapped or is_only_an_error
 
 
 def _looks_like_a_reply(reply: Any) -> bool:
     fields = {"choices", "output", "error", "detail", "object", "stop_reason", "status_code"}
     return isinstance(reply, dict) and not fields.isdisjoint(reply)
+
+
+def _is_anthropic(request: Row, reply: Any, url: str) -> bool:
+    """The request decides only if nothing else does, because clients send `thinking` to the chat API too."""
+    if url.endswith("/chat/completions") or (isinstance(reply, dict) and "choices" in reply):
+        return False
+    return url.endswith("/messages") or _is_anthropic_reply(reply) or apis.is_anthropic_request(request)
 
 
 def _is_anthropic_reply(reply: Any) -> bool:
@@ -165,14 +188,6 @@ def _failure(reply: Any, row: Row) -> str | None:
     return reply.strip() if isinstance(reply, str) and ERROR_TEXT.match(reply) else None
 
 
-@contextmanager
-def _malformed() -> Iterator[None]:
-    try:
-        yield
-    except (TypeError, AttributeError, KeyError) as error:
-        raise BadRow("malformed log", f"a field is missing, or has the wrong type: {str(error)[:100]}") from None
-
-
 def _is_batch_request(row: Row) -> bool:
     return "custom_id" in row and "body" in row and row.get("response") is None
 
@@ -195,26 +210,45 @@ class Links:
     def completed(self, row: Any, reader: Reader) -> Any:
         if not isinstance(row, dict):
             return row
-        if _is_batch_reply(row) and self._index.get(("request", str(row["custom_id"]))):
+        if _is_batch_reply(row) and any(self._batch_reply(row, folder) for folder in Path(reader.name).parents):
             raise BadRow(BATCH_REPLY)
-        if _is_batch_request(row) and (reply := self._batch_reply(str(row["custom_id"]), reader)):
+        if _is_batch_request(row) and (reply := self._batch_reply(row, self._batch_folder(reader))):
             return row | {"response": reply.get("response"), "error": reply.get("error")}
         request = _wrapped_request(row) or row
         if request.get("previous_response_id") and "input" in request:
-            with _malformed():
+            with malformed("log"):
                 return row | {"request": self._with_history(request)}
         return row
 
-    def _batch_reply(self, name: str, reader: Reader) -> Row | None:
-        """Batches often reuse their ids, so among several replies the one in the request's own folder counts."""
-        requests, replies = (self._index.get((kind, name), []) for kind in ("request", "reply"))
+    def _batch_reply(self, row: Row, folder: Path | None) -> Row | None:
+        """The reply with the row's id, if the batch in this folder has both that and its request."""
+        name = str(row["custom_id"])
+        requests, replies = (self._batches.get((kind, folder, name), []) for kind in ("request", "reply"))
+        if not (requests and replies):
+            return None
         if len(requests) > 1 or len(replies) > 1:
-            folder = Path(reader.name).parent
-            requests, replies = ([p for p in own if Path(p[0].name).parent == folder] for own in (requests, replies))
-        if replies and (len(requests) > 1 or len(replies) > 1):
             mend = "give each batch as a source of its own, or put each into a folder of its own"
             raise BadRow("a custom_id that several batch rows have", f"{name[:60]!r}: {mend}")
-        return replies[0][0][replies[0][1]] if replies else None
+        return replies[0][0][replies[0][1]]
+
+    def _batch_folder(self, requests: Reader) -> Path | None:
+        """Batches often reuse their ids, so a request's reply is sought in the nearest folder that has any replies."""
+        return next((folder for folder in Path(requests.name).parents if folder in self._folders_with_replies), None)
+
+    @cached_property
+    def _folders_with_replies(self) -> set[Path]:
+        files = {reader.name for (kind, _), places in self._index.items() if kind == "reply" for reader, _ in places}
+        return {folder for file in files for folder in Path(file).parents}
+
+    @cached_property
+    def _batches(self) -> dict[tuple[str, Path | None, str], list[tuple[Reader, int]]]:
+        """A request is listed under its batch's folder, and a reply under every folder that holds it."""
+        batches = defaultdict(list)
+        for (kind, name), places in self._index.items():
+            for reader, number in places if kind != "response" else ():
+                for folder in [self._batch_folder(reader)] if kind == "request" else Path(reader.name).parents:
+                    batches[kind, folder, name].append((reader, number))
+        return dict(batches)
 
     def _with_history(self, request: Row) -> Row:
         """vLLM puts the earlier requests' input before the new one, with the texts of their replies."""

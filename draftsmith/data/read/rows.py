@@ -2,7 +2,8 @@
 
 import json
 from bisect import bisect_right
-from collections.abc import Iterable, Sized
+from collections.abc import Iterable, Iterator, Sized
+from contextlib import contextmanager
 from itertools import accumulate
 from typing import Any
 
@@ -41,6 +42,15 @@ class Numbering:
         """The part, and the row within it."""
         part = bisect_right(self.starts, row) - 1
         return part, row - self.starts[part]
+
+
+@contextmanager
+def malformed(what: str) -> Iterator[None]:
+    """For code that walks a structure of many levels, any of which may be missing or of another type."""
+    try:
+        yield
+    except (TypeError, AttributeError, KeyError) as error:
+        raise BadRow(f"malformed {what}", f"a field is missing, or has the wrong type: {str(error)[:100]}") from None
 
 
 def decoded(value: Any, key: str) -> Any:

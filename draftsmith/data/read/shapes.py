@@ -31,7 +31,9 @@ LOG = ("request", "response")
 NOTES = ("verbatim", "absent_column", "unused_columns", "why_no_answer")  # what `standard_row` may add to a row
 
 
-def standard_row(row: Any, columns: Mapping[Any, str] | None = None, *, as_in_format_1: bool = False) -> Row:
+def standard_row(
+    row: Any, columns: Mapping[Any, str] | None = None, *, as_in_format_1: bool = False, text_only: bool = False
+) -> Row:
     """`columns` says which of the row's columns stand for ours. A pre-tokenized row comes back without `messages`.
 
     Format 1 read neither the logs of other APIs nor other tools' names for columns and parts.
@@ -43,18 +45,28 @@ def standard_row(row: Any, columns: Mapping[Any, str] | None = None, *, as_in_fo
     if columns:
         row = _mapped(row, columns)
     if not as_in_format_1:
-        row = as_chat_log(row) if is_log(row) else with_usual_columns(row, columns or {})
+        row = as_chat_log(row) if is_log(row) else with_usual_columns(row, columns or {}, text_only=text_only)
     shape = next((shape for key, shape in SHAPES.items() if _holds(row, key)), None)
     if shape is None:
         raise BadRow(UNKNOWN_SHAPE, f"its columns are {', '.join(list(row)[:10])}; say what they hold in `columns`")
-    row = row | shape(row)
+    has_video, row = bool(row.get("video") or row.get("videos")), row | shape(row)
     if "messages" not in row:
         return row
+    if as_in_format_1 and (has_video or any(map(_has_newer_parts, row["messages"]))):
+        raise BadRow("content that draftsmith could not read when this run began")
     row = row if as_in_format_1 else with_usual_messages(row)
     messages = _with_openai_roles(row["messages"])
     if row.get("system") and not any(message["role"] in ("system", "developer") for message in messages):
         messages.insert(0, {"role": "system", "content": row["system"]})
     return row | {"messages": messages}
+
+
+def _has_newer_parts(message: Row) -> bool:
+    """Whether it has a kind of part for which format 1 dropped the row."""
+    if message.get("role") == "tool" or not isinstance(parts := first(message, "content", "value"), list):
+        return False
+    kinds = [part.get("type") or next(iter(part), None) for part in parts if isinstance(part, dict)]
+    return any(kind in ("reasoning", "reasoning_content", "reasoning_text") for kind in kinds)
 
 
 def _mapped(row: Row, columns: Mapping[Any, str]) -> Row:

@@ -11,6 +11,7 @@ from typing import Any
 import datasets
 
 from draftsmith.data.read import listing
+from draftsmith.data.read.answers import AnswerFile
 from draftsmith.data.read.files import ArrowTable, Reader, open_file
 from draftsmith.data.read.locations import MediaAccess
 from draftsmith.data.read.logs import Links
@@ -49,8 +50,10 @@ class Source:
         allowed_domains: Sequence[str] = (),
         *,
         as_in_format_1: bool = False,
+        text_only: bool = False,
     ) -> None:
         self.settings, self.name, self.as_in_format_1 = settings, settings.path, as_in_format_1
+        self.text_only = text_only  # whether the verifier takes no images
         self.path = BUNDLED_DATA.get(settings.path, user_path(settings.path))
         self.given_image_root = user_path(image_root).resolve() if image_root else None
         self.allowed_domains, self._failed_downloads = tuple(allowed_domains), dict[str, str]()
@@ -60,11 +63,12 @@ class Source:
         self._is_data_set = bool(self.hub_id or self._is_saved or self._card is not None)
         if not self._is_data_set and (settings.config or settings.split != "train"):
             raise UserError(f"{self.name} has no splits or configs. Name the files that you want, with a glob.")
+        self.answers: AnswerFile | None = None  # the verifier's own, which take the place of the given ones
         self._links = Links(partial(self._open, None))
 
     @classmethod
-    def of(cls, settings: SourceSettings, data: DataSettings, *, as_in_format_1: bool = False) -> "Source":
-        return cls(settings, data.image_root, data.allowed_media_domains, as_in_format_1=as_in_format_1)
+    def of(cls, settings: SourceSettings, data: DataSettings, **reading: bool) -> "Source":
+        return cls(settings, data.image_root, data.allowed_media_domains, **reading)
 
     def __len__(self) -> int:
         return min(self._numbering.total, self.settings.rows or self._numbering.total)
@@ -74,7 +78,8 @@ class Source:
         part, within = self._numbering.locate(row)
         raw = self._readers[part][within]
         raw = raw if self.as_in_format_1 else self._links.completed(raw, self._readers[part])
-        return standard_row(raw, self.settings.columns, as_in_format_1=self.as_in_format_1)
+        fields = standard_row(raw, self.settings.columns, as_in_format_1=self.as_in_format_1, text_only=self.text_only)
+        return self.answers.applied_to(fields, row) if self.answers else fields
 
     def place(self, row: int) -> str:
         """Where a user finds the row."""
@@ -140,6 +145,7 @@ class Source:
                     listing.files_matching(f"{glob.escape(str(self.path))}/**"),
                 )
             files = [file for file in found if file.name.lower().endswith((".arrow",) if self._is_saved else suffixes)]
+            files = files if self._is_saved else listing.without_exports(files)
             others = sorted({*found} - {*files})
             if not files:
                 only = f", only such files as {others[0].name}" if others else ""
@@ -170,8 +176,14 @@ class Source:
 
     def _opened(self, files: Iterable[NamedFile], limit: int | None) -> list[Reader]:
         readers, side_files, rows = list[Reader](), list[Reader](), 0
+        has_json = any(file.name.lower().endswith(listing.SUFFIXES_IN_FORMAT_1) for file in self.files)
         for file, name in files:
-            reader = open_file(file, name, limit)
+            try:
+                reader = open_file(file, name, limit)
+            except UserError:
+                if self.path.is_dir() and has_json and kind_of(name)[0] in SHEET_SUFFIXES:
+                    continue  # a sheet of labels beside the rows, which the report names as left out
+                raise
             if self.path.is_dir() and not self.as_in_format_1 and self._is_side_file(reader):
                 side_files.append(reader)
                 continue

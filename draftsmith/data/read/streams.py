@@ -17,14 +17,17 @@ BROKEN_OFF = "abort"  # vLLM's finish reason for an answer that its client did n
 def events_of(logged: Any) -> list[Row] | None:
     """The events of a stream, which may be logged as its raw text or as a list. None if it is no stream."""
     if isinstance(logged, str):
-        return _from_text(logged) if EVENT_TEXT.match(logged) else None
+        text = logged.removeprefix("\ufeff").lstrip()
+        if text.startswith("{") and len(lines := list(filter(str.strip, text.split("\n")))) > 1:
+            return events_of(lines)  # a chunk on each line
+        return _from_text(text) if EVENT_TEXT.match(text) else None
     if not isinstance(logged, list):
         return None
     if logged and all(isinstance(piece, str) for piece in logged):
         # The pieces are lines without their line breaks, or else whatever each read of the socket has returned.
         has_breaks = any("\n" in piece for piece in logged)
         if EVENT_TEXT.match(text := ("" if has_breaks else "\n\n").join(logged)):
-            return _from_text(text)
+            return _from_text(text.lstrip())
     events = [maybe_decoded(event) for event in logged if event != "[DONE]"]
     events = [maybe_decoded(e["data"]) if isinstance(e, dict) and "data" in e else e for e in events]
     events = [event for event in events if event != "[DONE]"]

@@ -179,9 +179,11 @@ def _sheet_rows(text: IO[str], name: str, suffix: str) -> Iterator[dict[str, str
         yield {}
     if stated := re.fullmatch(r"sep=(.)\s*", line):  # Excel's own hint
         line = text.readline(MAX_ROW_BYTES)
+    unquoted = re.sub(r'"[^"]*"', '""', line)
     # Where the comma is the decimal mark, spreadsheets separate the cells of a CSV file with semicolons.
-    separator = stated[1] if stated else max("\t,;" if suffix == ".tsv" else ",;\t", key=line.count)
-    rows = csv.reader(chain([line], text), delimiter=separator, strict=True, skipinitialspace=separator + " " in line)
+    separator = stated[1] if stated else max("\t,;" if suffix == ".tsv" else ",;\t", key=unquoted.count)
+    is_spaced = f"{separator} " in unquoted
+    rows = csv.reader(chain([line], text), delimiter=separator, strict=True, skipinitialspace=is_spaced)
     header = [cell.strip() for cell in next(rows, [])]
     if repeated := [column for column, count in Counter(header).items() if column and count > 1]:
         raise UserError(f"{name} has two columns called '{repeated[0][:60]}'. Rename one of them.")

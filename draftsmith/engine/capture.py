@@ -1,0 +1,125 @@
+"""Hidden states from a vLLM server. It writes each request's states to a file, which the client reads and deletes."""
+
+import fcntl
+import json
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import openai
+from safetensors import SafetensorError
+from safetensors.torch import load_file
+from torch import Tensor
+
+from draftsmith.batch.packs import PlacedMedia
+from draftsmith.engine.server import Server
+from draftsmith.errors import ServerLost
+
+FILE_SECONDS = 60.0  # the longest wait for a file after its reply
+REQUEST_SECONDS = 600.0
+WRONG_SERVER = "Start it with the line that `draftsmith train --dry-run` prints for this recipe."
+
+
+def capture_arguments(layers: Sequence[int], folder: str | Path) -> list[str]:
+    """The arguments of `vllm serve` that make it write the states that enter these layers."""
+    draft = {"hf_config": {"eagle_aux_hidden_state_layer_ids": list(layers)}}
+    speculative = {"method": "extract_hidden_states", "num_speculative_tokens": 1, "draft_model_config": draft}
+    transfer = {"kv_connector": "ExampleHiddenStatesConnector", "kv_role": "kv_producer"}
+    extra = {"kv_connector_extra_config": {"shared_storage_path": str(folder)}}
+    flags = {"--speculative-config": speculative, "--kv-transfer-config": transfer | extra}
+    # Only the scale-out endpoint takes token ids together with images.
+    return [*(word for flag, value in flags.items() for word in (flag, json.dumps(value))), "--enable-scale-out"]
+
+
+class Captured(NamedTuple):
+    states: Tensor  # [the prompt's tokens, layers, H], in ascending order of the layers
+    written: list[int]  # the tokens that the server went on to write
+    logprob: float | None  # of the first of them, if it was asked for
+
+
+def capture(
+    server: Server, model: str, input_ids: list[int], media: Sequence[PlacedMedia], sampling: dict[str, Any]
+) -> Captured:
+    """An error other than `ServerLost` means that another try may succeed."""
+    reply = _generate(server, model, input_ids, media, sampling)
+    if not (path := (reply.get("kv_transfer_params") or {}).get("hidden_states_path")):
+        raise ServerLost(f"The server at {server.url} gives no hidden states.\n{WRONG_SERVER}")
+    with _written(Path(path), server):
+        try:
+            tensors = load_file(path)
+            states, saved_ids = tensors["hidden_states"].clone(), tensors["token_ids"].tolist()
+        except SafetensorError as error:
+            raise ValueError(f"{path} is damaged: {error}") from None
+    if saved_ids != input_ids or len(states) != len(input_ids):
+        problem = f"The server at {server.url} has the states of other tokens: {len(states):,} for {len(input_ids):,}."
+        mend = "Its options for images and video, and verifier.outer_video_markers, must agree with the recipe's."
+        raise ServerLost(f"{problem}\n{mend if media else 'A vLLM before 0.32 can lose some. Upgrade it.'}")
+    choice = reply["choices"][0]
+    logprob = ((choice.get("logprobs") or {}).get("token_logprobs") or [None])[0]
+    return Captured(states, choice["token_ids"], logprob)
+
+
+def _generate(
+    server: Server, model: str, input_ids: list[int], media: Sequence[PlacedMedia], sampling: dict[str, Any]
+) -> dict[str, Any]:
+    body: dict[str, Any] = {"model": model}
+    if media:
+        prompt = list(input_ids)
+        for one in reversed(media):  # the server expands the placeholders itself
+            prompt[one.start : one.end] = one.placeholder
+        parts = [{"type": f"{one.kind}_url", "url": one.url} for one in media]
+        path, body = (
+            "/inference/v1/generate",
+            body | {"token_ids": prompt, "content_parts": parts, "sampling_params": sampling},
+        )
+    else:
+        path, body = "/v1/completions", body | {"prompt": input_ids, "return_token_ids": True} | sampling
+    try:
+        return json.loads(
+            server.client.post(server.url + path, cast_to=str, body=body, options={"timeout": REQUEST_SECONDS})
+        )
+    except (openai.PermissionDeniedError, openai.NotFoundError):
+        if not media:
+            raise
+        raise ServerLost(f"The server at {server.url} needs --enable-scale-out for images.\n{WRONG_SERVER}") from None
+
+
+def discard(path: str, server: Server) -> None:
+    """Delete the states that such a server writes for every request, even for one that only wants an answer."""
+    with suppress(ValueError, ServerLost), _written(Path(path), server):
+        pass
+
+
+@contextmanager
+def _written(file: Path, server: Server) -> Iterator[None]:
+    """Wait until the server has written the file, and delete it afterwards. It holds a lock while it writes."""
+    lock, deadline = file.with_name(f"{file.name}.lock"), time.monotonic() + FILE_SECONDS
+    if file.suffix != ".safetensors" or not file.parent.is_dir():
+        mend = "The trainer and the server need that folder under the same path, on a disk that they share."
+        raise ServerLost(f"The server at {server.url} writes its states to {file.parent}, which is not here.\n{mend}")
+    try:
+        while not (_is_unlocked(lock) and file.exists()):
+            if time.monotonic() > deadline:
+                raise ValueError(f"its states did not appear at {file}; is that folder on a shared disk?")
+            time.sleep(0.005)
+        file.open("rb").close()
+        yield
+    except PermissionError:
+        raise ServerLost(f"Cannot read {file}. Run the server and the trainer as the same user.") from None
+    finally:
+        with suppress(PermissionError):
+            file.unlink(missing_ok=True)
+            lock.unlink(missing_ok=True)
+
+
+def _is_unlocked(lock: Path) -> bool:
+    try:
+        with lock.open("rb") as file:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    except FileNotFoundError:
+        pass
+    return True

@@ -1,0 +1,21 @@
+"""`python keeper.py OWNER GROUP [FOLDER]`: once the process OWNER has ended, end the process group GROUP.
+
+An owner stops its server itself. This is for an owner that is killed outright, whose server would keep its GPUs.
+FOLDER is removed too. It runs as a script, without the package, so that it takes almost no memory.
+"""
+
+import os
+import shutil
+import signal
+import sys
+import time
+from contextlib import suppress
+
+if __name__ == "__main__":
+    while os.getppid() == int(sys.argv[1]):
+        time.sleep(0.2)
+    with suppress(ProcessLookupError):
+        os.killpg(int(sys.argv[2]), signal.SIGKILL)
+    for folder in sys.argv[3:]:
+        time.sleep(0.5)  # until the server can write no more
+        shutil.rmtree(folder, ignore_errors=True)

@@ -1,0 +1,185 @@
+"""The `StateSource` that asks vLLM servers. It reads only the verifier's embeddings, final norm and output head."""
+
+import shlex
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedConfig
+
+from draftsmith.batch.fast_paths import FastPath
+from draftsmith.batch.packs import Pack, PlacedMedia, PromptBatch
+from draftsmith.batch.states import States, VerifierIO
+from draftsmith.data.chat.vision import Vision
+from draftsmith.data.read.rows import BadRow
+from draftsmith.devices import has_bfloat16
+from draftsmith.downloads import loading
+from draftsmith.engine.capture import WRONG_SERVER, Captured, capture, capture_arguments
+from draftsmith.engine.client import ServerPool
+from draftsmith.engine.support import serve_arguments
+from draftsmith.errors import ServerLost, UserError
+from draftsmith.files import digest, user_path
+from draftsmith.pretrained import position_limit
+from draftsmith.recipe.schema import Recipe, VerifierSettings
+from draftsmith.verifier.answers import Answer, Decoding
+from draftsmith.verifier.files import embedding_table, final_tensors, fingerprint
+from draftsmith.verifier.hooks import final_norm, output_head_of
+from draftsmith.verifier.loading import find_decoder, skeleton, verifier_dtype
+from draftsmith.verifier.sources import STORE_FORMAT, StateRequest
+
+PACKS_AHEAD = 2
+REQUESTS_AT_ONCE = 16  # for each rank. A request has one file at most, so this also bounds the disk.
+
+
+def captured_layers(aux_layers: Sequence[int], config: PreTrainedConfig) -> list[int]:
+    """The aux layers, and the input of the final norm, from which the teacher's logits are made."""
+    return sorted({*aux_layers, config.get_text_config().num_hidden_layers})
+
+
+def state_server_arguments(
+    recipe: Recipe, config: PreTrainedConfig, aux_layers: Sequence[int], folder: str | Path
+) -> list[str]:
+    """What follows `vllm serve` for a server of this run's states."""
+    longest = recipe.data.max_length + recipe.validation.max_tokens + recipe.validation.draft_tokens + 1
+    template = recipe.data.chat_template and user_path(recipe.data.chat_template)  # it may also answer the data
+    arguments = serve_arguments(recipe.verifier, template=template)
+    arguments += capture_arguments(captured_layers(aux_layers, config), folder)
+    arguments += ["--max-model-len", str(min(longest, position_limit(config)))]
+    return arguments + ["--dtype", recipe.verifier.dtype] * (recipe.verifier.dtype != "auto")
+
+
+def state_server_command(recipe: Recipe, config: PreTrainedConfig, aux_layers: Sequence[int], folder: str) -> str:
+    return shlex.join(
+        ["vllm", "serve", *state_server_arguments(recipe, config, aux_layers, folder), *recipe.engine.args]
+    )
+
+
+@dataclass
+class ServerSource:
+    """Before `connect`, only `origin` can be used."""
+
+    settings: VerifierSettings
+    config: PreTrainedConfig
+    aux_layers: Sequence[int]
+    vision: Vision | None
+    device: torch.device
+    fast_paths: list[FastPath] = field(default_factory=list)
+    shards: int = 1
+    is_remote: bool = True
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return verifier_dtype(self.settings, self.config, has_bfloat16(self.device))
+
+    @cached_property
+    def origin(self) -> dict[str, Any]:
+        """The layers' weights are not here to be hashed, so a few values of the last layer stand for them."""
+        sampled = fingerprint(self.settings, self.config) or [self.settings.reference, self.settings.revision]
+        return {
+            "format_version": STORE_FORMAT,
+            "verifier_weights": digest(sampled, self.config.model_type, hasattr(self.config, "quantization_config")),
+            "dtype": str(self.dtype),
+            "computed_by": "vllm",
+            "aux_layers": self.aux_layers,
+            "image_processor": self.vision and self.vision.fingerprint,
+        }
+
+    def read_weights(self) -> Self:
+        model = skeleton(self.settings, self.config)
+        norm = final_norm(find_decoder(model))
+        if norm is None or getattr(self.config.get_text_config(), "hc_mult", 1) > 1:
+            problem = f"draftsmith cannot make the logits of {type(model).__name__} from a server's states."
+            raise UserError(f"{problem} Use verifier.states=hooks.")
+        table = embedding_table(self.settings, self.config).to(self.device, self.dtype)
+        with loading(f"the final norm and the output head of '{self.settings.name}'"):
+            of_norm, of_head = final_tensors(self.settings)
+            norm.load_state_dict(of_norm, assign=True)
+            head = output_head_of(model)
+            if head.weight is not model.get_input_embeddings().weight and "weight" not in of_head:
+                raise ValueError("it has no float output head under a known name")
+        of_head = {name: tensor.to(self.device, self.dtype) for name, tensor in of_head.items()}
+        weight = of_head["weight"].view(-1, table.shape[1]) if "weight" in of_head else table
+        self.norm: nn.Module = norm.requires_grad_(False).to(self.device, self.dtype)
+        self.io = VerifierIO(table, replace(head, weight=weight, bias=of_head.get("bias")))
+        return self
+
+    def connect(self, pool: ServerPool) -> None:
+        """Check that each server's states give its own logits, which those of another model or layer would not."""
+        self.pool, self._layers = pool, captured_layers(self.aux_layers, self.config)
+        self._threads = ThreadPoolExecutor(REQUESTS_AT_ONCE)
+        for server in pool.models:
+            probe = self._ask(
+                pool.only(server), list(range(40, 52)), (), {"max_tokens": 1, "temperature": 0, "logprobs": 0}
+            )
+            logits = self.io.output_head(self.norm(probe.states[-1:, -1].to(self.device, self.dtype)))[0]
+            ours = float(logits.log_softmax(-1)[probe.written[0]])
+            tolerance = 0.01 if probe.states.dtype == self.dtype == torch.float32 else 0.3
+            if probe.logprob is None or not abs(ours - probe.logprob) <= tolerance:
+                problem = f"The states of the server at {server.url} do not give its own logits with the weights of"
+                raise UserError(
+                    f"{problem} '{self.settings.name}'. It has another model or other layers.\n{WRONG_SERVER}"
+                )
+
+    def close(self) -> None:
+        """Let the requests in flight end, so that their files are deleted."""
+        self.stop_waiting()
+        self._threads.shutdown(cancel_futures=True)
+
+    def stop_waiting(self) -> None:
+        self.pool.give_up.set()
+
+    def states(self, requests: Iterable[StateRequest]) -> Iterator[States]:
+        ahead = deque[tuple[Pack, list[Future[Tensor]]]]()
+        for request in requests:
+            conversations = request.pack.input_ids.split(list(request.pack.lengths)) if request.needs_verifier else ()
+            pairs = zip(conversations, request.media or [()] * len(conversations), strict=False)
+            ahead.append((request.pack, [self._threads.submit(self._states_of, *pair) for pair in pairs]))
+            if len(ahead) > PACKS_AHEAD:
+                yield self._assembled(*ahead.popleft())
+        while ahead:
+            yield self._assembled(*ahead.popleft())
+
+    def answer(self, prompts: PromptBatch, decoding: Decoding) -> list[Answer]:
+        """The server is told to ignore the stop tokens, because an `Answer` goes on past its end."""
+        sampling = {"temperature": decoding.temperature, "ignore_eos": True} | decoding.options
+        sampling |= {"top_k": int(sampling.get("top_k", 0)), "top_p": sampling.get("top_p", 1.0)}
+        sampling |= {"max_tokens": decoding.max_tokens + decoding.draft_tokens}
+        futures = []
+        for sample, media in zip(prompts.samples, prompts.media or [()] * len(prompts.samples), strict=True):
+            seed = {"seed": int(torch.randint(1 << 31, ()))} if decoding.temperature else {}
+            futures.append(self._threads.submit(self._ask, self.pool, sample.input_ids, media, sampling | seed))
+        return [decoding.cut(future.result().written) for future in futures]
+
+    def _states_of(self, input_ids: Tensor, media: Sequence[PlacedMedia]) -> Tensor:
+        # A request must leave room for one new token. No chain reads the state of a conversation's last token.
+        kept = input_ids[: position_limit(self.config) - 1].tolist()
+        states = self._ask(self.pool, kept, media, {"max_tokens": 1, "temperature": 0}).states
+        return torch.cat([states, *[states[-1:]] * (len(input_ids) - len(kept))])
+
+    def _ask(
+        self, pool: ServerPool, input_ids: list[int], media: Sequence[PlacedMedia], sampling: dict[str, Any]
+    ) -> Captured:
+        try:
+            captured = pool.retried(lambda server: capture(server, pool.models[server], input_ids, media, sampling))
+        except BadRow as problem:
+            raise ServerLost(
+                f"Cannot get the states of a conversation of {len(input_ids):,} tokens: {problem}"
+            ) from None
+        if (shape := list(captured.states.shape[1:])) != [len(self._layers), self.io.embeddings.shape[1]]:
+            given = f"The server gives {shape[0]} states of width {shape[1]}"
+            raise ServerLost(f"{given}, and this run needs those of the layers {self._layers}.\n{WRONG_SERVER}")
+        return captured
+
+    @torch.no_grad()
+    def _assembled(self, pack: Pack, conversations: list[Future[Tensor]]) -> States:
+        if not conversations:
+            return self.io.empty_states(len(self.aux_layers))
+        states = torch.cat([future.result().to(self.device, self.dtype) for future in conversations])  # [T, layers, H]
+        final = self.norm(states[pack.chain_rows.to(self.device) + 1, -1])
+        return States(states[:, : len(self.aux_layers)].flatten(1), final, *self.io.output_head.summarise(final))

@@ -1,0 +1,83 @@
+"""`verifier.states=vllm`, and the verifier's own answers, through real servers."""
+
+import re
+import tempfile
+
+import psutil
+import pytest
+import transformers
+
+from draftsmith import train
+from draftsmith.cli import main
+from tests.support import vllm
+from tests.support.jobs import fork
+from tests.support.quantized import save_quantized
+from tests.support.rows import random_rows, read_metrics, small_recipe, small_settings, write_rows
+
+pytestmark = pytest.mark.vllm
+SHORT = ["train.epochs=1", "validation.temperature=0"]
+
+
+@pytest.fixture
+def own_server(monkeypatch, tmp_path):
+    """dtype -> the settings with which a run starts the CPU build. Afterwards nothing of that server may be left."""
+    for name, value in vllm.environment(states=True).items():
+        monkeypatch.setenv(name, value)
+    (scratch := tmp_path / "scratch").mkdir()
+    monkeypatch.setattr(tempfile, "tempdir", str(scratch))
+    yield lambda dtype: [
+        f"verifier.dtype={dtype}",
+        f"engine.vllm={vllm.BIN / 'vllm'}",
+        "engine.args=--enforce-eager --distributed-executor-backend=uni",
+    ]
+    assert not list(scratch.glob("draftsmith-*"))
+    assert not [child for child in psutil.Process().children(recursive=True) if "vllm" in child.name().lower()]
+
+
+def losses(folder):
+    return [line["loss"] for line in read_metrics(folder)]
+
+
+def test_a_server_that_the_run_starts_gives_the_hooks_losses(own_server, verifier_folder, tmp_path):
+    verifier, data = verifier_folder("qwen3"), write_rows(tmp_path / "rows.jsonl", random_rows(24))
+    hooked = train(small_recipe(verifier, data, *SHORT))
+    words = [*SHORT, *own_server("float32"), "verifier.states=vllm", f"output_dir={tmp_path}/served"]
+    served = train(small_recipe(verifier, data, *words))
+    print(max(abs(a - b) for a, b in zip(losses(tmp_path / "served"), losses(tmp_path / "run"), strict=True)))
+    assert losses(tmp_path / "served") == pytest.approx(losses(tmp_path / "run"), abs=1e-3)
+    assert served.counters == hooked.counters
+
+
+def test_the_printed_server_answers_and_gives_the_hooks_losses_with_images(verifier_folder, tmp_path, capsys):
+    """On two ranks. The rows have 0, 1 and 2 images, and the run with hooks gets its answers from transformers."""
+    data = write_rows(tmp_path / "rows.jsonl", random_rows(24, image_folder=tmp_path))
+    words = [
+        *small_settings(verifier_folder("qwen3_vl"), data, tmp_path / "run"),
+        *SHORT,
+        "train.tokens_per_update=512",
+    ]
+    words += ["data.train.regenerate=true", "engine.max_tokens=8", "data.max_bad_share=0.5"]
+    fork(words, tmp_path / "hooks", DRAFTSMITH_CACHE=str(tmp_path / "another-cache")).succeed()
+
+    main(["train", "--dry-run", *words, "verifier.states=vllm"])
+    (shared := tmp_path / "shared").mkdir()
+    line = re.search("^Server +(.*)", capsys.readouterr().out, re.M)[1].replace("SHARED_FOLDER", str(shared))
+    with vllm.serving(line, tmp_path / "server.log", states=True) as url:
+        printed = fork([*words, "verifier.states=vllm", f"engine.urls={url}"], tmp_path / "served", ranks=2).succeed()
+    assert "The verifier answers 24 rows first" in printed
+    print(max(abs(a - b) for a, b in zip(losses(tmp_path / "served"), losses(tmp_path / "hooks"), strict=True)))
+    assert losses(tmp_path / "served") == pytest.approx(losses(tmp_path / "hooks"), abs=1e-3)
+    assert read_metrics(tmp_path / "served")[-1]["validation"] == read_metrics(tmp_path / "hooks")[-1]["validation"]
+    assert not list(shared.iterdir())
+
+
+def test_a_w8a8_verifier_trains_with_no_layer_in_the_trainer(own_server, tmp_path, monkeypatch):
+    quantized, _ = save_quantized("w8a8", tmp_path)
+    data = write_rows(tmp_path / "rows.jsonl", random_rows(24))
+    train(small_recipe(quantized, data, *SHORT, "verifier.dequantize=false", "verifier.dtype=bfloat16"))
+
+    monkeypatch.setattr(transformers.PreTrainedModel, "from_pretrained", None)
+    words = [*SHORT, *own_server("bfloat16"), "verifier.states=vllm", f"output_dir={tmp_path}/served"]
+    assert train(small_recipe(quantized, data, *words)).counters.drafts
+    # Both round the activations to 8 bits, each with kernels of its own.
+    assert losses(tmp_path / "served") == pytest.approx(losses(tmp_path / "run"), rel=0.05)

@@ -1,0 +1,183 @@
+"""`train` has the verifier answer first, and trains on the very tokens that it has written."""
+
+import json
+import re
+import shutil
+
+import pytest
+
+from draftsmith import UserError, regenerate, train
+from draftsmith.cli import main
+from draftsmith.engine import client
+from draftsmith.errors import Stopped
+from draftsmith.regeneration import answering
+from draftsmith.training import own_answers
+from draftsmith.training.faults import Watchdog
+from draftsmith.training.ranks import join_ranks
+from draftsmith.training.run import read_inputs
+from tests.reference.decoder import PlainVerifier
+from tests.regeneration.chat_server import ChatServer, last_text
+from tests.support.jobs import fork, stop_after
+from tests.support.rows import (
+    chat,
+    random_rows,
+    read_metrics,
+    read_rows,
+    small_recipe,
+    small_settings,
+    split_of,
+    write_rows,
+)
+from tests.support.verifiers import ID, TEMPLATES
+
+PROMPTS = [{"prompt": f"q{number}"} for number in range(20)]
+
+
+@pytest.fixture(autouse=True)
+def own_cache(monkeypatch, tmp_path):
+    monkeypatch.setenv("DRAFTSMITH_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr(client, "FIRST_PAUSE_SECONDS", 0.01)
+
+
+@pytest.fixture
+def recipe_of(verifier_folder, tmp_path):
+    def build(rows, *words, family="qwen3"):
+        data = write_rows(tmp_path / "rows.jsonl", rows)
+        return small_recipe(verifier_folder(family), data, "engine.max_tokens=6", "train.epochs=1", *words)
+
+    return build
+
+
+def answers(recipe):
+    """The texts that a run of the recipe trains on."""
+    corpus = read_inputs(recipe, join_ranks(), {})[1].corpus
+    decode = corpus.template.tokenizer.decode
+    spans = (corpus[index].input_ids[a:b] for index in corpus.usable for a, b in corpus[index].answers)
+    return [decode(span).removesuffix("<|im_end|>") for span in spans]
+
+
+def test_bare_prompts_train_without_vllm_and_later_runs_reuse_the_answers(recipe_of, tmp_path, monkeypatch, capsys):
+    rows = [chat(row["messages"][0]["content"], images=row["images"]) for row in random_rows(8, image_folder=tmp_path)]
+    recipe = recipe_of(rows, family="qwen3_vl")
+    assert train(recipe).counters.drafts
+    assert "The verifier answers 8 rows first" in capsys.readouterr().out
+
+    monkeypatch.setattr(answering, "load_model", None)
+    assert answers(recipe) == [PlainVerifier(recipe.verifier.name).answer(row, 6) for row in rows]
+    main(["prepare", *small_settings(recipe.verifier.name, tmp_path / "rows.jsonl", "run"), "engine.max_tokens=6"])
+    assert "with the verifier's own answers" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("regenerate", "wanted"),
+    [
+        ("auto", ["old", "re: b", "old", "older"]),
+        ("true", ["re: a", "re: b", "re: c", "re: d"]),
+        ("false", ["old", "old", "older"]),
+    ],
+)
+def test_which_rows_are_answered(regenerate, wanted, recipe_of):
+    rows = [chat("a", "old"), chat("b"), chat("c", "old", "d", "older")]
+    with ChatServer() as server:
+        words = [f"engine.urls={server.url}", f"data.train.regenerate={regenerate}", "data.max_bad_share=0.5"]
+        assert answers(recipe_of(rows, *words, "validation.prompts=1")) == wanted
+
+
+def test_a_source_with_answers_needs_no_server(recipe_of):
+    assert len(answers(recipe_of(random_rows(3), "engine.vllm=/nowhere/vllm"))) == 3
+
+
+def test_the_engines_settings_reach_the_server_and_others_give_other_answers(recipe_of):
+    with ChatServer() as server:
+        for words in ([], [], ["train.epochs=3", "data.max_length=200"], ["engine.temperature=0.5"]):
+            answers(recipe_of(PROMPTS, f"engine.urls={server.url}", *words))
+    assert [(body["max_tokens"], body["temperature"]) for body in server.bodies] == [(6, 0)] * 20 + [(6, 0.5)] * 20
+
+
+def test_a_server_that_dies_loses_no_answer(recipe_of):
+    def behave(body):
+        return 503 if last_text(body) in ("q3", "q4") else None
+
+    with ChatServer(behave) as server, pytest.raises(UserError, match="has not answered 2 rows"):
+        answers(recipe_of(PROMPTS, f"engine.urls={server.url}"))
+    with pytest.raises(UserError, match="does not answer"):
+        answers(recipe_of(PROMPTS, f"engine.urls={server.url}", "engine.retry_seconds=0"))
+    with ChatServer() as server:
+        assert answers(recipe_of(PROMPTS, f"engine.urls={server.url}")) == [f"re: q{n}" for n in range(20)]
+    assert sorted(map(last_text, server.bodies)) == ["q3", "q4"]
+
+
+def test_a_large_job_without_vllm_says_what_it_lacks(recipe_of, monkeypatch, capsys):
+    monkeypatch.setattr(own_answers, "MAX_HOURS_IN_TRANSFORMERS", 1e-6)
+    assert answers(recipe_of([chat("a", "old"), chat("b", "old")], "data.train.regenerate=true")) == ["old", "old"]
+    first_lines = "\n".join(capsys.readouterr().out.splitlines()[:3])
+    assert re.search("vLLM is not installed(.|\n)*a tenth of the acceptance.*pip install vllm", first_lines)
+    with pytest.raises(UserError, match=r"has rows without an answer\. vLLM is not installed"):
+        answers(recipe_of(PROMPTS))
+
+
+def stopped(recipe, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(Watchdog, "inspect", Watchdog.inspect)  # so that it is restored
+        stop_after(1)
+        with pytest.raises(Stopped):
+            train(recipe)
+
+
+def test_a_run_that_began_on_the_given_answers_keeps_them(recipe_of, monkeypatch, capsys):
+    """As does a run of an earlier release, whose bundled recipe now says `regenerate: true`."""
+    stopped(recipe_of(random_rows(20)), monkeypatch)
+    with ChatServer() as server:
+        train(recipe_of(random_rows(20), "data.train.regenerate=true", f"engine.urls={server.url}"))
+    assert not server.bodies
+    assert "Resuming from" in capsys.readouterr().out
+
+
+def test_a_run_resumes_on_its_answers_without_a_server_and_says_if_they_are_gone(recipe_of, tmp_path, monkeypatch):
+    with ChatServer() as server:
+        stopped(recipe := recipe_of(PROMPTS, f"engine.urls={server.url}", "engine.retry_seconds=0"), monkeypatch)
+    kept = (tmp_path / "cache" / "answers").rename(tmp_path / "kept")
+    with pytest.raises(UserError, match="which are gone"):
+        train(recipe)
+    shutil.copytree(kept, tmp_path / "cache" / "answers", dirs_exist_ok=True)
+    with pytest.raises(UserError, match=r"engine\.max_tokens was 6"):
+        train(recipe_of(PROMPTS, "engine.max_tokens=7"))
+    assert train(recipe).counters.drafts
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("nodes", [1, 2])
+def test_nodes_share_out_the_rows_and_all_ranks_train_on_all_answers(nodes, recipe_of, verifier_folder, tmp_path):
+    with ChatServer() as server:
+        words = small_settings(verifier_folder("qwen3"), write_rows(tmp_path / "rows.jsonl", PROMPTS), "run")
+        words += [f"engine.urls={server.url}", "train.tokens_per_update=512", "train.epochs=1"]
+        fork(words, tmp_path / "two", ranks=2, nodes=nodes).succeed()
+        fork(words, tmp_path / "one").succeed()
+    assert sorted(map(last_text, server.bodies)) == sorted(row["prompt"] for row in PROMPTS)
+    assert [len(read_rows(file)) for file in (tmp_path / "cache").glob("answers/*/*.jsonl")] == [20] * nodes
+    one, two = ([line["loss"] for line in read_metrics(tmp_path / name)] for name in ("one", "two"))
+    assert two == pytest.approx(one, rel=1e-4)
+
+
+def test_the_written_tokens_are_used_until_the_text_the_prompt_or_the_template_changes(verifier_folder, tmp_path):
+    """The server's tokens spell a space that its parser has trimmed from the text, so the two can be told apart."""
+    verifier, data = verifier_folder("qwen3"), write_rows(tmp_path / "in.jsonl", [chat("a", "old"), chat("b", "old")])
+    corpus = split_of(small_recipe(verifier, data)).corpus
+    written = [*corpus.template.encode(" new"), ID["<|im_end|>"]]
+
+    def behave(body):
+        choice = {"message": {"content": "new"}, "finish_reason": "stop", "token_ids": written}
+        prompt = corpus.first_prompt("ab".index(last_text(body))).input_ids
+        return json.dumps(
+            {"choices": [choice], "prompt_token_ids": prompt} if body["return_token_ids"] else {}
+        ).encode()
+
+    with ChatServer(behave) as server:
+        out = regenerate(small_recipe(verifier, data), tmp_path / "out.jsonl", urls=[server.url]).file
+        words = [f"engine.urls={server.url}", "data.train.regenerate=true"]
+        assert answers(small_recipe(verifier, data, *words)) == [" new", " new"]
+    assert answers(small_recipe(verifier, out)) == [" new", " new"]
+    assert answers(small_recipe(verifier_folder("qwen3", TEMPLATES["chat"] + "{# #}"), out)) == ["new", "new"]
+    rows = read_rows(out)
+    rows[0]["messages"][0]["content"], rows[1]["messages"][1]["content"] = "edited", "edited"
+    assert answers(small_recipe(verifier, write_rows(out, rows))) == ["new", "edited"]
