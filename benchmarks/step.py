@@ -37,9 +37,10 @@ from workloads import (
 from draftsmith.batch import flash
 from draftsmith.batch.packs import Pack
 from draftsmith.batch.states import States
-from draftsmith.heads.eagle3.model import HeadSpec
+from draftsmith.heads.kinds import Spec
 from draftsmith.heads.loss import Objective
 from draftsmith.heads.proofs import prove_compiled_step, prove_flash_kernel
+from draftsmith.verifier.config import BLOCK_DRAFTS
 from draftsmith.verifier.hooks import Verifier, hook_verifier
 from draftsmith.verifier.loading import on_device
 
@@ -60,24 +61,24 @@ GPU_WORKLOADS = [
 ]
 
 
-def random_verifier(full_size: bool, sees: bool) -> tuple[Verifier, HeadSpec]:
+def random_verifier(full_size: bool, sees: bool, kind: str = "eagle3") -> tuple[Verifier, Spec]:
     """On a GPU it is compiled and checked as in training."""
     config = verifier_config(full_size, sees)
-    spec = head_spec(config)
+    spec = head_spec(config, kind)
     verifier = hook_verifier(random_model(config, DEVICE, DTYPE), spec.aux_layers, compile=ON_GPU)
     if sees:
         verifier.check_vision(vision_example)
     return verifier, spec
 
 
-def our_objective(verifier: Verifier, spec: HeadSpec, steps: int) -> Objective:
+def our_objective(verifier: Verifier, spec: Spec, steps: int) -> Objective:
     objective = new_objective(spec, verifier.io, steps, compile=ON_GPU)
     prove_flash_kernel(spec, DEVICE, DTYPE)
     prove_compiled_step(objective, objective.head, verifier.io)
     return objective
 
 
-def their_step(verifier: Verifier, spec: HeadSpec, pack: Pack, states: States, steps: int) -> Callable[[], None]:
+def their_step(verifier: Verifier, spec: Spec, pack: Pack, states: States, steps: int) -> Callable[[], None]:
     import peer
 
     model, given = peer.build_model(spec, torch.arange(spec.draft_vocab_size), verifier.io), peer.inputs(pack, states)
@@ -148,8 +149,9 @@ def bare_inputs(verifier: Verifier, workload: Workload, pack: Pack) -> dict[str,
 
 
 def measure(workload: Workload, repeats: int, peak_tflops: float | None, with_peer: bool) -> dict[str, Any]:
-    verifier, spec = random_verifier(workload in GPU_WORKLOADS, sees=bool(workload.image_side))
-    pack, objective = workload.pack(DTYPE), our_objective(verifier, spec, workload.steps)
+    is_full_size = workload.name.startswith("Qwen3")
+    verifier, spec = random_verifier(is_full_size, sees=bool(workload.image_side), kind=workload.kind)
+    pack, objective = spec.for_training(workload.pack(DTYPE), [0]), our_objective(verifier, spec, workload.steps)
     states, bare = verifier.capture(pack), bare_inputs(verifier, workload, pack)
     actions: dict[str, Callable[[], object]] = {"ours": head_step(objective, verifier.io, pack.to(DEVICE), states)}
     if with_peer:
@@ -185,18 +187,23 @@ def measurements(options: argparse.Namespace) -> Iterator[dict[str, Any]]:
     peak = options.peak_tflops or next((tflops for name, tflops in PEAK_TFLOPS.items() if name in device), None)
     with_peer = not options.without_peer and find_spec("speculators") is not None
     for workload in [SMALL_WORKLOAD] if options.small else GPU_WORKLOADS if ON_GPU else CPU_WORKLOADS:
+        if options.dspark:
+            if workload.steps == BLOCK_DRAFTS:  # the same pack as another workload's
+                continue
+            name = f"{workload.name.partition(',')[0]}, DSpark"
+            workload = replace(workload, name=name, kind="dspark", steps=BLOCK_DRAFTS)
         torch.compiler.reset()
         gc.collect()  # the last workload's verifier
         yield {"device": device} | measure(workload, options.repeats, peak, with_peer)
 
 
-def memory_by_length() -> dict[int, float]:
+def memory_by_length(dspark: bool) -> dict[int, float]:
     """Our step's peak for one conversation."""
-    verifier, spec = random_verifier(ON_GPU, sees=False)
-    objective, peaks = our_objective(verifier, spec, 3), {}
+    verifier, spec = random_verifier(ON_GPU, sees=False, kind="dspark" if dspark else "eagle3")
+    objective, peaks = our_objective(verifier, spec, BLOCK_DRAFTS if dspark else 3), {}
     for length in (2048, 4096, 8192, 16384):
-        pack = replace(CPU_WORKLOADS[0], conversations=1, length=length).pack().to(DEVICE)
-        aux = torch.randn(length, 3 * spec.hidden_size, device=DEVICE, dtype=DTYPE)
+        pack = spec.for_training(replace(CPU_WORKLOADS[0], conversations=1, length=length).pack(), [0]).to(DEVICE)
+        aux = torch.randn(length, len(spec.aux_layers) * spec.hidden_size, device=DEVICE, dtype=DTYPE)
         final = aux[pack.chain_rows, : spec.hidden_size]
         states = States(aux, final, *verifier.io.output_head.summarise(final))
         peaks[length] = peak_mib(head_step(objective, verifier.io, pack, states))
@@ -226,6 +233,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--json", action="store_true", help="print a list with an object for each workload")
     parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--dspark", action="store_true", help="time DSpark heads in place of Eagle3 heads")
     parser.add_argument("--lengths", action="store_true", help="print our peak memory from 2k to 16k tokens instead")
     parser.add_argument("--peak-tflops", type=float, help="of a GPU that is not known by its name")
     parser.add_argument("--without-peer", action="store_true", help="leave out speculators, even if it is installed")
@@ -235,7 +243,7 @@ def main() -> None:
     os.environ.setdefault("KINETO_LOG_LEVEL", "9")  # the profiler that counts memory
     torch.backends.cuda.enable_cudnn_sdp(False)  # as in training
     if options.lengths:
-        for length, peak in memory_by_length().items():
+        for length, peak in memory_by_length(options.dspark).items():
             print(f"{length:6,} tokens: {peak:6,.0f} MiB, {1024 * peak / length:.0f} KiB for each")
         return
 

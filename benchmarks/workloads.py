@@ -10,8 +10,7 @@ import transformers as hf
 
 from draftsmith.batch.packs import Pack, Sample, build_pack
 from draftsmith.batch.states import States, VerifierIO
-from draftsmith.heads.eagle3.first_weights import new_head
-from draftsmith.heads.eagle3.model import HeadSpec
+from draftsmith.heads.kinds import Spec, new_head
 from draftsmith.heads.loss import Objective
 from draftsmith.verifier.config import derive_spec
 
@@ -28,6 +27,7 @@ class Workload:
     supervised: float
     steps: int
     image_side: int = 0  # in tokens; with it the verifier is Qwen3-VL, and every conversation has an image
+    kind: str = "eagle3"
 
     def pack(self, pixel_dtype: torch.dtype = torch.float32) -> Pack:
         tokens = torch.randint(1000, (self.conversations, self.length), generator=torch.Generator().manual_seed(0))
@@ -69,13 +69,14 @@ def random_model(config: hf.PreTrainedConfig, device: torch.device, dtype: torch
     return model.eval().requires_grad_(False)
 
 
-def head_spec(config: hf.PreTrainedConfig) -> HeadSpec:
+def head_spec(config: hf.PreTrainedConfig, kind: str = "eagle3") -> Spec:
     draft_vocab_size = 32000 if config.get_text_config().vocab_size > 32000 else 4096
-    settings: Any = SimpleNamespace(**HEAD, aux_layers=None, draft_vocab_size=draft_vocab_size, classic=False)
+    unset = dict.fromkeys(("aux_layers", "layers", "block_size", "classic"))
+    settings: Any = SimpleNamespace(**HEAD, **unset, kind=kind, draft_vocab_size=draft_vocab_size)
     return derive_spec(config, settings)
 
 
-def new_objective(spec: HeadSpec, verifier_io: VerifierIO, steps: int, compile: bool) -> Objective:
+def new_objective(spec: Spec, verifier_io: VerifierIO, steps: int, compile: bool) -> Objective:
     """In the verifier's dtype, with a frozen output head."""
     head = new_head(spec, torch.arange(spec.draft_vocab_size), verifier_io).to(verifier_io.embeddings.device)
     head.lm_head.requires_grad_(False)
@@ -85,7 +86,7 @@ def new_objective(spec: HeadSpec, verifier_io: VerifierIO, steps: int, compile: 
 
 def head_step(objective: Objective, verifier_io: VerifierIO, pack: Pack, states: States) -> Callable[[], None]:
     def step() -> None:
-        objective(pack, states, verifier_io.embed(pack.input_ids)).total.backward()
+        objective(pack, states, verifier_io.embed(objective.head.spec.embedded_ids(pack))).total.backward()
         objective.head.zero_grad()
 
     return step

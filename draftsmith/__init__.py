@@ -1,4 +1,4 @@
-"""Train Eagle3 draft heads for speculative decoding. The names in `__all__` are public; all else is private."""
+"""Train draft heads for speculative decoding. The names in `__all__` are public; all else is private."""
 
 from importlib import import_module
 from typing import Any

@@ -52,6 +52,20 @@ def test_the_step_benchmark_divides_the_right_figures(benchmarks, monkeypatch):
     assert result["ours"]["tokens_per_second"] == 24
 
 
+def test_the_step_benchmark_gives_both_dspark_heads_the_same_shape_and_number_of_anchors(benchmarks):
+    import peer
+    import step
+
+    verifier, spec = step.random_verifier(False, sees=False, kind="dspark")
+    pack = spec.for_training(step.SMALL_WORKLOAD.pack(), [0])
+    theirs, given = peer.build_model(spec, torch.arange(4096), verifier.io), peer.inputs(pack, verifier.capture(pack))
+    ours = step.our_objective(verifier, spec, 7).head
+    shapes = [{name: w.shape for name, w in head.named_parameters() if w.requires_grad} for head in (ours, theirs)]
+    assert shapes[0] == shapes[1]
+    assert given["max_anchors"] == len(pack.blocks.chains) > 0
+    assert peer.loss(theirs, given, 7).isfinite()
+
+
 def test_the_ledger_counts_products_traffic_and_waits(benchmarks):
     from ledger import Ledger
 

@@ -1,7 +1,9 @@
 """Conversations laid end to end without padding, with every index that the verifier and the head need."""
 
+from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import accumulate, pairwise
 from typing import NamedTuple, Self
 
 import torch
@@ -65,6 +67,26 @@ class Bounds(NamedTuple):
     longest: int
 
 
+class Blocks(NamedTuple):
+    """N blocks of R rows, for a head that drafts a block at once. A block's anchor is the token that its chain reads.
+
+    For the attention kernel, the rows of a block take the places of the last R rows of its context. `spans` and
+    `bounds` describe those places as they describe a pack's chains.
+    """
+
+    size: int
+    chains: torch.Tensor  # [N], the chain that each block stands for
+    last_rows: torch.Tensor  # [N], that chain's row, which is the last of the context and the one before the anchor
+    positions: torch.Tensor  # [N], the anchor's index within its conversation
+    remaining: torch.Tensor  # [N], how many tokens of the answer follow the anchor
+    placed: torch.Tensor  # those of the N R rows that have a place. A context of less than R rows has too few.
+    spans: tuple[Span, ...]
+    bounds: Bounds
+
+    def to(self, device: torch.device) -> "Blocks":
+        return tree_map_only(torch.Tensor, lambda tensor: tensor.to(device), self)
+
+
 @dataclass(frozen=True)
 class Pack:
     """T tokens, which are the rows of every tensor. At C of those rows a chain of drafts starts.
@@ -82,6 +104,7 @@ class Pack:
     spans: tuple[Span, ...]
     bounds: Bounds
     pixel_inputs: dict[str, torch.Tensor] = field(default_factory=dict)
+    blocks: Blocks | None = None  # where a block head trains
 
     @property
     def is_empty(self) -> bool:
@@ -110,8 +133,7 @@ def build_pack(samples: Sequence[Sample], pixel_inputs: dict[str, torch.Tensor] 
     positions: list[int] = []
     rows: list[int] = []
     depths: list[int] = []
-    slots: list[int] = []
-    spans, row_bounds, query_bounds = [], [0], [0]
+    spans = []
     for sample in samples:
         offset = len(input_ids)
         for start, end in sample.answers:
@@ -121,13 +143,7 @@ def build_pack(samples: Sequence[Sample], pixel_inputs: dict[str, torch.Tensor] 
                 depths += range(count)
         input_ids += sample.input_ids
         positions += range(len(sample.input_ids))
-        own_rows = rows[len(slots) :]
-        first_query = own_rows[0] if own_rows else len(input_ids) - 1
-        slots += [query_bounds[-1] + row - first_query for row in own_rows]
-        row_bounds.append(len(input_ids))
-        query_bounds.append(query_bounds[-1] + len(input_ids) - first_query)
     lengths = tuple(len(sample.input_ids) for sample in samples)
-    edges = torch.tensor(row_bounds, dtype=torch.int32), torch.tensor(query_bounds, dtype=torch.int32)
     return Pack(
         input_ids=torch.tensor(input_ids),
         positions=torch.tensor(positions),
@@ -136,6 +152,40 @@ def build_pack(samples: Sequence[Sample], pixel_inputs: dict[str, torch.Tensor] 
         chain_rows=torch.tensor(rows, dtype=torch.long),
         chain_depths=torch.tensor(depths, dtype=torch.long),
         spans=tuple(spans),
-        bounds=Bounds(*edges, torch.tensor(slots, dtype=torch.long), query_bounds[-1], max(lengths)),
+        bounds=_bounds(lengths, rows),
         pixel_inputs=pixel_inputs or {},
     )
+
+
+def tile_answers(pack: Pack, size: int, phases: Sequence[int]) -> Blocks:
+    """Put an anchor at every `size`th token of the answers, counted from each conversation's phase.
+
+    The blocks then do not overlap, so a head computes about one row for each answer token.
+    """
+    phase_at = dict(zip(accumulate(pack.lengths, initial=0), phases, strict=False))
+    anchors, placed, places, spans = list[tuple[int, ...]](), list[int](), list[int](), []
+    for start, first_row, first_chain, count in pack.spans:
+        end = first_row + count
+        if rows := range(first_row + (phase_at[start] + start - 1 - first_row) % size, end, size):
+            anchors += [(first_chain + row - first_row, row, row + 1 - start, end - row) for row in rows]
+            own_places = range(max(start, rows[0] - size + 1), rows[-1] + 1)
+            spans.append(Span(start, own_places.start, len(places), len(own_places)))
+            placed += range(len(anchors) * size - len(own_places), len(anchors) * size)
+            places += own_places
+    columns = torch.tensor(anchors, dtype=torch.long).view(-1, 4).T.contiguous()
+    chains, last_rows, positions, remaining = columns
+    with_place = torch.tensor(placed, dtype=torch.long)
+    return Blocks(
+        size, chains, last_rows, positions, remaining, with_place, tuple(spans), _bounds(pack.lengths, places)
+    )
+
+
+def _bounds(lengths: Sequence[int], query_rows: list[int]) -> Bounds:
+    row_bounds, query_bounds, slots = list(accumulate(lengths, initial=0)), [0], list[int]()
+    for start, end in pairwise(row_bounds):
+        own_rows = query_rows[bisect_left(query_rows, start) : bisect_left(query_rows, end)]
+        first_query = own_rows[0] if own_rows else end - 1
+        slots += [query_bounds[-1] + row - first_query for row in own_rows]
+        query_bounds.append(query_bounds[-1] + end - first_query)
+    edges = torch.tensor(row_bounds, dtype=torch.int32), torch.tensor(query_bounds, dtype=torch.int32)
+    return Bounds(*edges, torch.tensor(slots, dtype=torch.long), query_bounds[-1], max(lengths))

@@ -45,7 +45,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="draftsmith", description="Train Eagle3 draft heads for vLLM.")
+    parser = argparse.ArgumentParser(prog="draftsmith", description="Train Eagle3 and DSpark draft heads for vLLM.")
     parser.add_argument("--version", action="version", version=version("draftsmith"))
     subparsers = parser.add_subparsers(required=True, metavar="COMMAND")
 
@@ -77,7 +77,7 @@ def _parser() -> argparse.ArgumentParser:
         command.set_defaults(run=getattr(commands, name))
         return command
 
-    _export_flags(with_head("export", "write anyone's Eagle3 head in either format", "SOURCE"))
+    _export_flags(with_head("export", "write anyone's head in either format", "SOURCE"))
     _check_flags(with_head("check", "say whether vLLM will serve a head well; exit 1 if not"))
     _push_flags(with_head("push", "upload a head and its model card to the Hugging Face Hub"))
     _evaluate_flags(with_head("evaluate", "measure acceptance and speed-up in vLLM"))
@@ -118,7 +118,12 @@ def _check_flags(command: argparse.ArgumentParser) -> None:
     add("--tensor-parallel-size", type=_as(Count), metavar="N", help="as you will give it to vLLM (default: 1)")
     add("--prompts", metavar="FILE", help="also load the verifier, and predict vLLM's greedy counters on these")
     add("--allowed-media-domains", type=_as(Domains), metavar="HOST,HOST", help=DOMAINS_HELP)
-    add("--draft-tokens", type=_as(DraftTokens), metavar="K", help=f"default: {DEFAULT_DRAFT_TOKENS}")
+    add(
+        "--draft-tokens",
+        type=_as(DraftTokens),
+        metavar="K",
+        help=f"default: {DEFAULT_DRAFT_TOKENS}, or a block head's own",
+    )
     add("--max-tokens", type=_as(Count), metavar="N", help="the longest answer (default: 256)")
     add("--trust-remote-code", action="store_true", help=TRUST_HELP)
     add("--json", action="store_true", help="print one JSON object")
@@ -138,7 +143,12 @@ def _evaluate_flags(command: argparse.ArgumentParser) -> None:
     add("--prompts", metavar="FILE", help="default: a small bundled set")
     add("--allowed-media-domains", type=_as(Domains), metavar="HOST,HOST", help=DOMAINS_HELP)
     add("--verifier", metavar="NAME", help=VERIFIER_HELP)
-    add("--draft-tokens", type=_as(DraftLengths), metavar="K,K", help="a server for each (default: 2,3,5)")
+    add(
+        "--draft-tokens",
+        type=_as(DraftLengths),
+        metavar="K,K",
+        help="a server for each (default: 2,3,5, or 3 and a block head's own)",
+    )
     add("--concurrency", type=_as(Counts), metavar="N,N", help="requests in flight (default: 1,8)")
     add("--repeats", type=_as(Count), metavar="N", help="timed passes over the prompts (default: 3)")
     add("--max-tokens", type=_as(Count), metavar="N", help="the longest answer (default: 256)")

@@ -13,7 +13,8 @@ from typing import TYPE_CHECKING, Any, Literal, Protocol
 from transformers import PreTrainedConfig
 
 from draftsmith.engine.architectures import UNTRAINABLE, WITH_EAGLE3, WITHOUT_EAGLE3, served_architecture
-from draftsmith.heads.eagle3.model import HeadSpec
+from draftsmith.heads.block.model import BlockSpec
+from draftsmith.heads.kinds import Spec
 from draftsmith.pretrained import position_limit
 
 if TYPE_CHECKING:  # benchmarks/step.py imports this module on machines without pydantic
@@ -63,8 +64,11 @@ def warning(topic: str, text: str, *, blocks_import: bool = False) -> Finding:
     return Finding("warning", topic, text, blocks_import)
 
 
-def oldest_vllm(spec: HeadSpec, form: Format, config: PreTrainedConfig, has_min_p: bool = False) -> str:
+def oldest_vllm(spec: Spec, form: Format, config: PreTrainedConfig, has_min_p: bool = False) -> str:
     """The oldest vLLM known to honour everything in the head's config. The verifier itself may need a newer one."""
+    if isinstance(spec, BlockSpec):  # older releases than 0.32 have not been read for these heads
+        drafts_from_anchor = spec.kind == "dflash" and spec.sample_from_anchor
+        return "0.35.0" if has_min_p or 0 in spec.aux_layers or drafts_from_anchor else "0.32.0"
     uses = vars(spec) | {
         "format": True,
         "min_p": has_min_p,
@@ -76,7 +80,7 @@ def oldest_vllm(spec: HeadSpec, form: Format, config: PreTrainedConfig, has_min_
     return ".".join(map(str, max(release for feature, release in FIRST_RELEASE[form].items() if uses.get(feature))))
 
 
-def engine_findings(spec: HeadSpec, config: PreTrainedConfig, tensor_parallel_size: int = 1) -> Iterator[Finding]:
+def engine_findings(spec: Spec, config: PreTrainedConfig, tensor_parallel_size: int = 1) -> Iterator[Finding]:
     """What keeps vLLM from serving any head of this shape with this verifier. Both `train` and `check` report it."""
     architecture = served_architecture(config)
     if architecture in UNTRAINABLE:
@@ -110,12 +114,16 @@ class ServeOptions(Protocol):
 
 
 def serve_arguments(
-    verifier: VerifierSettings, head: str | None = None, draft_tokens: int = 0, template: str | Path | None = None
+    verifier: VerifierSettings,
+    head: str | None = None,
+    draft_tokens: int = 0,
+    template: str | Path | None = None,
+    kind: str = "eagle3",
 ) -> list[str]:
     """What follows `vllm serve`, in the form that works for every verifier and format. `template` is a file."""
     words = [verifier.reference]
     if head:
-        speculative = {"model": head, "method": "eagle3", "num_speculative_tokens": draft_tokens}
+        speculative = {"model": head, "method": kind, "num_speculative_tokens": draft_tokens}
         words += ["--speculative-config", json.dumps(speculative)]
     if verifier.revision and not verifier.is_local:
         words += ["--revision", verifier.revision]
@@ -127,7 +135,9 @@ def serve_arguments(
     return words
 
 
-def serve_command(head: str, form: Format, verifier: VerifierSettings, options: ServeOptions, draft_tokens: int) -> str:
+def serve_command(
+    head: str, form: Format, verifier: VerifierSettings, options: ServeOptions, draft_tokens: int, kind: str
+) -> str:
     """The `vllm serve` line that a user is given."""
     if options.verifier_has_code:  # The line is only printed. A head's files never make draftsmith run code.
         verifier = verifier.model_copy(update={"trust_remote_code": True})
@@ -136,7 +146,7 @@ def serve_command(head: str, form: Format, verifier: VerifierSettings, options: 
     if form == "speculators" and not (verifier.is_local or verifier.revision):
         words = [head, *serve_arguments(verifier, template=template)[1:]]
     else:
-        words = serve_arguments(verifier, head, draft_tokens, template)
+        words = serve_arguments(verifier, head, draft_tokens, template, kind)
     if options.chat_template_kwargs:
         words += ["--default-chat-template-kwargs", json.dumps(options.chat_template_kwargs)]
     return shlex.join(["vllm", "serve", *words])

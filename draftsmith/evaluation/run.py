@@ -44,7 +44,7 @@ def evaluate(
     prompts: str | Path = "bundled:prompts",
     allowed_media_domains: Domains | None = None,
     verifier: str | Path | None = None,
-    draft_tokens: DraftLengths = (2, 3, 5),
+    draft_tokens: DraftLengths | None = None,
     concurrency: Counts = (1, 8),
     repeats: Count = 3,
     max_tokens: Count = 256,
@@ -59,7 +59,7 @@ def evaluate(
     """Write report.json, report.md and its plots to `out`, and return the first.
 
     One server is started for the verifier alone and one for each draft length, in turn, unless `url` and
-    `baseline_url` name running ones.
+    `baseline_url` name running ones. The lengths are 2, 3 and 5 by default, and for a block head 3 and its own.
     """
     if bool(url) != bool(baseline_url):
         raise UserError("Give both --url, with the head, and --baseline-url, without: acceptance alone says little.")
@@ -70,6 +70,8 @@ def evaluate(
     out.mkdir(parents=True, exist_ok=True)
     levels, greedy = sorted(set(concurrency)), temperature == 0
     options = _request_options(files, max_tokens, temperature)
+    own_length = files.pairing.draft_tokens
+    draft_tokens = draft_tokens or ((2, 3, 5) if files.kind == "eagle3" else (min(3, own_length), own_length))
     if url:  # before anything is timed
         draft_tokens = [len(head_counters(Client(Server(url), options)).accepted_per_position)]
         if media_arguments(files.record):
@@ -87,7 +89,7 @@ def evaluate(
         template = None
         if files.record.chat_template:
             (template := out / TEMPLATE_FILE).write_text(files.record.chat_template, encoding="utf-8")
-        arguments = serve_arguments(settings, files.location if drafts else None, drafts, template)
+        arguments = serve_arguments(settings, files.location if drafts else None, drafts, template, files.kind)
         return started(str(vllm), [*arguments, CONTEXT_THAT_FITS, *vllm_args], log)
 
     with serve(0) as server:

@@ -19,7 +19,7 @@ from draftsmith.errors import UserError
 from draftsmith.formats.config import read_spec, unsupported_kind
 from draftsmith.formats.folder import HeadFiles
 from draftsmith.formats.tensors import EMBEDDINGS, read_tensors
-from draftsmith.heads.eagle3.model import HeadSpec, meta_head
+from draftsmith.heads.kinds import Spec, meta_head
 from draftsmith.pretrained import position_limit
 from draftsmith.recipe.schema import VerifierSettings
 from draftsmith.verifier.config import verifier_ropes
@@ -57,7 +57,7 @@ def has_embeddings(files: HeadFiles) -> bool:
     return any(name.endswith(EMBEDDINGS) for name in files.tensors)
 
 
-def _tensor_findings(files: HeadFiles, spec: HeadSpec) -> list[Finding]:
+def _tensor_findings(files: HeadFiles, spec: Spec) -> list[Finding]:
     """vLLM builds no `fc` for a head that reads the verifier's final state in place of the aux states."""
     tensors = files.tensors
     if (files.config.get("eagle_config") or {}).get("use_aux_hidden_state") is False:
@@ -68,7 +68,7 @@ def _tensor_findings(files: HeadFiles, spec: HeadSpec) -> list[Finding]:
     return read_tensors(spec, tensors)[1]
 
 
-def pairing_findings(files: HeadFiles, spec: HeadSpec, config: PreTrainedConfig) -> Iterator[Finding]:
+def pairing_findings(files: HeadFiles, spec: Spec, config: PreTrainedConfig) -> Iterator[Finding]:
     text = config.get_text_config()
     made_for, given = files.pairing.architectures, config.architectures or []
     if made_for and given and {*map(_family, made_for)}.isdisjoint(map(_family, given)):

@@ -1,14 +1,13 @@
 """A head's config.json: written in either format, and read as any known trainer writes it.
 
-Those trainers are speculators, SpecForge, AngelSlim, the EAGLE repository and draftsmith.
+Those trainers are speculators, SpecForge, AngelSlim, the EAGLE repository and draftsmith. This file has the Eagle3
+head's config, and passes a block head's on to `block_config`.
 """
 
 from collections.abc import Iterator
-from copy import deepcopy
 from typing import Any
 
-from huggingface_hub.errors import StrictDataclassError
-from transformers import AutoConfig, PreTrainedConfig
+from transformers import PreTrainedConfig
 
 from draftsmith.engine.support import (
     EXPORT_MENDS,
@@ -21,25 +20,17 @@ from draftsmith.engine.support import (
     warning,
 )
 from draftsmith.errors import UserError
+from draftsmith.formats.block_config import read_block_spec, to_block_config
 from draftsmith.formats.folder import HeadFiles, Pairing
+from draftsmith.formats.layer_config import AUX_IDS, layer_fields, layer_sizes, parse_layer, serving_fields
 from draftsmith.heads.base import ROPE_KEYS
+from draftsmith.heads.block.model import BlockSpec
 from draftsmith.heads.eagle3.model import HeadSpec
+from draftsmith.heads.kinds import Spec
 from draftsmith.recipe.arguments import MAX_DRAFT_TOKENS
 from draftsmith.verifier.config import head_rope
 
-# Our name -> the name in a Llama config.
-LAYER_FIELDS = {
-    "hidden_size": "hidden_size",
-    "intermediate_size": "intermediate_size",
-    "num_heads": "num_attention_heads",
-    "num_kv_heads": "num_key_value_heads",
-    "head_dim": "head_dim",
-    "vocab_size": "vocab_size",
-    "max_positions": "max_position_embeddings",
-    "rms_norm_eps": "rms_norm_eps",
-}
 NORM_FLAGS = ("norm_before_residual", "norm_before_fc", "fc_norm", "norm_output")
-AUX_IDS = "eagle_aux_hidden_state_layer_ids"
 # The names under which vLLM registers its Llama and Qwen3 drafters.
 ARCHITECTURES = {
     *("LlamaForCausalLMEagle3", "Eagle3LlamaForCausalLM", "Eagle3Qwen3ForCausalLM"),
@@ -54,18 +45,15 @@ USUAL = {
 UNSTATED_THETA = 10000.0
 
 
-def to_config(spec: HeadSpec, form: Format, dtype: str, pairing: Pairing) -> dict[str, Any]:
+def to_config(spec: Spec, form: Format, dtype: str, pairing: Pairing) -> dict[str, Any]:
     """Every field is written out, because the defaults of its readers disagree."""
+    if isinstance(spec, BlockSpec):
+        return to_block_config(spec, form, dtype, pairing)
     layer = {
         "model_type": "qwen3" if spec.qk_norm else "llama",
-        **{theirs: getattr(spec, ours) for ours, theirs in LAYER_FIELDS.items()},
         "num_hidden_layers": 1,
         "num_aux_hidden_states": len(spec.aux_layers),
-        "hidden_act": "silu",
-        "attention_bias": False,
-        "mlp_bias": False,
-        "tie_word_embeddings": False,
-        **_rope_fields(spec.rope),
+        **layer_fields(spec),
     }
     if spec.sliding_window:
         layer |= {
@@ -80,7 +68,6 @@ def to_config(spec: HeadSpec, form: Format, dtype: str, pairing: Pairing) -> dic
         AUX_IDS: list(spec.aux_layers),
         **{flag: getattr(spec, flag) for flag in NORM_FLAGS},
     }
-    verifier = {"name_or_path": pairing.verifier, "architectures": pairing.architectures}
     if form == "plain":
         _refuse_what_sglang_lacks(spec)
         return {
@@ -90,19 +77,13 @@ def to_config(spec: HeadSpec, form: Format, dtype: str, pairing: Pairing) -> dic
             "torch_dtype": dtype,
             # SGLang counts the layers' outputs, and vLLM their inputs.
             "eagle_config": {AUX_IDS: [layer_id - 1 for layer_id in spec.aux_layers], "use_aux_hidden_state": True},
-            "draftsmith_verifier": verifier,
+            "draftsmith_verifier": pairing.verifier_fields,
         }
     if spec.norm_before_fc and spec.fc_norm:
         raise UserError("The speculators format cannot hold a head with both norm_before_fc and fc_norm.")
     return {
         "architectures": ["Eagle3DraftModel"],
-        "speculators_model_type": "eagle3",
-        "speculators_config": {
-            "algorithm": "eagle3",
-            "default_proposal_method": "greedy",
-            "proposal_methods": [{"proposal_type": "greedy", "speculative_tokens": pairing.draft_tokens}],
-            "verifier": verifier,
-        },
+        **serving_fields("eagle3", pairing),
         **shared,
         # The converter of vLLM 0.23, and so of vllm-ascend, drops two of the flags unless they also stand here.
         "transformer_layer_config": layer | {flag: getattr(spec, flag) for flag in ("fc_norm", "norm_output")},
@@ -119,12 +100,6 @@ def _refuse_what_sglang_lacks(spec: HeadSpec) -> None:
         )
 
 
-def _rope_fields(rope: dict[str, Any]) -> dict[str, Any]:
-    """RoPE for transformers 4 and 5. Version 5 takes `rope_scaling` as an alias, so that must hold theta too."""
-    fields = {"rope_parameters": rope, "rope_theta": rope["rope_theta"]}
-    return fields if rope["rope_type"] == "default" else fields | {"rope_scaling": rope}
-
-
 def unsupported_kind(files: HeadFiles) -> Finding | None:
     """A finding for a kind of Eagle3 head that vLLM serves, and of which draftsmith can read nothing."""
     if files.form == "plain" and (architecture := _architecture(files.config)) in LATENT_ARCHITECTURES:
@@ -135,21 +110,25 @@ def unsupported_kind(files: HeadFiles) -> Finding | None:
 
 def read_spec(
     files: HeadFiles, verifier: PreTrainedConfig | None, theta: float | None = None, norm_output: bool | None = None
-) -> tuple[HeadSpec, list[Finding]]:
+) -> tuple[Spec, list[Finding]]:
     """What the head was trained to compute, and where vLLM would read its config otherwise.
 
     The user can give the RoPE `theta` and `norm_output`, which some configs leave open.
     """
     config, is_plain = files.config, files.form == "plain"
-    if config.get("speculators_model_type", "eagle3") != "eagle3":
-        raise UserError(f"{files.location} is a {config['speculators_model_type']} speculator, not an Eagle3 head.")
+    if files.kind != "eagle3":
+        if norm_output is not None:
+            raise UserError("--norm-output is only for an Eagle3 head.")
+        return read_block_spec(files, verifier, theta)
+    if (stated := config.get("speculators_model_type", "eagle3")) != "eagle3":
+        raise UserError(f"{files.location} is a {stated} speculator, not an Eagle3, DSpark or DFlash head.")
     if not any("hidden_norm" in name or name.endswith("fc.weight") for name in files.tensors):
         raise UserError(f"{files.location} is not an Eagle3 head: it has no fc and no hidden_norm tensor.")
     if finding := unsupported_kind(files):
         raise UserError(finding.text)
     layer = config if is_plain else config.get("transformer_layer_config") or {}
     nested = layer.get("eagle_config") or {}
-    parsed = _parse(layer, files.location)
+    parsed = parse_layer(layer, files.location)
     architecture = _architecture(config) if is_plain else None
 
     findings = list(_unusual(layer | nested | config, parsed))
@@ -168,10 +147,8 @@ def read_spec(
         )
         findings.append(Finding("warning", "norm_output", text, blocks_import=True, still_drafts=True))
 
-    sizes = {ours: getattr(parsed, theirs, None) for ours, theirs in LAYER_FIELDS.items()}
-    sizes["head_dim"] = sizes["head_dim"] or parsed.hidden_size // parsed.num_attention_heads
     spec = HeadSpec(
-        **sizes,  # type: ignore[arg-type]
+        **layer_sizes(parsed),
         **flags,
         draft_vocab_size=config.get("draft_vocab_size") or parsed.vocab_size,
         rope=_rope(layer, parsed, theta, findings),
@@ -180,15 +157,6 @@ def read_spec(
         sliding_window=_window(parsed) or (inherited_window(verifier) if verifier else None),
     )
     return spec, findings
-
-
-def _parse(layer: dict[str, Any], location: str) -> PreTrainedConfig:
-    """The layer's config, with the defaults that transformers, and so vLLM, fills in."""
-    try:
-        return AutoConfig.for_model(**{"model_type": "llama"} | deepcopy(layer)).get_text_config()
-    except (ValueError, TypeError, KeyError, AttributeError, StrictDataclassError) as error:
-        reason = " ".join(str(error).split())[:300]
-        raise UserError(f"transformers, and so vLLM, refuses the config of {location}: {reason}") from None
 
 
 def _architecture(config: dict[str, Any]) -> str:

@@ -8,19 +8,29 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedConfig
 
+from draftsmith.downloads import loading
 from draftsmith.engine.sglang import own_embeddings_finding, sglang_command, sglang_findings
-from draftsmith.engine.support import EXPORT_MENDS, Finding, Format, inherited_window, oldest_vllm, serve_command
+from draftsmith.engine.support import (
+    EXPORT_MENDS,
+    Finding,
+    Format,
+    inherited_window,
+    oldest_vllm,
+    serve_command,
+    warning,
+)
 from draftsmith.errors import UserError
 from draftsmith.files import user_path
 from draftsmith.formats.check import check_files, file_findings, pairing_findings, require_importable
 from draftsmith.formats.config import read_spec, to_config, unsupported_kind
 from draftsmith.formats.folder import HeadFiles, Pairing, Record, Scores, read_folder, write_folder
-from draftsmith.formats.tensors import EMBEDDINGS, from_tensors, published, read_tensors, rounded
-from draftsmith.heads.eagle3.model import Eagle3Head, HeadSpec
+from draftsmith.formats.tensors import EMBEDDINGS, OUTPUT_HEAD, from_tensors, published, read_tensors, rounded
+from draftsmith.heads.eagle3.model import HeadSpec
+from draftsmith.heads.kinds import AnyHead, Spec
 from draftsmith.pretrained import position_limit
 from draftsmith.recipe.arguments import Dtype, Theta, checked
 from draftsmith.recipe.schema import VerifierSettings
-from draftsmith.verifier.files import embedding_table, fingerprint
+from draftsmith.verifier.files import embedding_table, final_tensors, fingerprint
 
 
 @dataclass(frozen=True)
@@ -30,13 +40,13 @@ class Exported:
     mended: list[str]  # the topics of the source's faults that the export does not have
     findings: list[Finding]  # what `check` says of the export
     serve_command: str
-    sglang_command: str | None = None  # for the plain format
+    sglang_command: str | None = None  # for an Eagle3 head in the plain format
     sglang_findings: tuple[Finding, ...] = ()  # what `check --engine sglang` says of it
 
 
 def import_head(
     files: HeadFiles, config: PreTrainedConfig | None, rope_theta: float | None = None, norm_output: bool | None = None
-) -> tuple[HeadSpec, dict[str, Tensor]]:
+) -> tuple[Spec, dict[str, Tensor]]:
     """The head as it was trained, with tensors under our names. If a verifier's config is given, it must fit."""
     spec, findings = read_spec(files, config, rope_theta, norm_output)
     require_importable(findings)
@@ -49,14 +59,30 @@ def import_head(
 
 
 @checked
-def load_head(source: str | Path, verifier: str | Path | None = None, *, trust_remote_code: bool = False) -> Eagle3Head:
-    """Read an Eagle3 head from a folder, a run or the Hub, in float32 on the CPU.
+def load_head(source: str | Path, verifier: str | Path | None = None, *, trust_remote_code: bool = False) -> AnyHead:
+    """Read a head from a folder, a run or the Hub, in float32 on the CPU.
 
     `verifier` is needed for a head that does not state its aux layers.
     """
     files = read_folder(source)
     config = files.read_verifier(verifier, trust_remote_code=trust_remote_code)[1] if verifier else None
-    return from_tensors(*import_head(files, config))
+    spec, tensors = import_head(files, config)
+    if OUTPUT_HEAD not in tensors:
+        tensors = with_output_head(tensors, *files.read_verifier(verifier, trust_remote_code=trust_remote_code))
+    return from_tensors(spec, tensors)
+
+
+def with_output_head(
+    tensors: dict[str, Tensor], verifier: VerifierSettings, config: PreTrainedConfig
+) -> dict[str, Tensor]:
+    """A block head with the whole vocabulary may have no output head, and then drafts with the verifier's."""
+    if OUTPUT_HEAD in tensors:
+        return tensors
+    with loading(f"the output head of '{verifier.name}'"):
+        own, text = final_tensors(verifier)[1].get("weight"), config.get_text_config()
+        if own is None and not any(getattr(part, "tie_word_embeddings", False) for part in (config, text)):
+            raise ValueError("it has no float output head under a known name")
+    return tensors | {OUTPUT_HEAD: embedding_table(verifier, config) if own is None else own.view(-1, text.hidden_size)}
 
 
 def without_shared_embeddings(
@@ -70,16 +96,16 @@ def without_shared_embeddings(
 
 
 def write_head(
-    folder: Path, spec: HeadSpec, tensors: dict[str, Tensor], form: Format, pairing: Pairing, record: Record
+    folder: Path, spec: Spec, tensors: dict[str, Tensor], form: Format, pairing: Pairing, record: Record
 ) -> None:
     config = to_config(spec, form, str(tensors["fc.weight"].dtype).removeprefix("torch."), pairing)
     write_folder(folder, config, published(tensors, form), record)
 
 
-def _record_for(files: HeadFiles, spec: HeadSpec, verifier: VerifierSettings, config: PreTrainedConfig) -> Record:
+def _record_for(files: HeadFiles, spec: Spec, verifier: VerifierSettings, config: PreTrainedConfig) -> Record:
     """The record to export. Scores are dropped if the verifier, RoPE or `norm_output` changed."""
     record, trained = files.record, read_spec(files, config)[0]
-    is_same_pair = (spec.rope, spec.norm_output) == (trained.rope, trained.norm_output)
+    is_same_pair = all(vars(spec).get(name) == vars(trained).get(name) for name in ("rope", "norm_output"))
     # The weights under a name can change, so the name decides only if the weights cannot be compared.
     has_same_name = files.is_for(verifier.name)
     if record.verifier_fingerprint and (found := fingerprint(verifier, config)):
@@ -104,7 +130,7 @@ def export(
     norm_output: bool | None = None,
     trust_remote_code: bool = False,
 ) -> Exported:
-    """Write any Eagle3 head to the new folder `out`. Its weights keep every bit unless `dtype` is given."""
+    """Write any head to the new folder `out`. Its weights keep every bit unless `dtype` is given."""
     out = user_path(out)
     if out.exists() and (out.is_file() or any(out.iterdir()) or out.samefile(Path.cwd()) or out.is_mount()):
         raise UserError(f"{out} already exists. Give --out a new folder.")
@@ -112,7 +138,7 @@ def export(
     settings, config = files.read_verifier(verifier, trust_remote_code=trust_remote_code)
     spec, tensors = import_head(files, config, rope_theta, norm_output)
     with_window = spec
-    if format == "plain" and spec.sliding_window == inherited_window(config):
+    if format == "plain" and isinstance(spec, HeadSpec) and spec.sliding_window == inherited_window(config):
         spec = replace(spec, sliding_window=None)  # the format has no place for it, and vLLM needs none
 
     if not embeddings:
@@ -132,9 +158,9 @@ def export(
         require_importable(findings)
         staged.rename(out)
     mended = sorted(_faults(file_findings(files, config)) - _faults(findings))
-    line = serve_command(str(out.resolve()), format, settings, record, pairing.draft_tokens)
+    line = serve_command(str(out.resolve()), format, settings, record, pairing.draft_tokens, spec.kind)
     exported = Exported(out, oldest_vllm(spec, format, config, record.verifier_has_min_p), mended, findings, line)
-    if format != "plain":
+    if format != "plain" or not isinstance(with_window, HeadSpec):
         return exported
     line = sglang_command(str(out.resolve()), with_window, settings, record, pairing.draft_tokens)
     differences = [f for f in findings_in_sglang(read_folder(out), settings, config) if f.topic != "sliding window"]
@@ -145,7 +171,8 @@ def findings_in_sglang(files: HeadFiles, verifier: VerifierSettings, config: Pre
     """What SGLang would compute differently from the head as it was trained."""
     if unsupported_kind(files):
         return []
-    spec = read_spec(files, config)[0]
+    if not isinstance(spec := read_spec(files, config)[0], HeadSpec):
+        return [warning("engine", "draftsmith does not know how SGLang computes a block head.")]
     tensors = read_tensors(spec, files.tensors)[0]
     findings = list(sglang_findings(spec, files.form, files.config, tensors.get("norm.weight"), config))
     has_own_table = EMBEDDINGS in without_shared_embeddings(tensors, verifier, config)

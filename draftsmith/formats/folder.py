@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 from huggingface_hub import snapshot_download
-from pydantic import BaseModel, ConfigDict, JsonValue, PositiveFloat, PositiveInt
+from pydantic import BaseModel, ConfigDict, JsonValue, NonNegativeInt, PositiveFloat, PositiveInt
 from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor
@@ -20,14 +20,21 @@ from draftsmith.engine.counters import Counters
 from draftsmith.engine.support import TEMPLATE_FILE, Format, oldest_vllm
 from draftsmith.errors import UserError, first_line
 from draftsmith.files import is_hub_id, read_json, replacing, user_path, write_json, write_tensors
-from draftsmith.heads.eagle3.model import HeadSpec
+from draftsmith.heads.kinds import Spec
 from draftsmith.pretrained import read_generation_config
-from draftsmith.recipe.arguments import DEFAULT_DRAFT_TOKENS
+from draftsmith.recipe.arguments import DEFAULT_DRAFT_TOKENS, Kind
 from draftsmith.recipe.schema import VerifierSettings
 from draftsmith.verifier.config import read_config
 
 FORMAT_VERSION = 1
 RECORD = "draftsmith.json"
+BLOCK_ARCHITECTURES: dict[str, Kind] = {
+    "Qwen3DSparkModel": "dspark",
+    "DSparkDraftModel": "dspark",
+    "DFlashDraftModel": "dflash",
+}
+MASK_EMBEDDING = "mask_embedding.pt"
+UNSTATED_BLOCK_SIZE = 8
 
 
 class _Part(BaseModel):
@@ -78,9 +85,7 @@ class Record(Scores):
     def replace(self, **changes: object) -> "Record":
         return Record.model_validate(dict(self) | changes)
 
-    def served_with(
-        self, spec: HeadSpec, form: Format, verifier: VerifierSettings, config: PreTrainedConfig
-    ) -> "Record":
+    def served_with(self, spec: Spec, form: Format, verifier: VerifierSettings, config: PreTrainedConfig) -> "Record":
         """This record, with the serve options that follow from the head's shape and the verifier."""
         has_min_p = bool(read_generation_config(verifier, config).min_p)
         return self.replace(
@@ -127,9 +132,16 @@ class FieldTypes(BaseModel):
     num_attention_heads: PositiveInt = 1
     num_key_value_heads: PositiveInt | None = None
     head_dim: PositiveInt | None = None
+    block_size: PositiveInt | None = None
+    markov_rank: NonNegativeInt | None = None
+    mask_token_id: int | None = None
+    sample_from_anchor: bool = False
+    swa_window_size: PositiveInt | None = None
+    draftsmith_draft_tokens: PositiveInt = DEFAULT_DRAFT_TOKENS
 
     eagle_aux_hidden_state_layer_ids: list[int] | None = None
     aux_hidden_states_layer_ids: list[int] | None = None
+    aux_hidden_state_layer_ids: list[int] | None = None
     target_layer_ids: list[int] | None = None
     layer_ids: list[int] | None = None
 
@@ -137,6 +149,7 @@ class FieldTypes(BaseModel):
     rope_parameters: "FieldTypes | None" = None
     rope_scaling: "FieldTypes | None" = None
     eagle_config: "FieldTypes | None" = None
+    dflash_config: "FieldTypes | None" = None
     speculators_config: "FieldTypes | None" = None
     proposal_methods: "list[FieldTypes] | None" = None
     verifier: "FieldTypes | None" = None
@@ -151,6 +164,10 @@ class Pairing:
     architectures: list[str]
     draft_tokens: int = DEFAULT_DRAFT_TOKENS
 
+    @property
+    def verifier_fields(self) -> dict[str, Any]:
+        return {"name_or_path": self.verifier, "architectures": self.architectures}
+
 
 @dataclass(frozen=True)
 class HeadFiles:
@@ -160,17 +177,40 @@ class HeadFiles:
     config: dict[str, Any]
     tensors: dict[str, Tensor]
     record: Record
+    has_mask_embedding: bool = False  # in a file of its own, which vLLM reads for a DFlash head
 
     @property
     def form(self) -> Format:
         return "speculators" if "speculators_model_type" in self.config else "plain"
 
     @property
+    def kind(self) -> Kind:
+        """What is no block head is read as an Eagle3 head, and refused there if it is none."""
+        if (stated := self.config.get("speculators_model_type")) in ("dspark", "dflash"):
+            return stated
+        architecture = "" if stated else (self.config.get("architectures") or [""])[0]
+        return BLOCK_ARCHITECTURES.get(architecture, "eagle3")
+
+    @property
+    def block_size(self) -> int:
+        return self._block_fields.get("block_size") or UNSTATED_BLOCK_SIZE
+
+    @property
+    def samples_from_anchor(self) -> bool:
+        return self._block_fields.get("sample_from_anchor", self.kind == "dspark" and self.form == "plain")
+
+    @property
+    def _block_fields(self) -> dict[str, Any]:
+        return self.config | (self.config.get("dflash_config") or {})
+
+    @property
     def pairing(self) -> Pairing:
         """The verifier's name is empty if the files do not give one."""
         speculators = self.config.get("speculators_config") or {}
         verifier = speculators.get("verifier") or self.config.get("draftsmith_verifier") or {}
-        draft_tokens = (speculators.get("proposal_methods") or [{}])[0].get("speculative_tokens", DEFAULT_DRAFT_TOKENS)
+        usual = DEFAULT_DRAFT_TOKENS if self.kind == "eagle3" else self.block_size - (not self.samples_from_anchor)
+        stated = (speculators.get("proposal_methods") or [{}])[0].get("speculative_tokens")
+        draft_tokens = stated or self.config.get("draftsmith_draft_tokens", usual)
         return Pairing(verifier.get("name_or_path") or "", verifier.get("architectures") or [], draft_tokens)
 
     @property
@@ -240,12 +280,12 @@ def read_folder(source: str | Path) -> HeadFiles:
         raise UserError(f"The weights of {source} hold more than tensors. Loading them could run code.") from None
     except (OSError, ValueError, RuntimeError, EOFError, SafetensorError) as error:
         raise UserError(f"Cannot read a head from {source}: {first_line(error)}") from None
-    return HeadFiles(location, config, tensors, record)
+    return HeadFiles(location, config, tensors, record, (folder / MASK_EMBEDDING).exists())
 
 
 def _download(repo_id: str) -> Path:
     with loading(f"{repo_id}, which is no folder, from the Hub"):
-        folder = Path(snapshot_download(repo_id, allow_patterns=["*.json", "model*.safetensors"]))
+        folder = Path(snapshot_download(repo_id, allow_patterns=["*.json", "model*.safetensors", MASK_EMBEDDING]))
         if not any(folder.glob("model*.safetensors")):
             snapshot_download(repo_id, allow_patterns=["pytorch_model*.bin"])
     return folder

@@ -20,8 +20,9 @@ from draftsmith.files import is_hub_id, read_json, read_json_or_empty, user_path
 from draftsmith.formats.config import NORM_FLAGS
 from draftsmith.formats.convert import import_head, write_head
 from draftsmith.formats.folder import HeadFiles, Record, read_folder
-from draftsmith.heads.eagle3.model import HeadSpec
-from draftsmith.recipe.arguments import checked
+from draftsmith.heads.block.model import BlockSpec
+from draftsmith.heads.kinds import TITLES, Spec
+from draftsmith.recipe.arguments import Kind, checked
 
 # An earlier head's weight files. They are deleted, because a loader would prefer them to model.safetensors.
 OLD_WEIGHTS = ["model.safetensors.index.json", "model-*.safetensors", "pytorch_model*"]
@@ -55,7 +56,7 @@ def push(
     record = _public(files.record)
     verifier = replace(files, record=record).verifier(pairing.verifier)
     record = record.replace(verifier_revision=verifier.revision)
-    line = serve_command(repo_id, files.form, verifier, record, pairing.draft_tokens)
+    line = serve_command(repo_id, files.form, verifier, record, pairing.draft_tokens, spec.kind)
 
     # Only what is written here goes up, whatever else lies in the head's folder.
     with TemporaryDirectory() as scratch:
@@ -63,14 +64,14 @@ def push(
         write_head(folder, spec, tensors, files.form, pairing, record)
         evaluation = _evaluation_section(user_path(report), files, folder) if report else None
         (folder / "README.md").write_text(model_card(spec, pairing.verifier, line, record, evaluation), "utf-8")
-        url = open_repository(repo_id, public=public)
+        url = open_repository(repo_id, public=public, kind=spec.kind)
         with _explained(f"The upload to {repo_id} failed, and the head is still in {files.location}"):
-            commit: Any = {"commit_message": "Upload an Eagle3 head", "delete_patterns": OLD_WEIGHTS}
+            commit: Any = {"commit_message": f"Upload the {TITLES[spec.kind]} head", "delete_patterns": OLD_WEIGHTS}
             HfApi().upload_folder(repo_id=repo_id, folder_path=folder, **commit)
     return url
 
 
-def open_repository(repo_id: str, *, public: bool) -> str:
+def open_repository(repo_id: str, *, public: bool, kind: Kind) -> str:
     """Create the repository if need be. Refuse it if it is read-only, has another visibility, or holds a model."""
     if not is_hub_id(repo_id):
         raise UserError(f"'{repo_id}' is not a Hub id. Write it as owner/name.")
@@ -83,14 +84,17 @@ def open_repository(repo_id: str, *, public: bool) -> str:
             raise UserError(f"{repo_id} exists and is {state}. {mend}, or choose another name.")
         names = [file.rfilename for file in info.siblings or []]
         has_model = any(name.endswith(MODEL_FILES) for name in names)
-        if has_model and not ("config.json" in names and _holds_a_head(repo_id)):
-            raise UserError(f"{repo_id} holds a model that is no Eagle3 head, and would lose it. Choose another name.")
+        if has_model and not ("config.json" in names and _holds_a_head(repo_id, kind)):
+            problem = f"{repo_id} holds a model that is no {TITLES[kind]} head, and would lose it."
+            raise UserError(f"{problem} Choose another name.")
     return str(url)
 
 
-def _holds_a_head(repo_id: str) -> bool:
+def _holds_a_head(repo_id: str, kind: Kind) -> bool:
     """Other kinds of drafter, such as DFlash and P-EAGLE, share fields with an Eagle3 head, and must not pass."""
     config = read_json_or_empty(Path(hf_hub_download(repo_id, "config.json")))
+    if kind != "eagle3":
+        return HeadFiles(repo_id, config, {}, Record()).kind == kind
     if any(re.search(OTHER_DRAFTERS, key) and value not in (None, False) for key, value in config.items()):
         return False
     if "speculators_model_type" in config:
@@ -151,16 +155,16 @@ def _explained(failure: str) -> Iterator[None]:
         raise UserError(f"{failure}: {first_line(cause)}\n{mend}") from None
 
 
-def model_card(spec: HeadSpec, base_model: str, serve_line: str, record: Record, evaluation: str | None) -> str:
+def model_card(spec: Spec, base_model: str, serve_line: str, record: Record, evaluation: str | None) -> str:
     sources = record.training.data
     data = ModelCardData(
         base_model=base_model,
         datasets=[source.hub_id for source in sources if source.hub_id] or None,
-        tags=["eagle3", "speculative-decoding", "vllm", "draftsmith"],
+        tags=[spec.kind, "speculative-decoding", "vllm", "draftsmith"],
     )
     parts = [
         f"---\n{data.to_yaml()}\n---",
-        f"# Eagle3 head for {markdown_text(base_model)}",
+        f"# {TITLES[spec.kind]} head for {markdown_text(base_model)}",
         "A draft head for speculative decoding. It is served beside that model, and does not change its answers.",
         markdown_code(serve_line, "sh"),
     ]
@@ -181,7 +185,8 @@ def model_card(spec: HeadSpec, base_model: str, serve_line: str, record: Record,
         parts += ["## Data", markdown_table(["source", "rows", "tokens", "weight"], rows)]
 
     shape = {"aux layers": ", ".join(map(str, spec.aux_layers)), "draft vocabulary": f"{spec.draft_vocab_size:,}"}
-    flags = {flag: getattr(spec, flag) for flag in (*NORM_FLAGS, "qk_norm")}
+    names = ("layers", "block_size", "markov_rank") if isinstance(spec, BlockSpec) else (*NORM_FLAGS, "qk_norm")
+    flags = {name: getattr(spec, name) for name in names}
     settings = {key: value for key, value in record.training.settings.items() if value is not None}
     parts += ["## Settings", markdown_table(["setting", "value"], (shape | flags | settings).items())]
     return "\n\n".join(parts) + "\n"

@@ -7,30 +7,32 @@ import torch
 from torch import Tensor
 
 from draftsmith.engine.support import Finding, Format, fatal, mendable, warning
-from draftsmith.heads.eagle3.model import Eagle3Head, HeadSpec, meta_head
+from draftsmith.heads.base import AttentionWeights
+from draftsmith.heads.kinds import AnyHead, Spec, meta_head
 
-EMBEDDINGS = "embed_tokens.weight"
+EMBEDDINGS, OUTPUT_HEAD = "embed_tokens.weight", "lm_head.weight"
 LAYER_PREFIX = {"speculators": "layers.0.", "plain": "midlayer."}
 
 
-def to_tensors(head: Eagle3Head, dtype: torch.dtype = torch.float32) -> dict[str, Tensor]:
+def to_tensors(head: AnyHead, dtype: torch.dtype = torch.float32) -> dict[str, Tensor]:
     """The head's tensors under our names. The verifier's embedding table is left out: the engines share it."""
     weights = head.state_dict() | ({} if head.own_embeddings is None else {EMBEDDINGS: head.own_embeddings})
     tensors = {name: tensor.to("cpu", dtype, copy=True) for name, tensor in weights.items()}
     return tensors | _vocabulary_maps(head.spec, head.draft_ids.cpu())
 
 
-def from_tensors(spec: HeadSpec, tensors: dict[str, Tensor]) -> Eagle3Head:
+def from_tensors(spec: Spec, tensors: dict[str, Tensor]) -> AnyHead:
     """A float32 head, from a complete set of tensors under our names."""
     head = meta_head(spec)  # drawing random weights first would take seconds at every validation
     own: dict[str, Any] = {"dtype": torch.float32, "memory_format": torch.contiguous_format, "copy": True}
     head.load_state_dict({name: tensors[name].to(**own) for name in head.state_dict()}, assign=True)
-    head.draft_ids, head.layer.self_attn.frequencies = draft_ids_of(spec, tensors), spec.rope_frequencies()[0]
-    head.own_embeddings = tensors.get(EMBEDDINGS)
+    head.draft_ids, head.own_embeddings = draft_ids_of(spec, tensors), tensors.get(EMBEDDINGS)
+    for attention in (module for module in head.modules() if isinstance(module, AttentionWeights)):
+        attention.frequencies = spec.rope_frequencies()[0]
     return head
 
 
-def draft_ids_of(spec: HeadSpec, tensors: dict[str, Tensor]) -> Tensor:
+def draft_ids_of(spec: Spec, tensors: dict[str, Tensor]) -> Tensor:
     return torch.arange(spec.draft_vocab_size) + tensors.get("d2t", 0)
 
 
@@ -42,12 +44,12 @@ def published(tensors: dict[str, Tensor], form: Format) -> dict[str, Tensor]:
     return {_renamed(name, "layer.", LAYER_PREFIX[form]): tensor for name, tensor in tensors.items()}
 
 
-def read_tensors(spec: HeadSpec, stored: dict[str, Tensor]) -> tuple[dict[str, Tensor], list[Finding]]:
+def read_tensors(spec: Spec, stored: dict[str, Tensor]) -> tuple[dict[str, Tensor], list[Finding]]:
     """Anyone's tensors under our names and with a sound vocabulary map, and what is wrong with them as they are."""
     tensors, findings = {}, []
     for name, tensor in stored.items():
         name = name.removeprefix("model.")
-        for prefix in LAYER_PREFIX.values():
+        for prefix in LAYER_PREFIX.values() if spec.kind == "eagle3" else ():
             name = _renamed(name, prefix, "layer.")
         if "rotary_emb." not in name:  # vLLM computes these itself
             tensors[name] = tensor
@@ -56,19 +58,26 @@ def read_tensors(spec: HeadSpec, stored: dict[str, Tensor]) -> tuple[dict[str, T
     if tensors.pop("mask_hidden", None) is not None:
         text = "It was trained to draft in parallel, which vLLM 0.35 does not do. vLLM will skip its mask_hidden"
         findings.append(warning("tensors", f"{text}, and draft one token at a time."))
+    if confidence := [name for name in tensors if name.startswith("confidence_head.") and spec.kind == "dspark"]:
+        text = "vLLM uses its confidence head only for adaptive verification. An export or a fine-tune leaves it out."
+        findings.append(warning("confidence head", text))
+        tensors = {name: tensor for name, tensor in tensors.items() if name not in confidence}
     d2t, t2d = tensors.pop("d2t", None), tensors.pop("t2d", None)
     findings += _shape_findings(spec, tensors)
     return tensors | _vocabulary_maps(spec, _sound_draft_ids(spec, d2t, t2d, findings)), findings
 
 
-def _shape_findings(spec: HeadSpec, tensors: dict[str, Tensor]) -> Iterator[Finding]:
+def _shape_findings(spec: Spec, tensors: dict[str, Tensor]) -> Iterator[Finding]:
     expected = {name: list(tensor.shape) for name, tensor in meta_head(spec).state_dict().items()}
     if EMBEDDINGS in tensors:
         expected[EMBEDDINGS] = [spec.vocab_size, spec.hidden_size]
-    if "lm_head.weight" not in tensors and spec.draft_vocab_size == spec.vocab_size:
-        del expected["lm_head.weight"]
-        text = "It has no lm_head, so vLLM will use the verifier's. draftsmith cannot convert it; serve it as it is."
-        yield warning("tensors", text, blocks_import=True)
+    if OUTPUT_HEAD not in tensors and spec.draft_vocab_size == spec.vocab_size:
+        del expected[OUTPUT_HEAD]
+        if spec.kind == "eagle3":  # a block head usually shares the verifier's
+            text = (
+                "It has no lm_head, so vLLM will use the verifier's. draftsmith cannot convert it; serve it as it is."
+            )
+            yield warning("tensors", text, blocks_import=True)
 
     def listed(names: set[str]) -> str:
         shown = [_renamed(name, "layer.", "layers.0.") for name in sorted(names)]
@@ -86,7 +95,7 @@ def _shape_findings(spec: HeadSpec, tensors: dict[str, Tensor]) -> Iterator[Find
             yield fatal("tensor shapes", f"{text} {mend}")
 
 
-def _sound_draft_ids(spec: HeadSpec, d2t: Tensor | None, t2d: Tensor | None, findings: list[Finding]) -> Tensor:
+def _sound_draft_ids(spec: Spec, d2t: Tensor | None, t2d: Tensor | None, findings: list[Finding]) -> Tensor:
     """The draft vocabulary's token ids, from whichever of the two maps can be trusted. Adds to `findings`."""
     index, topic = torch.arange(spec.draft_vocab_size), "vocabulary map"
     if spec.draft_vocab_size == spec.vocab_size and d2t is None:
@@ -115,7 +124,7 @@ def _sound_draft_ids(spec: HeadSpec, d2t: Tensor | None, t2d: Tensor | None, fin
     return index
 
 
-def _vocabulary_maps(spec: HeadSpec, draft_ids: Tensor) -> dict[str, Tensor]:
+def _vocabulary_maps(spec: Spec, draft_ids: Tensor) -> dict[str, Tensor]:
     if spec.draft_vocab_size >= spec.vocab_size:
         return {}
     return {

@@ -15,11 +15,11 @@ import torch
 from torch import Tensor
 
 from draftsmith.batch import flash
-from draftsmith.batch.packs import Bounds, Pack, Span
+from draftsmith.batch.packs import Blocks, Bounds, Pack, Span
 
 aten = torch.ops.aten
 PLAIN_QUERY_ROWS = 256
-Mask = bool | Tensor  # False for none, True for a square causal block, or [queries, keys] for what is visible
+Mask = bool | Tensor  # False for none, True for a square causal block, or [..., queries, keys] for what is visible
 
 
 @dataclass
@@ -121,8 +121,8 @@ class ContextAttention:
     whole softmax, of which the context is a part, and returns the context's share of the gradients.
     """
 
-    def __init__(self, pack: Pack, window: int | None) -> None:
-        self.fast, self.plain = FlashKernel(pack.bounds, window), PlainKernel(pack.spans, window)
+    def __init__(self, queries: Pack | Blocks, window: int | None) -> None:
+        self.fast, self.plain = FlashKernel(queries.bounds, window), PlainKernel(queries.spans, window)
 
     def forward(self, query: Tensor, *tensors: Tensor) -> tuple[Tensor, Tensor]:
         return self._run(self.fast.forward, self.plain.forward, query, *tensors)
@@ -271,7 +271,7 @@ def _scores(q: Tensor, k: Tensor, mask: Mask) -> Iterator[tuple[slice, Tensor]]:
         rows = slice(start, start + PLAIN_QUERY_ROWS)
         scores = q[:, :, rows].float() @ k.mT * q.shape[-1] ** -0.5
         if isinstance(mask, Tensor):
-            scores.masked_fill_(~mask[rows], -torch.inf)
+            scores.masked_fill_(~mask[..., rows, :], -torch.inf)
         elif mask:
             scores += torch.full_like(scores[0, 0], -torch.inf).triu(start + 1)
         yield rows, scores

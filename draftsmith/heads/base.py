@@ -1,6 +1,8 @@
 """The interface between the trainer and a head, and the layers that every kind of head can use."""
 
 import math
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -22,19 +24,56 @@ ROPE_KEYS = {
 }
 
 
+@dataclass(frozen=True)
+class Shape:
+    """What every kind of head takes from its verifier."""
+
+    hidden_size: int
+    intermediate_size: int
+    num_heads: int
+    num_kv_heads: int
+    head_dim: int
+    vocab_size: int
+    draft_vocab_size: int
+    max_positions: int
+    rms_norm_eps: float
+    rope: dict[str, Any]  # in the form of transformers' `rope_parameters`
+    aux_layers: tuple[int, ...]  # id k is the residual stream that enters the verifier's layer k
+
+    def rope_frequencies(self) -> tuple[Tensor, float]:
+        return rope_frequencies(self.rope, self.head_dim, self.max_positions)
+
+    def embedded_ids(self, pack: Pack) -> Tensor:
+        """The tokens whose embeddings the head reads."""
+        return pack.input_ids
+
+    def for_training(self, pack: Pack, seed: Sequence[int]) -> Pack:
+        """The pack, on the CPU, with whatever the head draws at random for it."""
+        return pack
+
+
 class DraftStates(NamedTuple):
-    """What a head makes of a pack. The drafts in column i all learn from one teacher row, `teacher_rows[i]`."""
+    """What a head makes of a pack."""
 
     states: Tensor  # [steps, N, H], which the head's `lm_head` reads
-    teacher_rows: Tensor | slice  # [N], an index into the verifier's `States.final`
+    teacher_rows: Tensor | slice  # [steps, N] into `States.final`, or a slice of it if a column's drafts share a row
     live: Tensor  # [steps, N], false where a draft lies outside its answer and must not count
+    bias: tuple[Tensor, Tensor] | None = None  # [steps, N, r] and [draft vocabulary, r], whose product joins the logits
+    chains_each: int = 1  # for how many of the pack's chains a column stands in the loss
 
 
 class Head(nn.Module):
-    """A draft head. `aux` [T, n H] are the verifier's aux states, and `embeddings` [T, H] those of the pack's ids."""
+    """A draft head. `aux` [T, n H] are the verifier's aux states, and `embeddings` those of `spec.embedded_ids`."""
 
     lm_head: nn.Linear
     draft_ids: Tensor  # [draft vocabulary], the verifier's token id for each output of `lm_head`
+    own_embeddings: Tensor | None  # some other trainers' heads have a table that is not the verifier's
+
+    def __init__(self, spec: Shape, draft_ids: Tensor) -> None:
+        super().__init__()
+        self.spec = spec
+        self.register_buffer("draft_ids", draft_ids, persistent=False)
+        self.register_buffer("own_embeddings", None, persistent=False)
 
     def forward(self, pack: Pack, aux: Tensor, embeddings: Tensor, steps: int) -> DraftStates:
         raise NotImplementedError
@@ -67,6 +106,34 @@ class MLP(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         return self.down_proj(F.silu(self.gate_proj(x)) * self.up_proj(x))
+
+
+class AttentionWeights(nn.Module):
+    """Attention's projections, norms and RoPE. Each kind of head does the attending in its own way."""
+
+    def __init__(self, spec: Shape, *, input_size: int, qk_norm: bool) -> None:
+        super().__init__()
+        self.head_dim = spec.head_dim
+        self.q_proj = nn.Linear(input_size, spec.num_heads * spec.head_dim, bias=False)
+        self.k_proj = nn.Linear(input_size, spec.num_kv_heads * spec.head_dim, bias=False)
+        self.v_proj = nn.Linear(input_size, spec.num_kv_heads * spec.head_dim, bias=False)
+        self.o_proj = nn.Linear(spec.num_heads * spec.head_dim, spec.hidden_size, bias=False)
+        self.q_norm = RMSNorm(spec.head_dim, spec.rms_norm_eps) if qk_norm else nn.Identity()
+        self.k_norm = RMSNorm(spec.head_dim, spec.rms_norm_eps) if qk_norm else nn.Identity()
+        frequencies, self.rope_factor = spec.rope_frequencies()
+        self.frequencies: Tensor
+        self.register_buffer("frequencies", frequencies, persistent=False)
+
+    def key_value_weight(self) -> Tensor:
+        return torch.cat([self.k_proj.weight, self.v_proj.weight])
+
+    def queries(self, projected: Tensor, positions: Tensor) -> Tensor:
+        query = projected.unflatten(-1, (-1, self.head_dim))  # [rows, heads, d]
+        return rotate(self.q_norm(query), positions, self.frequencies, self.rope_factor).to(query.dtype)
+
+    def keys_and_values(self, projected: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
+        key, value = projected.unflatten(-1, (-1, self.head_dim)).chunk(2, dim=1)  # each [rows, kv_heads, d]
+        return rotate(self.k_norm(key), positions, self.frequencies, self.rope_factor).to(key.dtype), value.contiguous()
 
 
 def rotate(x: Tensor, positions: Tensor, frequencies: Tensor, factor: float) -> Tensor:

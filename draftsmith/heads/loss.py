@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from draftsmith.batch.fast_paths import FastPath, compiled
 from draftsmith.batch.packs import Pack
 from draftsmith.batch.states import OutputHead, States, chunk_rows
-from draftsmith.heads.base import Head
+from draftsmith.heads.base import DraftStates, Head
 
 
 class Losses(NamedTuple):
@@ -55,17 +55,29 @@ class Objective(nn.Module):
 
     def forward(self, pack: Pack, states: States, embeddings: Tensor) -> Losses:
         with autocast(embeddings.device, self.dtype):
-            drafts, teacher_rows, live = self.head(pack, states.aux, embeddings, len(self.step_weights))
-        final, argmax, logsumexp = (of_row[teacher_rows] for of_row in (states.final, states.argmax, states.logsumexp))
+            drafts: DraftStates = self.head(pack, states.aux, embeddings, len(self.step_weights))
+        live, shares_rows = drafts.live, isinstance(drafts.teacher_rows, slice)
+        teacher_rows = drafts.teacher_rows if isinstance(drafts.teacher_rows, slice) else drafts.teacher_rows.flatten()
+        final, logsumexp = states.final[teacher_rows], states.logsumexp[teacher_rows]
+
+        def by_teacher_row(tensor: Tensor) -> Tensor:
+            """[steps, N, ...] -> [the drafts at each teacher row, teacher rows, ...]"""
+            return tensor if shares_rows else tensor.flatten(0, 1)[None]
 
         def loss_for(rows: slice) -> Callable[[Tensor, Tensor], tuple[Tensor, Tensor, Tensor]]:
             return partial(self.compare, *self.targets(final[rows], logsumexp[rows]))
 
-        weights = live * self.step_weights[:, None]
-        total, divergence, best = _ChunkedDivergence.apply(drafts, self.head.lm_head.weight, weights, loss_for)
-        correct = self.head.draft_ids[best] == argmax
-        divergence = divergence.where(live, 0)
-        return Losses(total, divergence.sum(-1), (correct & live).sum(-1), live.sum(-1), divergence.isfinite().all(0))
+        weights = by_teacher_row(live * self.step_weights[:, None] * drafts.chains_each)
+        factors = [by_teacher_row(drafts.states), self.head.lm_head.weight]
+        factors += [by_teacher_row(drafts.bias[0]), drafts.bias[1]] if drafts.bias else []
+        total, divergence, best = _ChunkedDivergence.apply(weights, loss_for, *factors)
+
+        correct = self.head.draft_ids[best.view_as(live)] == states.argmax[drafts.teacher_rows]
+        divergence = divergence.view_as(live).where(live, 0)
+        finite = by_teacher_row(divergence).isfinite().all(0)
+        if isinstance(teacher_rows, Tensor):
+            finite = torch.zeros_like(states.argmax).index_add_(0, teacher_rows, (~finite).long()) == 0
+        return Losses(total, divergence.sum(-1), (correct & live).sum(-1), live.sum(-1), finite)
 
     def targets(self, final: Tensor, logsumexp: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """The teacher's distribution p over the draft vocabulary, that vocabulary's probability, and p's entropy."""
@@ -88,35 +100,44 @@ def _compare(
 
 
 class _ChunkedDivergence(torch.autograd.Function):
-    """The weighted sum of the losses of the logits `states @ weight.T`. All steps share a chunk of teacher rows."""
+    """The weighted sum of the losses. The logits are the sum of `states @ matrix.T` over the pairs in `factors`.
+
+    All steps share a chunk of teacher rows.
+    """
 
     @staticmethod
     def forward(
         ctx: Any,
-        states: Tensor,  # [steps, C, H]
-        weight: Tensor,  # [draft vocabulary, H]
         weights: Tensor,  # [steps, C]
         loss_for: Callable[[slice], Callable],  # teacher rows -> `_compare` with their targets filled in
+        *factors: Tensor,  # states [steps, C, width] and their matrix [draft vocabulary, width], in turns
     ) -> tuple[Tensor, Tensor, Tensor]:
-        dstates = torch.empty_like(states)
-        dweight = torch.zeros_like(weight) if ctx.needs_input_grad[1] else None
+        grads = [
+            torch.zeros_like(f) if need else None for f, need in zip(factors, ctx.needs_input_grad[2:], strict=True)
+        ]
+        pairs = [(states, matrix.to(states.dtype)) for states, matrix in zip(factors[::2], factors[1::2], strict=True)]
         divergence, best = torch.empty_like(weights), torch.empty_like(weights, dtype=torch.long)
-        weight, size = weight.to(states.dtype), chunk_rows(weight)
+        size = chunk_rows(factors[1])
 
-        for start in range(0, states.shape[1], size):
+        for start in range(0, weights.shape[1], size):
             rows = slice(start, start + size)
             compare = loss_for(rows)
-            for step, state in enumerate(states[:, rows]):
-                divergence[step, rows], best[step, rows], dlogits = compare(state @ weight.T, weights[step, rows])
-                dstates[step, rows] = dlogits @ weight
-                if dweight is not None:
-                    dweight += dlogits.T @ state
+            for step in range(len(weights)):
+                logits = pairs[0][0][step, rows] @ pairs[0][1].T
+                for states, matrix in pairs[1:]:
+                    logits.addmm_(states[step, rows], matrix.T)
+                divergence[step, rows], best[step, rows], dlogits = compare(logits, weights[step, rows])
+                del logits
+                for (states, matrix), dstates, dmatrix in zip(pairs, grads[::2], grads[1::2], strict=True):
+                    if dstates is not None:
+                        dstates[step, rows] = dlogits @ matrix
+                    if dmatrix is not None:
+                        dmatrix += dlogits.T @ states[step, rows]
 
-        ctx.save_for_backward(dstates, dweight)
+        ctx.save_for_backward(*grads)
         ctx.mark_non_differentiable(divergence, best)
         return (divergence * weights).sum(), divergence, best
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor, *unused: Tensor) -> tuple[Tensor | None, ...]:
-        dstates, dweight = ctx.saved_tensors
-        return dstates * grad, None if dweight is None else dweight * grad, None, None
+        return None, None, *(None if saved is None else saved * grad for saved in ctx.saved_tensors)

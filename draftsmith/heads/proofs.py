@@ -10,26 +10,28 @@ from draftsmith.batch.fast_paths import rounding_tolerance
 from draftsmith.batch.packs import Pack, Sample, build_pack
 from draftsmith.batch.states import States, VerifierIO
 from draftsmith.heads.attention import ChainAttention
-from draftsmith.heads.eagle3.model import Eagle3Head, HeadSpec
+from draftsmith.heads.base import Shape
+from draftsmith.heads.eagle3.model import Eagle3Head
+from draftsmith.heads.kinds import AnyHead
 from draftsmith.heads.loss import Objective
 
 KERNEL_TOLERANCE = 0.02  # one call in bfloat16 rounds by about 0.004
 SHORT_WINDOW = 40  # shorter than the small pack's conversations, so that a window has an effect
 
 
-def prove_flash_kernel(spec: HeadSpec, device: torch.device, dtype: torch.dtype) -> None:
+def prove_flash_kernel(spec: Shape, device: torch.device, dtype: torch.dtype) -> None:
     """Compare the kernel's output and gradients, at the head's shape, with and without a window."""
     if flash.runs_on(device, dtype):
         for window in (None, SHORT_WINDOW):
             flash.KERNEL.prove(partial(_attend, ChainAttention(window), spec, device, dtype), KERNEL_TOLERANCE)
 
 
-def prove_compiled_step(objective: Objective, head: Eagle3Head, verifier_io: VerifierIO) -> None:
+def prove_compiled_step(objective: Objective, head: AnyHead, verifier_io: VerifierIO) -> None:
     """Compare the losses and every weight's gradient. This also compiles the graphs that the run will use."""
     path, device, generator = objective.compiled_step, head.draft_ids.device, torch.Generator().manual_seed(0)
     if not path.on:
         return
-    pack = _small_pack(head.spec).to(device)
+    pack = head.spec.for_training(_small_pack(head.spec), seed=[0]).to(device)
 
     def random(rows: int, width: int) -> Tensor:
         return torch.randn(rows, width, generator=generator).to(verifier_io.embeddings)
@@ -39,18 +41,18 @@ def prove_compiled_step(objective: Objective, head: Eagle3Head, verifier_io: Ver
     weights = {name: weight for name, weight in head.named_parameters() if weight.requires_grad}
 
     def step() -> dict[str, Tensor]:
-        losses = objective(pack, states, verifier_io.embed(pack.input_ids))
+        losses = objective(pack, states, verifier_io.embed(head.spec.embedded_ids(pack)))
         gradients = zip(weights, torch.autograd.grad(losses.total, list(weights.values())), strict=True)
         return {"the losses": losses.divergence} | {f"the gradient of {name}": g.flatten() for name, g in gradients}
 
     steps = len(objective.step_weights)
     path.prove(step, rounding_tolerance(objective.dtype, layers=steps))
-    if steps > 1:
+    if steps > 1 and isinstance(head, Eagle3Head):
         # A chain's own key is one among hundreds, so the weights' gradients would hardly show a fault in its merge.
         path.prove(partial(_attend, head.attend, head.spec, device, objective.dtype), KERNEL_TOLERANCE)
 
 
-def _attend(attend: ChainAttention, spec: HeadSpec, device: torch.device, dtype: torch.dtype) -> dict[str, Tensor]:
+def _attend(attend: ChainAttention, spec: Shape, device: torch.device, dtype: torch.dtype) -> dict[str, Tensor]:
     """The output and the gradients of a second draft step, on random tensors that are the same at every call."""
     pack, generator = _small_pack(spec).to(device), torch.Generator().manual_seed(0)
     tokens, chains = len(pack.input_ids), len(pack.chain_rows)
@@ -68,7 +70,7 @@ def _attend(attend: ChainAttention, spec: HeadSpec, device: torch.device, dtype:
     return {name: result.flatten() for name, result in zip(names, results, strict=True)}
 
 
-def _small_pack(spec: HeadSpec) -> Pack:
+def _small_pack(spec: Shape) -> Pack:
     """Two answers with a prompt between them, a conversation without an answer, and one that is all answer.
 
     The compiler tunes its kernels for the first pack that it sees, so this one has a few hundred chains.

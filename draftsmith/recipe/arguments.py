@@ -18,6 +18,7 @@ DraftLengths = Annotated[Sequence[DraftTokens], Field(min_length=1)]
 Temperature = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 Seconds = Annotated[float, Field(ge=0.1, le=1e6)]
 Theta = Annotated[float, Field(ge=1, allow_inf_nan=False)]
+Kind = Literal["eagle3", "dspark", "dflash"]
 Dtype = Literal["float32", "bfloat16", "float16"]
 
 

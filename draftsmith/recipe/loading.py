@@ -38,7 +38,9 @@ OTHER_NAMES = {
     **dict.fromkeys(("dataset", "data_path", "train_data_path"), "data.train"),
     **dict.fromkeys(("warmup", "warmup_ratio", "warmup_steps"), "train.warmup_share"),
     **dict.fromkeys(("out", "output", "save_path"), "output_dir"),
+    **dict.fromkeys(("speculator_type", "method", "algorithm"), "head.kind"),
     "steps": "train.max_steps",
+    "num_layers": "head.layers",
     "ttt_length": "train.ttt_steps",
     "num_speculative_tokens": "validation.draft_tokens",
 }

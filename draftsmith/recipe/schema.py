@@ -17,7 +17,7 @@ from pydantic import (
 from pydantic.types import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 from draftsmith.files import user_path
-from draftsmith.recipe.arguments import DEFAULT_DRAFT_TOKENS, Domains, DraftTokens
+from draftsmith.recipe.arguments import DEFAULT_DRAFT_TOKENS, MAX_DRAFT_TOKENS, Domains, DraftTokens, Kind
 
 Text = Annotated[str, Field(min_length=1)]
 Share = Annotated[float, Field(ge=0, le=1)]
@@ -143,6 +143,9 @@ class EngineSettings(Section):
 
 
 class HeadSettings(Section):
+    kind: Kind = "eagle3"
+    layers: Annotated[int, Field(ge=1, le=32)] | None = None
+    block_size: Annotated[int, Field(ge=2, le=MAX_DRAFT_TOKENS)] | None = None
     aux_layers: Annotated[list[NonNegativeInt], Field(min_length=1)] | None = None
     draft_vocab_size: PositiveInt | None = 32000
     init_from: Text | None = None
@@ -158,6 +161,15 @@ class HeadSettings(Section):
     def one_norm_before_fc(self) -> Self:
         if self.norm_before_fc and self.fc_norm:
             raise ValueError("norm_before_fc and fc_norm exclude each other; add head.fc_norm=false")
+        return self
+
+    @model_validator(mode="after")
+    def only_settings_of_its_kind(self) -> Self:
+        of_eagle3 = "classic", "norm_before_residual", "norm_before_fc", "fc_norm", "norm_output", "qk_norm"
+        for name in ("layers", "block_size") if self.kind == "eagle3" else of_eagle3:
+            if getattr(self, name) != HeadSettings.model_fields[name].default:
+                kinds = "dspark or dflash" if self.kind == "eagle3" else "eagle3"
+                raise ValueError(f"head.{name} is only for head.kind={kinds}")
         return self
 
 
@@ -223,6 +235,12 @@ class Recipe(Section):
     def a_conversation_fits_a_pack(self) -> Self:
         if self.pack_tokens < self.data.max_length:
             raise ValueError(f"train.pack_tokens must be at least data.max_length ({self.data.max_length})")
+        return self
+
+    @model_validator(mode="after")
+    def only_eagle3_unrolls(self) -> Self:
+        if self.head.kind != "eagle3" and self.train.ttt_steps != DEFAULT_DRAFT_TOKENS:
+            raise ValueError("train.ttt_steps is only for head.kind=eagle3; head.block_size sets a block's drafts")
         return self
 
     @property

@@ -14,7 +14,7 @@ from draftsmith.engine.counters import Counters
 from draftsmith.engine.support import Finding
 from draftsmith.errors import UserError
 from draftsmith.formats.check import check_files
-from draftsmith.formats.convert import findings_in_sglang, import_head
+from draftsmith.formats.convert import findings_in_sglang, import_head, with_output_head
 from draftsmith.formats.folder import read_folder
 from draftsmith.formats.tensors import from_tensors
 from draftsmith.heads.base import Head
@@ -48,11 +48,14 @@ def check(
     tensor_parallel_size: Count = 1,
     prompts: str | Path | None = None,
     allowed_media_domains: Domains | None = None,
-    draft_tokens: DraftTokens = DEFAULT_DRAFT_TOKENS,
+    draft_tokens: DraftTokens | None = None,
     max_tokens: Count = 256,
     trust_remote_code: bool = False,
 ) -> Verdict:
-    """Say whether the engine will serve the pair well. With `prompts`, also predict vLLM's greedy counters."""
+    """Say whether the engine will serve the pair well. With `prompts`, also predict vLLM's greedy counters.
+
+    `draft_tokens` is 3 by default, and for a block head the length that it is served with.
+    """
     files = read_folder(head)
     settings, config = files.read_verifier(verifier, trust_remote_code=trust_remote_code)
     prompt_rows = read_prompt_rows(str(prompts), allowed_media_domains or ()) if prompts else []
@@ -65,7 +68,10 @@ def check(
         return verdict
 
     # vLLM obeys the config's `norm_output`, whatever the head's trainer meant by it.
-    spec, tensors = import_head(files, config, norm_output=bool(files.config.get("norm_output")))
+    is_eagle3 = files.kind == "eagle3"
+    spec, tensors = import_head(files, config, norm_output=bool(files.config.get("norm_output")) if is_eagle3 else None)
+    tensors = with_output_head(tensors, settings, config)
+    draft_tokens = draft_tokens or (DEFAULT_DRAFT_TOKENS if is_eagle3 else files.pairing.draft_tokens)
     template = load_template(settings, config, files.record.chat_template_kwargs, files.record.chat_template)
     source = HookSource(settings, config, aux_layers=spec.aux_layers, vision=template.vision, device=default_device())
     source.load(media_kinds={media.kind for row in prompt_rows for media in row.conversation.media})

@@ -38,7 +38,7 @@ class Replay:
         device = verifier_io.embeddings.device
         pack = self.pack.to(device)
         with autocast(device, compute_dtype(device)):
-            embeddings = verifier_io.embed(pack.input_ids)
+            embeddings = verifier_io.embed(head.spec.embedded_ids(pack))
             drafts = head.draft(pack, states.aux.to(device), embeddings, self.draft_tokens).tolist()
         return [
             walk_rounds(drafts[span.first_chain : span.first_chain + span.chains], reply)

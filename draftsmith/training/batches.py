@@ -17,6 +17,7 @@ from draftsmith.batch.states import States
 from draftsmith.data.cache import worker_count
 from draftsmith.data.corpus import Corpus
 from draftsmith.errors import ServerLost, UserError
+from draftsmith.heads.base import Shape
 from draftsmith.training.metrics import Stopwatch
 from draftsmith.training.ranks import Ranks
 from draftsmith.training.schedule import EMPTY_PACK, UpdatePlan
@@ -32,11 +33,11 @@ class Batch(NamedTuple):
     samples: list[int]
     pack: Pack
     states: States
-    embeddings: Tensor  # [T, H]
+    embeddings: Tensor  # of the tokens that the head reads
 
 
 class PackReader(Dataset):
-    """A pack's number -> the request for its states. It runs in the workers."""
+    """A pack's number and the epoch -> the request for its states. It runs in the workers."""
 
     def __init__(
         self,
@@ -44,13 +45,16 @@ class PackReader(Dataset):
         corpus: Corpus,
         plan: UpdatePlan,
         store: StateStore,
+        spec: Shape,
+        seed: int,
         pixel_dtype: torch.dtype,
         for_a_server: bool = False,
     ) -> None:
         self.corpus, self.plan, self.store, self.pixel_dtype = corpus, plan, store, pixel_dtype
-        self.for_a_server = for_a_server
+        self.spec, self.seed, self.for_a_server = spec, seed, for_a_server
 
-    def __getitem__(self, number: int) -> tuple[list[int], StateRequest] | UserError:
+    def __getitem__(self, visit: tuple[int, int]) -> tuple[list[int], StateRequest] | UserError:
+        number, epoch = visit
         members, key = self.plan.samples_of(number), None if number == EMPTY_PACK else self.plan.keys[number]
         samples = [self.corpus[member] for member in members]
         try:
@@ -61,7 +65,8 @@ class PackReader(Dataset):
             return error  # if a worker raised it, it would reach the user wrapped in a traceback
         # The verifier would round the pixels anyway. Rounding them here halves what crosses shared memory and the bus.
         pixels = {name: t.to(self.pixel_dtype) if t.is_floating_point() else t for name, t in pixels.items()}
-        return members, StateRequest(build_pack(samples, pixels), key, stored, media)
+        pack = self.spec.for_training(build_pack(samples, pixels), seed=[self.seed, epoch, number])
+        return members, StateRequest(pack, key, stored, media)
 
     def default_workers(self, pack_tokens: int, ranks_on_node: int) -> int:
         """Workers hand over pixels and states in shared memory, of which a container has only 64 MB by default."""
@@ -83,11 +88,11 @@ class BatchLoader:
             self.workers = min(self.workers, int(self.device.type != "cpu"))
 
     @contextmanager
-    def load(self, packs: list[int]) -> Iterator[Iterator[Batch]]:
-        """The batches of these packs, in order. The workers end with the block."""
+    def load(self, packs: list[int], epochs: list[int] | None = None) -> Iterator[Iterator[Batch]]:
+        """The batches of these packs, in order, each as it is in its epoch. The workers end with the block."""
         loader = DataLoader(
             self.reader,
-            sampler=packs,
+            sampler=list(zip(packs, epochs or [0] * len(packs), strict=True)),
             batch_size=None,
             collate_fn=_unchanged,
             num_workers=self.workers,
@@ -103,9 +108,15 @@ class BatchLoader:
                 stack.callback(loads._shutdown_workers)
             yield self._batches(loads)
 
-    def empty_batch(self, aux_count: int) -> Batch:
-        pack = build_pack([]).to(self.device)
-        return Batch([], pack, self.source.io.empty_states(aux_count), self.source.io.embed(pack.input_ids))
+    def empty_batch(self) -> Batch:
+        spec = self.reader.spec
+        return self._batch(
+            [], spec.for_training(build_pack([]), [0]), self.source.io.empty_states(len(spec.aux_layers))
+        )
+
+    def _batch(self, samples: list[int], pack: Pack, states: States) -> Batch:
+        pack = pack.to(self.device)
+        return Batch(samples, pack, states, self.source.io.embed(self.reader.spec.embedded_ids(pack)))
 
     def _batches(self, loads: Iterator[tuple[list[int], StateRequest] | UserError]) -> Iterator[Batch]:
         waiting = deque[tuple[list[int], StateRequest]]()  # what the source has been asked for and has not yet given
@@ -123,8 +134,7 @@ class BatchLoader:
             samples, request = waiting.popleft()
             states = states.to(self.device)
             self.stopwatch.lap("verifier" if request.needs_verifier or self.source.shards > 1 else "data")
-            pack = request.pack.to(self.device)
-            yield Batch(samples, pack, states, self.source.io.embed(pack.input_ids))
+            yield self._batch(samples, request.pack, states)
             self.stopwatch.lap("head")
 
     def _until_any_rank_fails(self, results: Iterator[States]) -> Iterator[States]:

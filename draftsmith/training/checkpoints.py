@@ -21,7 +21,7 @@ from draftsmith.files import content_digest, digest, flush_to_disk, read_json, w
 from draftsmith.formats.check import require_importable
 from draftsmith.formats.folder import Record, Scores
 from draftsmith.formats.tensors import read_tensors
-from draftsmith.heads.eagle3.model import HeadSpec
+from draftsmith.heads.kinds import Spec
 from draftsmith.recipe.loading import setting_names
 from draftsmith.recipe.schema import Recipe
 from draftsmith.training.plan import InitialHead
@@ -84,7 +84,7 @@ class Checkpoint:
         if problem := next(filter(None, (damage_to(self.folder / n, digests) for n in (WEIGHTS, OPTIMIZER))), None):
             raise Damaged(f"{self.folder} is damaged: {problem}")
 
-    def read_head(self, spec: HeadSpec) -> dict[str, Tensor]:
+    def read_head(self, spec: Spec) -> dict[str, Tensor]:
         tensors, findings = read_tensors(spec, self._read(WEIGHTS))
         require_importable(findings)
         return tensors
@@ -129,7 +129,7 @@ def run_identity(
     and values, so neither may ever change: a renamed entry would no longer be compared.
     """
     warm = initial.tensors
-    identity: dict[str, Any] = {"verifier.states": recipe.verifier.states}
+    identity: dict[str, Any] = {"head.kind": initial.spec.kind, "verifier.states": recipe.verifier.states}
     identity[CONTENT + "the verifier's weights"] = weights_digest
     identity |= {f"the head's {name}": value for name, value in asdict(initial.spec).items()}
     identity[CONTENT + "head.init_from"] = warm and digest([warm[n].flatten()[:256].tolist() for n in sorted(warm)])
@@ -176,7 +176,7 @@ def lockstep_settings(recipe: Recipe) -> dict[str, Any]:
 
 def difference(earlier: dict[str, Any], now: dict[str, Any]) -> str | None:
     """The first entry that differs. An entry that only one side has is from another release, and is ignored."""
-    for name, value in earlier.items():
+    for name, value in ({"head.kind": "eagle3"} | earlier).items():  # format 1 had no other kind
         if now.get(name, value) != value:
             values = f"was {json.dumps(value)}, and is now {json.dumps(now[name])}"
             return f"{name} {'differs' if name.startswith(CONTENT) else values}"

@@ -20,7 +20,7 @@ from draftsmith.files import content_digest, flush_to_disk, read_json, read_json
 from draftsmith.formats.convert import write_head
 from draftsmith.formats.folder import RECORD, Pairing, Record, Scores, SourceUse, Training, read_record
 from draftsmith.formats.tensors import rounded
-from draftsmith.heads.eagle3.model import HeadSpec
+from draftsmith.heads.kinds import Spec
 from draftsmith.progress import Say
 from draftsmith.recipe.loading import recipe_yaml
 from draftsmith.recipe.schema import Recipe
@@ -33,13 +33,15 @@ UNFINISHED = "checkpoints/.partial"  # a checkpoint's name while it is being wri
 UNPUBLISHED = {"compile", "state_budget_gb", "states_dir", "save_every", "save_minutes", "keep_checkpoints"}
 
 
-def unscored_record(recipe: Recipe, *, config: PreTrainedConfig, spec: HeadSpec, corpus: Corpus) -> Record:
+def unscored_record(recipe: Recipe, *, config: PreTrainedConfig, spec: Spec, corpus: Corpus) -> Record:
     """The record of this run's heads, without their scores. It is published, so it holds no path."""
     data = [
         SourceUse(hub_id=source.hub_id, rows=report.kept, tokens=report.tokens, weight=settings.weight)
         for settings, source, report in zip(recipe.data.train, corpus.sources, corpus.reports, strict=False)
     ]
     settings = {f"train.{key}": value for key, value in recipe.train.model_dump(exclude=UNPUBLISHED).items()}
+    if spec.kind != "eagle3":
+        del settings["train.ttt_steps"]
     settings |= {"data.max_length": recipe.data.max_length, "seed": recipe.seed}
     record = Record(
         verifier_fingerprint=fingerprint(recipe.verifier, config),
@@ -65,7 +67,7 @@ def earlier_identity(output_dir: Path) -> dict[str, Any]:
 class RunFolder:
     path: Path
     identity: dict[str, Any]
-    spec: HeadSpec
+    spec: Spec
     pairing: Pairing
     record: Record  # without scores
     export_dtype: torch.dtype

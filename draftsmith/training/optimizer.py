@@ -70,9 +70,10 @@ def _orthogonalise(matrix: Tensor) -> Tensor:
 
 
 def build_optimizers(module: nn.Module, kind: str, dtype: torch.dtype, world_size: int) -> list[torch.optim.Optimizer]:
-    """AdamW alone, or Muon for the layer's matrices and AdamW for the norms and the output head."""
+    """AdamW alone, or Muon for the layers' matrices and AdamW for the norms and all that has a row for each token."""
     trainable = {name: tensor for name, tensor in module.named_parameters() if tensor.requires_grad}
-    for_muon = [name for name in trainable if kind == "muon" and trainable[name].ndim == 2 and "lm_head" not in name]
+    by_token = [name for name in trainable if "lm_head" in name or "markov_head" in name]
+    for_muon = [name for name in trainable if kind == "muon" and trainable[name].ndim == 2 and name not in by_token]
     matrices = [trainable.pop(name) for name in for_muon]
     fused = all(tensor.is_cuda for tensor in trainable.values())
     adamw = torch.optim.AdamW(trainable.values(), lr=0.0, betas=(0.9, 0.95), weight_decay=0.0, fused=fused)

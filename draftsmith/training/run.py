@@ -24,7 +24,10 @@ from draftsmith.files import exclusive, user_path
 from draftsmith.formats.folder import Pairing, Record
 from draftsmith.formats.hub import base_model_id, open_repository, push
 from draftsmith.formats.tensors import from_tensors
-from draftsmith.heads.eagle3.first_weights import ROWS_PER_DIMENSION, new_head, start_copying
+from draftsmith.heads.block.model import BlockSpec
+from draftsmith.heads.eagle3.first_weights import ROWS_PER_DIMENSION, start_copying
+from draftsmith.heads.eagle3.model import Eagle3Head
+from draftsmith.heads.kinds import new_head
 from draftsmith.heads.loss import Objective
 from draftsmith.heads.proofs import prove_compiled_step
 from draftsmith.progress import Meter, Say
@@ -44,7 +47,7 @@ from draftsmith.training.faults import PACK_TOO_LARGE, Watchdog, lost_ranks, rep
 from draftsmith.training.folder import RunFolder, earlier_identity, unscored_record
 from draftsmith.training.metrics import require_trackers, tracking
 from draftsmith.training.own_answers import OwnAnswers
-from draftsmith.training.plan import InitialHead, plan_initial_head
+from draftsmith.training.plan import InitialHead, head_kind, plan_initial_head
 from draftsmith.training.ranks import Ranks, join_ranks, require_compiler
 from draftsmith.training.schedule import LearningRateClock, UpdatePlan, per_rank
 from draftsmith.training.states import open_states, open_store, remove_scratch_states
@@ -77,12 +80,13 @@ def train(recipe: Recipe) -> Result:
     ranks.on_main(partial(require_trackers, recipe.tracking))
     if recipe.push.repo_id:
         base_model_id(recipe.verifier.reference, recipe.push.base_model, "push.base_model")
-        ranks.on_main(partial(open_repository, recipe.push.repo_id, public=recipe.push.public))
+        kind = head_kind(recipe.head)
+        ranks.on_main(partial(open_repository, recipe.push.repo_id, public=recipe.push.public, kind=kind))
 
     earlier = ranks.on_main(partial(earlier_identity, user_path(recipe.output_dir)))
     initial, split, verifier = read_inputs(recipe, ranks, earlier)
     corpus, config, weights_digest = split.corpus, verifier.config, verifier.origin["verifier_weights"]
-    initial = with_earlier_shape(initial, earlier, weights_digest)
+    initial, recipe = with_earlier_shape(initial, earlier, weights_digest), initial.settle(recipe)
     identity = run_identity(recipe, initial=initial, corpus=corpus, weights_digest=weights_digest, optimizer=optimizer)
     folder = RunFolder(
         path=user_path(recipe.output_dir),
@@ -135,7 +139,10 @@ def read_inputs(
     for finding in engine_findings(initial.spec, config):
         ranks.say(f"Warning: {finding.text}")
     if initial.tensors:
-        ranks.say(f"Starting from {recipe.head.init_from}, and keeping its vocabulary, aux layers and norms")
+        kept = "norms" if initial.spec.kind == "eagle3" else "number of layers"
+        ranks.say(f"Starting from {recipe.head.init_from}, and keeping its vocabulary, aux layers and {kept}")
+    elif recipe.head.start_copying and initial.spec.kind != "eagle3":
+        ranks.say("Note: head.start_copying is only for an Eagle3 head, so it has no effect here.")
     for finding in initial.findings:
         ranks.say(f"  `check` says of that head: {finding}")
 
@@ -185,7 +192,7 @@ def _build_trainer(
             head = from_tensors(spec, initial.tensors)
         else:
             head = new_head(spec, initial.draft_ids(split), source.io)
-            if recipe.head.start_copying:
+            if recipe.head.start_copying and isinstance(head, Eagle3Head):
                 ranks.say("Fitting the head's first weights to the states of the first packs")
                 start_copying(head, source.io, *_first_states(loader, plan, ROWS_PER_DIMENSION * spec.hidden_size))
         ranks.say("\n".join(split.lines(head.draft_ids)))
@@ -194,7 +201,7 @@ def _build_trainer(
         objective = Objective(
             head.to(ranks.device),
             source.io.output_head,
-            steps=settings.ttt_steps,
+            steps=spec.draft_tokens if isinstance(spec, BlockSpec) else settings.ttt_steps,
             step_decay=settings.step_decay,
             temperature=settings.teacher_temperature,
             dtype=dtype,
@@ -211,7 +218,7 @@ def _build_trainer(
             optimizer=optimizer,
             max_grad_norm=settings.max_grad_norm,
             packs_per_rank=per_rank(plan.packs_per_update, ranks.size),
-            empty=loader.empty_batch(len(spec.aux_layers)),
+            empty=loader.empty_batch(),
             ranks=ranks,
         )
         if checkpoint:
@@ -284,7 +291,8 @@ def _report_best(
         say(f"  {split.corpus.sources[number - 1].name}: {counters}")
     if sampled := best.sampled_validation:
         say(f"Sampled at temperature {sampled.temperature}: {sampled}")
-    line = serve_command(str(folder.head.resolve()), "speculators", verifier, best, folder.pairing.draft_tokens)
+    head, draft_tokens = str(folder.head.resolve()), folder.pairing.draft_tokens
+    line = serve_command(head, "speculators", verifier, best, draft_tokens, folder.spec.kind)
     say(f"The head is in {folder.head}. Serve it with vLLM {best.oldest_vllm} or newer:\n\n{line}")
     return Result(folder.head, best.validation, sampled, line)
 
@@ -296,6 +304,7 @@ def store_states(recipe: Recipe) -> None:
         raise UserError("Say where the states go: train.states_dir=FOLDER. Give `train` the same setting.")
     ranks = join_ranks()
     initial, split, verifier = read_inputs(recipe, ranks, earlier={})
+    recipe = initial.settle(recipe)
     plan, store = UpdatePlan(split.corpus, split.train, recipe), open_store(recipe, verifier.origin)
     missing = ranks.on_main(lambda: [number for number, key in enumerate(plan.keys) if key not in store])
 

@@ -19,7 +19,7 @@ from draftsmith.engine.client import ServerPool
 from draftsmith.engine.server import Server, started
 from draftsmith.errors import UserError, counted
 from draftsmith.files import user_path, write_json
-from draftsmith.heads.eagle3.model import HeadSpec
+from draftsmith.heads.kinds import Spec
 from draftsmith.heads.proofs import prove_flash_kernel
 from draftsmith.recipe.schema import Recipe
 from draftsmith.training.batches import BatchLoader, PackReader
@@ -60,7 +60,7 @@ def open_states(
     recipe: Recipe,
     *,
     verifier: HookSource | ServerSource,
-    spec: HeadSpec,
+    spec: Spec,
     split: Split,
     plan: UpdatePlan,
     packs: list[int],
@@ -110,7 +110,13 @@ def open_states(
     validator = Validator(prompt_sets, corpus=corpus, source=source, store=store, ranks=ranks)
     validator.store_answers()
     reader = PackReader(
-        corpus=corpus, plan=plan, store=store, pixel_dtype=verifier.dtype, for_a_server=source.is_remote
+        corpus=corpus,
+        plan=plan,
+        store=store,
+        spec=spec,
+        seed=recipe.seed,
+        pixel_dtype=verifier.dtype,
+        for_a_server=source.is_remote,
     )
     loader = BatchLoader(reader, source, workers=recipe.data.workers, pack_tokens=recipe.pack_tokens, ranks=ranks)
     return loader, validator
@@ -164,7 +170,7 @@ def _fits_budget(store: StateStore, size_gb: float, budget_gb: float, ranks: Ran
     return True
 
 
-def _shard_mesh(recipe: Recipe, config: PreTrainedConfig, spec: HeadSpec, ranks: Ranks) -> DeviceMesh | None:
+def _shard_mesh(recipe: Recipe, config: PreTrainedConfig, spec: Spec, ranks: Ranks) -> DeviceMesh | None:
     """The ranks of this node, if the verifier is to be sharded over them."""
     if not recipe.verifier.shard or not ranks.any(ranks.on_node > 1):
         return None

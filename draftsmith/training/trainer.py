@@ -12,7 +12,7 @@ from draftsmith.devices import out_of_memory, peak_memory_gb
 from draftsmith.errors import ServerLost, Stopped
 from draftsmith.formats.folder import Scores
 from draftsmith.formats.tensors import from_tensors, to_tensors
-from draftsmith.heads.eagle3.model import Eagle3Head
+from draftsmith.heads.kinds import AnyHead
 from draftsmith.progress import Meter
 from draftsmith.training.batches import Batch, BatchLoader
 from draftsmith.training.checkpoints import Progress
@@ -27,7 +27,7 @@ from draftsmith.training.validation import Validator
 
 @dataclass(kw_only=True)
 class Trainer:
-    head: Eagle3Head
+    head: AnyHead
     step: TrainStep
     plan: UpdatePlan
     loader: BatchLoader
@@ -47,11 +47,12 @@ class Trainer:
         updates, total = plan.remaining(progress), len(plan.updates)
         shares = (plan.share(update.packs, self.step.packs_per_rank, ranks.rank, ranks.size) for update in updates)
         packs = [number for share in shares for number in share]
+        epochs = [update.epoch for update in updates for _ in range(self.step.packs_per_rank)]
         tokens = sum(update.tokens for update in updates)
 
         with ExitStack() as stack:
             stack.callback(self._draw_curves)
-            batches = stack.enter_context(self.loader.load(packs))
+            batches = stack.enter_context(self.loader.load(packs, epochs))
             stop = stack.enter_context(StopRequest(self.loader.source.stop_waiting))
             if self.validate_first:
                 self._finish_step({"step": 0}, validate=True, save=False)

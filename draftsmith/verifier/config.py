@@ -16,7 +16,9 @@ from draftsmith.engine.support import default_aux_layers, has_latent_attention, 
 from draftsmith.errors import UserError
 from draftsmith.files import read_json
 from draftsmith.heads.base import ROPE_KEYS
+from draftsmith.heads.block.model import BlockSpec
 from draftsmith.heads.eagle3.model import HEAD_FLAGS, HeadSpec
+from draftsmith.heads.kinds import Spec
 from draftsmith.pretrained import position_limit
 
 if TYPE_CHECKING:  # benchmarks/step.py imports this module on machines without pydantic
@@ -24,6 +26,7 @@ if TYPE_CHECKING:  # benchmarks/step.py imports this module on machines without 
 
 # For a verifier without RoPE. A large theta leaves dimensions that hardly turn, so that attention reaches far.
 ROPE_WITHOUT_A_MODEL = {"rope_type": "default", "rope_theta": 1e6}
+BLOCK_LAYERS, BLOCK_AUX_STATES, BLOCK_DRAFTS, MARKOV_RANK = 5, 5, 7, 256  # as in the published DSpark heads
 MERGE_ADAPTER = (
     "import sys, peft, transformers as t; base, adapter, out = sys.argv[1:]; "
     "model = getattr(t, t.AutoConfig.from_pretrained(base).architectures[0]).from_pretrained(base); "
@@ -57,7 +60,7 @@ def checkpoint_dtype(config: PreTrainedConfig) -> torch.dtype:
     return config.dtype or config.get_text_config().dtype or torch.float32
 
 
-def derive_spec(config: PreTrainedConfig, settings: HeadSettings) -> HeadSpec:
+def derive_spec(config: PreTrainedConfig, settings: HeadSettings) -> Spec:
     """Everything about the head that the verifier determines."""
     text = config.get_text_config().per_layer_config[0]
     if not getattr(text, "num_attention_heads", None):
@@ -66,21 +69,40 @@ def derive_spec(config: PreTrainedConfig, settings: HeadSettings) -> HeadSpec:
     heads, kv_heads, head_dim = _attention_shape(config)
     # An expert's MLP is far too narrow for a dense layer.
     has_experts = any(getattr(text, key, None) for key in ("num_experts", "num_local_experts", "n_routed_experts"))
-    return HeadSpec(
-        hidden_size=hidden,
-        intermediate_size=mlp if isinstance(mlp, int) and not has_experts else 3 * hidden,
-        num_heads=heads,
-        num_kv_heads=kv_heads,
-        head_dim=head_dim,
-        vocab_size=text.vocab_size,
-        draft_vocab_size=min(settings.draft_vocab_size or text.vocab_size, text.vocab_size),
-        max_positions=position_limit(config),
-        rms_norm_eps=getattr(text, "rms_norm_eps", None) or 1e-6,
-        rope=next(iter(verifier_ropes(config)), ROPE_WITHOUT_A_MODEL),
-        aux_layers=_aux_layers(settings.aux_layers, text.num_hidden_layers),
-        sliding_window=inherited_window(config),
-        **{flag: getattr(settings, flag) and not settings.classic for flag in HEAD_FLAGS},
+    shape: dict[str, Any] = {
+        "hidden_size": hidden,
+        "intermediate_size": mlp if isinstance(mlp, int) and not has_experts else 3 * hidden,
+        "num_heads": heads,
+        "num_kv_heads": kv_heads,
+        "head_dim": head_dim,
+        "vocab_size": text.vocab_size,
+        "draft_vocab_size": min(settings.draft_vocab_size or text.vocab_size, text.vocab_size),
+        "max_positions": position_limit(config),
+        "rms_norm_eps": getattr(text, "rms_norm_eps", None) or 1e-6,
+        "rope": next(iter(verifier_ropes(config)), ROPE_WITHOUT_A_MODEL),
+        "aux_layers": _aux_layers(settings, text.num_hidden_layers),
+    }
+    if settings.kind == "eagle3":
+        flags: dict[str, Any] = {flag: getattr(settings, flag) and not settings.classic for flag in HEAD_FLAGS}
+        return HeadSpec(**shape, **flags, sliding_window=inherited_window(config))
+    layers, is_dspark = settings.layers or BLOCK_LAYERS, settings.kind == "dspark"
+    return BlockSpec(
+        **shape,
+        kind=settings.kind,
+        block_size=settings.block_size or BLOCK_DRAFTS + (not is_dspark),
+        sample_from_anchor=is_dspark,
+        mask_token_id=_mask_token(config.get_text_config()),
+        markov_rank=MARKOV_RANK if is_dspark else 0,
+        windows=(inherited_window(config),) * layers,
+        causal=(False,) * layers,
     )
+
+
+def _mask_token(text: PreTrainedConfig) -> int:
+    """A token that ends the text is never an anchor. Unlike a spare row or padding, it has a trained embedding."""
+    ends: Any = getattr(text, "eos_token_id", None)
+    ids = [token for token in (ends if isinstance(ends, list) else [ends]) if token in range(text.vocab_size)]
+    return ids[0] if ids else text.vocab_size - 1
 
 
 def verifier_ropes(config: PreTrainedConfig) -> list[dict[str, Any]]:
@@ -121,8 +143,12 @@ def _query_heads(hidden: int, heads: int, kv_heads: int) -> int:
     return min(counts, key=lambda count: abs(count - heads))
 
 
-def _aux_layers(chosen: list[int] | None, layers: int) -> tuple[int, ...]:
-    ids = tuple(sorted(set(chosen or default_aux_layers(layers))))
+def _aux_layers(settings: HeadSettings, layers: int) -> tuple[int, ...]:
+    first = min(2, layers)
+    evenly = [first + max(layers - 2 - first, 0) * n // (BLOCK_AUX_STATES - 1) for n in range(BLOCK_AUX_STATES)]
+    ids = tuple(
+        sorted(set(settings.aux_layers or (default_aux_layers(layers) if settings.kind == "eagle3" else evenly)))
+    )
     if ids[-1] > layers:
         raise UserError(f"head.aux_layers has {ids[-1]}, but this verifier's ids run from 0 to {layers}.")
     return ids

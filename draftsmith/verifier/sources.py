@@ -21,7 +21,7 @@ from draftsmith.data.chat.vision import Vision
 from draftsmith.devices import has_bfloat16
 from draftsmith.errors import UserError
 from draftsmith.files import digest, write_tensors
-from draftsmith.heads.eagle3.model import HeadSpec
+from draftsmith.heads.kinds import Spec
 from draftsmith.recipe.schema import VerifierSettings
 from draftsmith.verifier.answers import Answer, Decoding, generate_answers
 from draftsmith.verifier.files import weights_digest
@@ -207,6 +207,6 @@ class StoredStates:
         return self.source
 
 
-def stored_bytes(spec: HeadSpec, dtype: torch.dtype, tokens: int, chains: int) -> int:
+def stored_bytes(spec: Spec, dtype: torch.dtype, tokens: int, chains: int) -> int:
     state = spec.hidden_size * dtype.itemsize
     return tokens * len(spec.aux_layers) * state + chains * (state + torch.int64.itemsize + torch.float32.itemsize)

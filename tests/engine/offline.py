@@ -15,6 +15,20 @@ def counters(llm):
     return {"drafts": metrics["drafts"].value, "accepted_per_position": metrics["accepted_tokens_per_pos"].values}
 
 
+def record_block_drafts(requests):
+    """Add the drafts of each round to the last list in `requests`."""
+    from vllm.v1.worker.gpu.spec_decode.dflash.speculator import DFlashSpeculator
+
+    propose = DFlashSpeculator.propose
+
+    def recording(*arguments, **options):
+        drafts = propose(*arguments, **options)
+        requests[-1].append(drafts[0].tolist())
+        return drafts
+
+    DFlashSpeculator.propose = recording
+
+
 def main(job_file, result_file):
     job = json.loads(Path(job_file).read_text())
     if os.environ.get("WITHOUT_OUTER_VIDEO_MARKERS"):  # vLLM 0.35 takes this branch with transformers 5.25
@@ -24,8 +38,12 @@ def main(job_file, result_file):
     llm = LLM(enforce_eager=True, disable_log_stats=False, distributed_executor_backend="uni", **job["engine"])
     # As a server does, this starts from the verifier's generation config.
     sampling = SamplingParams(**llm.model_config.get_diff_sampling_param() | job["sampling"])
-    result = {"prompts": [], "answers": [], "counters": [], "v2_runner": llm.llm_engine.vllm_config.use_v2_model_runner}
+    result = {name: [] for name in ("prompts", "answers", "counters", "drafts")}
+    result["v2_runner"] = llm.llm_engine.vllm_config.use_v2_model_runner
+    if job["engine"].get("speculative_config", {}).get("method") in ("dspark", "dflash"):
+        record_block_drafts(result["drafts"])
     for conversation in job["conversations"]:
+        result["drafts"].append([])
         (output,) = llm.chat(conversation, sampling, use_tqdm=False)
         result["prompts"].append(output.prompt_token_ids)
         result["answers"].append(list(output.outputs[0].token_ids))

@@ -20,8 +20,8 @@ ON_V2 = ["llama", "mistral", "qwen3_moe", "qwen3_vl_moe", "llava", "gpt_oss", "g
 ON_V2 += ["mistral3", "llama4"]
 SMALL_VERIFIERS = [
     # Between them these turn every flag on and off, with YaRN and llama3 scaling and other than three layers.
-    pytest.param("qwen2", False, (), ["head.aux_layers=[0,3,6,8]", "head.draft_vocab_size=null"]),
-    pytest.param("llama", False, ("norm_before_fc", "norm_before_residual"), ["head.aux_layers=[1,6]"]),
+    pytest.param("qwen2", False, (), ["head.aux_layers=[0,3,6,8]", "head.draft_vocab_size=null"], marks=slow),
+    pytest.param("llama", False, ("norm_before_fc", "norm_before_residual"), ["head.aux_layers=[1,6]"], marks=slow),
     pytest.param("qwen3", False, ("qk_norm", "fc_norm", "norm_output", "norm_before_residual"), []),
     pytest.param("qwen2", True, ("fc_norm", "norm_output"), [], marks=slow),
     pytest.param("qwen3", True, ("qk_norm", "norm_before_fc"), ["head.aux_layers=[1,3,4,7]"], marks=slow),

@@ -167,6 +167,7 @@ def test_regenerate_gets_answers_within_a_logged_requests_constraints(server, ve
     assert json.loads(in_json["content"]) in ("yes", "no")
 
 
+@pytest.mark.slow
 def test_regenerate_starts_vllm_and_gives_the_verifiers_own_answers(verifier_folder, tmp_path, monkeypatch):
     """That server has no tool parser, and less room than `max_tokens` after the last prompt."""
     for name, value in vllm.environment().items():

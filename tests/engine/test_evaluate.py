@@ -45,6 +45,7 @@ def test_evaluate_with_images_and_several_turns_equals_the_prediction(verifier_f
     assert report["vllm_version"].startswith("0.32")
 
 
+@pytest.mark.slow
 def test_the_acceptance_at_a_temperature_agrees_with_vllms(verifier_folder, tmp_path):
     """A random verifier's logits are so close together that 0.1 is a high temperature.
 

@@ -63,6 +63,7 @@ def test_logs_with_images_and_tools_on_two_ranks_killed_and_resumed(shell, verif
     assert steps == list(range(1, len(steps) + 1))
 
 
+@pytest.mark.slow
 def test_a_quantized_verifier_that_thinks(shell, tmp_path):
     text = section(PAGE, "A quantized verifier that thinks")
     shell.save_recipes(text)
@@ -88,6 +89,7 @@ def test_a_quantized_verifier_that_thinks(shell, tmp_path):
     assert report["heads"][0]["acceptance"]["drafts"] > 0
 
 
+@pytest.mark.slow
 def test_a_speculators_head_is_tuned_checked_evaluated_and_published(shell, verifier_folder, tmp_path, monkeypatch):
     use_vllm(shell, "float32")
     verifier = shutil.copytree(verifier_folder("qwen3"), tmp_path / "my-qwen3")

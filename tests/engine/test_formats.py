@@ -28,6 +28,7 @@ def test_both_formats_and_speculators_own_files_give_the_same_counters(verifier_
     assert trained.counters["accepted_per_position"][-1] > 0
 
 
+@pytest.mark.slow
 def test_a_warm_start_from_a_head_with_speculators_sliding_window(verifier_folder, tmp_path):
     verifier = verifier_folder("qwen3")
     windowed = random_head(

@@ -11,7 +11,7 @@ from draftsmith.data.chat.media import Media, load_image
 from draftsmith.files import write_json
 from draftsmith.formats.config import to_config
 from draftsmith.formats.folder import Pairing
-from draftsmith.heads.eagle3.model import meta_head
+from draftsmith.heads.kinds import meta_head
 from draftsmith.recipe.schema import HeadSettings, VerifierSettings
 from draftsmith.verifier.config import derive_spec, read_config
 from tests.engine import sources

@@ -71,6 +71,7 @@ def test_the_printed_server_answers_and_gives_the_hooks_losses_with_images(verif
     assert not list(shared.iterdir())
 
 
+@pytest.mark.slow
 def test_a_w8a8_verifier_trains_with_no_layer_in_the_trainer(own_server, tmp_path, monkeypatch):
     quantized, _ = save_quantized("w8a8", tmp_path)
     data = write_rows(tmp_path / "rows.jsonl", random_rows(24))

@@ -98,7 +98,7 @@ def test_the_serve_line_fits_the_verifier_and_survives_a_shell(tmp_path):
 
     def words(*overrides, form="speculators"):
         return shlex.split(
-            serve_command(str(head), form, load_recipe("smollm2_135m", overrides).verifier, Record(), 3)
+            serve_command(str(head), form, load_recipe("smollm2_135m", overrides).verifier, Record(), 3, "eagle3")
         )[2:]
 
     speculative = json.dumps({"model": str(head), "method": "eagle3", "num_speculative_tokens": 3})

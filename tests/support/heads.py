@@ -9,7 +9,8 @@ from draftsmith.batch.packs import Sample
 from draftsmith.formats.convert import write_head
 from draftsmith.formats.folder import Pairing, Record
 from draftsmith.formats.tensors import to_tensors
-from draftsmith.heads.eagle3.model import Eagle3Head, HeadSpec
+from draftsmith.heads.eagle3.model import HeadSpec
+from draftsmith.heads.kinds import build_head
 
 FLAGS = ("norm_before_residual", "norm_before_fc", "fc_norm", "norm_output", "qk_norm")
 # No flag, each flag alone, and as many as go together.
@@ -32,7 +33,7 @@ def flag_settings(flags):
 
 def random_head(spec, seed=0):
     torch.manual_seed(seed)
-    head = Eagle3Head(spec, torch.randperm(spec.vocab_size)[: spec.draft_vocab_size].sort().values)
+    head = build_head(spec, torch.randperm(spec.vocab_size)[: spec.draft_vocab_size].sort().values)
     with torch.no_grad():
         for weight in head.parameters():
             weight += torch.randn_like(weight) * (0.3 if weight.ndim == 1 else weight.shape[1] ** -0.5)

@@ -9,9 +9,11 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
+import pytest
 from safetensors.torch import load_file
 
 from tests.support.processes import ROOT, free_port
+from tests.support.rows import read_metrics
 
 SCRIPTS = Path(sys.executable).parent
 ON_CPU = {"PATH": f"{SCRIPTS}{os.pathsep}{os.environ['PATH']}", "GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": ""}
@@ -25,6 +27,7 @@ FORKS.set_forkserver_preload(
         "tests.support.verifiers",
     ]
 )
+ROUNDING = 1e-4
 
 
 def launch(config, words, *flags, **variables):
@@ -123,6 +126,15 @@ def state_error(folder, other):
     ours, theirs = last_state(folder), last_state(other)
     assert ours.keys() == theirs.keys()
     return max(float((ours[n].double() - theirs[n].double()).norm() / theirs[n].double().norm()) for n in ours)
+
+
+def assert_same_run(folder, alone):
+    ours, theirs = read_metrics(folder), read_metrics(alone)
+    assert len(theirs) >= 6
+    for key in ("loss", "grad_norm"):
+        assert [line[key] for line in ours] == pytest.approx([line[key] for line in theirs], rel=ROUNDING)
+    assert ours[-1]["validation"] == theirs[-1]["validation"]
+    assert state_error(folder, alone) < ROUNDING
 
 
 def stop_after(step):

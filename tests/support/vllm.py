@@ -47,11 +47,13 @@ def run_script(name, job, v2=False):
         return json.loads(result_file.read_text())
 
 
-def generate(verifier, head, conversations, max_tokens, v2=False, sampling=None, **engine):
-    """Greedy answers in float32, one request at a time, with 3 draft tokens if there is a head."""
+def generate(
+    verifier, head, conversations, max_tokens, v2=False, sampling=None, method="eagle3", draft_tokens=3, **engine
+):
+    """Greedy answers in float32, one request at a time."""
     engine = {"model": verifier, "dtype": "float32", "max_model_len": 1024, "max_num_seqs": 1} | engine
     if head:
-        engine["speculative_config"] = {"model": head, "method": "eagle3", "num_speculative_tokens": 3}
+        engine["speculative_config"] = {"model": head, "method": method, "num_speculative_tokens": draft_tokens}
     sampling = {"temperature": 0, "max_tokens": max_tokens} | (sampling or {})
     result = run_script("offline.py", {"engine": engine, "conversations": conversations, "sampling": sampling}, v2)
     assert result["v2_runner"] == v2

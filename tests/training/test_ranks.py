@@ -22,6 +22,8 @@ from draftsmith.training.step import TrainStep
 from draftsmith.verifier import sources
 from tests.support.jobs import (
     ON_CPU,
+    ROUNDING,
+    assert_same_run,
     fork,
     launch,
     launched_as,
@@ -36,16 +38,6 @@ from tests.support.rows import random_rows, read_metrics, small_settings, write_
 from tests.support.verifiers import VISION_FAMILIES
 
 DDP, ZERO = "DistributedDataParallel", "DeepSpeedEngine"
-ROUNDING = 1e-4
-
-
-def assert_same_run(folder, alone):
-    ours, theirs = read_metrics(folder), read_metrics(alone)
-    assert len(theirs) >= 6
-    for key in ("loss", "grad_norm"):
-        assert [line[key] for line in ours] == pytest.approx([line[key] for line in theirs], rel=ROUNDING)
-    assert ours[-1]["validation"] == theirs[-1]["validation"]
-    assert state_error(folder, alone) < ROUNDING
 
 
 @pytest.mark.parametrize(

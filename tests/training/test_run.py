@@ -9,7 +9,7 @@ from transformers import GenerationConfig
 
 from draftsmith import UserError, load_head, load_recipe, regenerate, train
 from draftsmith.engine.counters import Counters
-from draftsmith.heads.eagle3.first_weights import new_head
+from draftsmith.heads.kinds import new_head
 from draftsmith.pretrained import read_generation_config
 from draftsmith.recipe.schema import VerifierSettings
 from draftsmith.training import run

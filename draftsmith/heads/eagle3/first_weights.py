@@ -1,26 +1,17 @@
-"""A new head's first weights."""
+"""First weights with which an Eagle3 head copies from earlier text."""
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from draftsmith.batch.states import VerifierIO
-from draftsmith.heads.eagle3.model import Eagle3Head, HeadSpec
+from draftsmith.heads.eagle3.model import Eagle3Head
 
 MATCH_SCORE = 10.0  # the attention score between equal tokens; any other pair scores about 0
 MATCH_DIRECTIONS = 256  # the principal directions of the embeddings in which tokens are compared
 COPY_GAIN = 2.0
 RIDGE = 1e-3
 ROWS_PER_DIMENSION = 14  # `start_copying` should get this many states for each hidden dimension
-
-
-@torch.no_grad()
-def new_head(spec: HeadSpec, draft_ids: Tensor, verifier_io: VerifierIO) -> Eagle3Head:
-    head = Eagle3Head(spec, draft_ids)
-    head.lm_head.weight.copy_(verifier_io.output_head.weight[draft_ids])
-    # A random state through a trained output layer is confidently wrong, so the logits start small.
-    head.norm.weight.fill_(0.5)
-    return head
 
 
 @torch.no_grad()

@@ -1,7 +1,7 @@
 """The Eagle3 head, as vLLM runs it: its shape and its model."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar, Literal
 
 import torch
 import torch.nn.functional as F
@@ -11,26 +11,17 @@ from draftsmith.batch.fast_paths import FastPath, compiled
 from draftsmith.batch.packs import Pack
 from draftsmith.batch.states import chunk_rows
 from draftsmith.heads.attention import ChainAttention
-from draftsmith.heads.base import MLP, DraftStates, Head, RMSNorm, rope_frequencies, rotate
+from draftsmith.heads.base import MLP, AttentionWeights, DraftStates, Head, RMSNorm, Shape
 
 HEAD_FLAGS = ("norm_before_residual", "norm_before_fc", "fc_norm", "norm_output", "qk_norm")
 
 
 @dataclass(frozen=True)
-class HeadSpec:
+class HeadSpec(Shape):
     """The shape of an Eagle3 head."""
 
-    hidden_size: int
-    intermediate_size: int
-    num_heads: int
-    num_kv_heads: int
-    head_dim: int
-    vocab_size: int
-    draft_vocab_size: int
-    max_positions: int
-    rms_norm_eps: float
-    rope: dict[str, Any]  # in the form of transformers' `rope_parameters`
-    aux_layers: tuple[int, ...]  # id k is the residual stream that enters the verifier's layer k
+    kind: ClassVar[Literal["eagle3"]] = "eagle3"
+
     norm_before_residual: bool
     norm_before_fc: bool
     fc_norm: bool
@@ -43,16 +34,14 @@ class HeadSpec:
         """Whether it is the head of the Eagle3 paper, which every engine and version knows."""
         return not any(getattr(self, flag) for flag in HEAD_FLAGS)
 
-    def rope_frequencies(self) -> tuple[Tensor, float]:
-        return rope_frequencies(self.rope, self.head_dim, self.max_positions)
-
 
 class Eagle3Head(Head):
     """Fuses the verifier's aux states into one state, and then drafts token by token with a single decoder layer."""
 
+    spec: HeadSpec
+
     def __init__(self, spec: HeadSpec, draft_ids: Tensor) -> None:
-        super().__init__()
-        self.spec = spec
+        super().__init__(spec, draft_ids)
         hidden, aux_count, eps = spec.hidden_size, len(spec.aux_layers), spec.rms_norm_eps
         self.input_norm = RMSNorm(aux_count * hidden, eps) if spec.norm_before_fc else nn.Identity()
         self.fc_norm = nn.ModuleList(RMSNorm(hidden, eps) for _ in range(aux_count if spec.fc_norm else 0))
@@ -61,9 +50,6 @@ class Eagle3Head(Head):
         self.attend = ChainAttention(spec.sliding_window)
         self.norm = RMSNorm(hidden, eps)
         self.lm_head = nn.Linear(hidden, spec.draft_vocab_size, bias=False)
-        self.register_buffer("draft_ids", draft_ids, persistent=False)
-        self.own_embeddings: Tensor | None  # some other trainers' heads have a table that is not the verifier's
-        self.register_buffer("own_embeddings", None, persistent=False)
 
     def forward(self, pack: Pack, aux: Tensor, embeddings: Tensor, steps: int) -> DraftStates:
         """Training-time test: from every chain's row t, draft `steps` tokens as vLLM would.
@@ -151,7 +137,7 @@ class DraftLayer(nn.Module):
         self.width, self.norm_before_residual = spec.hidden_size, spec.norm_before_residual
         self.input_layernorm = RMSNorm(spec.hidden_size, spec.rms_norm_eps)
         self.hidden_norm = RMSNorm(spec.hidden_size, spec.rms_norm_eps)
-        self.self_attn = AttentionWeights(spec)
+        self.self_attn = AttentionWeights(spec, input_size=2 * spec.hidden_size, qk_norm=spec.qk_norm)
         self.post_attention_layernorm = RMSNorm(spec.hidden_size, spec.rms_norm_eps)
         self.mlp = MLP(spec.hidden_size, spec.intermediate_size)
 
@@ -163,14 +149,14 @@ class DraftLayer(nn.Module):
         return self._token_half(embeddings, self.self_attn.q_proj.weight)
 
     def token_key_value(self, embeddings: Tensor) -> Tensor:
-        return self._token_half(embeddings, self._key_value_weight())
+        return self._token_half(embeddings, self.self_attn.key_value_weight())
 
     def query(self, token_half: Tensor, normed: Tensor, positions: Tensor) -> Tensor:
         state_half = F.linear(normed, self.self_attn.q_proj.weight[:, self.width :])
         return self.self_attn.queries(token_half + state_half, positions)
 
     def key_value(self, token_half: Tensor, normed: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
-        state_half = F.linear(normed, self._key_value_weight()[:, self.width :])
+        state_half = F.linear(normed, self.self_attn.key_value_weight()[:, self.width :])
         return self.self_attn.keys_and_values(token_half + state_half, positions)
 
     def after_attention(self, residual: Tensor, attended: Tensor) -> Tensor:
@@ -180,37 +166,3 @@ class DraftLayer(nn.Module):
     def _token_half(self, embeddings: Tensor, weight: Tensor) -> Tensor:
         norm = self.input_layernorm
         return F.linear(norm.unweighted(embeddings), weight[:, : self.width] * norm.weight)
-
-    def _key_value_weight(self) -> Tensor:
-        return torch.cat([self.self_attn.k_proj.weight, self.self_attn.v_proj.weight])
-
-
-class AttentionWeights(nn.Module):
-    """Attention's projections, norms and RoPE. `ChainAttention` does the attending."""
-
-    def __init__(self, spec: HeadSpec) -> None:
-        super().__init__()
-        self.head_dim = spec.head_dim
-        self.q_proj = nn.Linear(2 * spec.hidden_size, spec.num_heads * spec.head_dim, bias=False)
-        self.k_proj = nn.Linear(2 * spec.hidden_size, spec.num_kv_heads * spec.head_dim, bias=False)
-        self.v_proj = nn.Linear(2 * spec.hidden_size, spec.num_kv_heads * spec.head_dim, bias=False)
-        self.o_proj = nn.Linear(spec.num_heads * spec.head_dim, spec.hidden_size, bias=False)
-        self.q_norm = RMSNorm(spec.head_dim, spec.rms_norm_eps) if spec.qk_norm else nn.Identity()
-        self.k_norm = RMSNorm(spec.head_dim, spec.rms_norm_eps) if spec.qk_norm else nn.Identity()
-        frequencies, self.rope_factor = spec.rope_frequencies()
-        self.frequencies: Tensor
-        self.register_buffer("frequencies", frequencies, persistent=False)
-
-    def queries(self, projected: Tensor, positions: Tensor) -> Tensor:
-        query = projected.unflatten(-1, (-1, self.head_dim))  # [rows, heads, d]
-        return rotate(self.q_norm(query), positions, self.frequencies, self.rope_factor).to(query.dtype)
-
-    def keys_and_values(self, projected: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
-        key, value = projected.unflatten(-1, (-1, self.head_dim)).chunk(2, dim=1)  # each [rows, kv_heads, d]
-        return rotate(self.k_norm(key), positions, self.frequencies, self.rope_factor).to(key.dtype), value.contiguous()
-
-
-def meta_head(spec: HeadSpec) -> Eagle3Head:
-    """A head whose weights have shapes and take no memory."""
-    with torch.device("meta"):
-        return Eagle3Head(spec, torch.arange(spec.draft_vocab_size))

@@ -1,0 +1,163 @@
+"""The config.json of a DSpark or DFlash head: written in either format, and read as vLLM reads it."""
+
+from typing import Any
+
+from transformers import PreTrainedConfig
+
+from draftsmith.engine.support import Finding, Format, fatal, inherited_window, mendable, warning
+from draftsmith.errors import UserError
+from draftsmith.formats.folder import HeadFiles, Pairing
+from draftsmith.formats.layer_config import AUX_IDS, layer_fields, layer_sizes, parse_layer, serving_fields
+from draftsmith.heads.base import ROPE_KEYS
+from draftsmith.heads.block.model import BlockSpec
+from draftsmith.recipe.arguments import MAX_DRAFT_TOKENS
+from draftsmith.verifier.config import head_rope
+
+PLAIN_ARCHITECTURES = {"dspark": "Qwen3DSparkModel", "dflash": "DFlashDraftModel"}
+SPECULATORS_ARCHITECTURES = {"dspark": "DSparkDraftModel", "dflash": "DFlashDraftModel"}
+# Fields whose other values make a head that draftsmith cannot run.
+USUAL = {
+    **{"hidden_act": "silu", "attention_bias": False, "logit_scale": 1, "partial_rotary_factor": 1},
+    **{"use_aux_hidden_state": True, "quantization_config": None, "markov_head_type": "vanilla", "is_neox_style": True},
+    **{"attention_sink_bias": False, "add_swa_attention_sink_bias": False, "attention_value_scale": 1},
+    "dspark_draft_topk": None,
+}
+UNSTATED_THETA = 1e6
+
+
+def to_block_config(spec: BlockSpec, form: Format, dtype: str, pairing: Pairing) -> dict[str, Any]:
+    """Every field is written out, because the defaults of its readers disagree."""
+    window, is_uniform = max(filter(None, spec.windows), default=None), len(set(spec.causal)) == 1
+    layer = {"model_type": "qwen3", "num_hidden_layers": spec.layers, **layer_fields(spec)}
+    layer["layer_types"] = ["sliding_attention" if slides else "full_attention" for slides in spec.windows]
+    layer |= {"sliding_window": window, "use_sliding_window": bool(window)}
+    if is_uniform:  # without this key, vLLM takes the sliding layers for causal and the others not
+        layer["is_causal"] = spec.causal[0]
+    shared = {
+        **{"dtype": dtype, "tie_word_embeddings": False},
+        **{name: getattr(spec, name) for name in ("draft_vocab_size", "block_size", "sample_from_anchor")},
+        "mask_token_id": spec.mask_token_id,
+    }
+    if spec.kind == "dspark":
+        shared |= {"markov_rank": spec.markov_rank, "markov_head_type": "vanilla"}
+        shared |= {"enable_confidence_head": False, "confidence_head_with_markov": False}
+
+    if form == "plain":
+        outputs = {"target_layer_ids": [layer_id - 1 for layer_id in spec.aux_layers]}
+        nested = {"dflash_config": outputs | {"mask_token_id": spec.mask_token_id}}
+        own: dict[str, Any] = outputs if spec.kind == "dspark" else nested
+        own |= {AUX_IDS: list(spec.aux_layers), "torch_dtype": dtype, "draftsmith_draft_tokens": pairing.draft_tokens}
+        own |= {"draftsmith_verifier": pairing.verifier_fields}
+        return {"architectures": [PLAIN_ARCHITECTURES[spec.kind]], **layer, **shared, **own}
+    if spec.kind == "dflash" and not is_uniform:
+        raise UserError("In the speculators format, a DFlash head's layers are all causal or none. Use --format plain.")
+    return {
+        "architectures": [SPECULATORS_ARCHITECTURES[spec.kind]],
+        **serving_fields(spec.kind, pairing),
+        **shared,
+        "aux_hidden_state_layer_ids": list(spec.aux_layers),
+        "sliding_window_non_causal": not any(spec.causal),
+        "transformer_layer_config": layer,
+    }
+
+
+def read_block_spec(
+    files: HeadFiles, verifier: PreTrainedConfig | None, theta: float | None
+) -> tuple[BlockSpec, list[Finding]]:
+    """What the head was trained to compute, and where vLLM would read its config otherwise."""
+    config, kind, is_plain = files.config, files.kind, files.form == "plain"
+    assert kind != "eagle3"
+    layer = config if is_plain else config.get("transformer_layer_config") or {}
+    nested = layer.get("dflash_config") or {}
+    fields, parsed = layer | config | nested, parse_layer({"model_type": "qwen3"} | layer, files.location)
+    outputs = nested.get("target_layer_ids") or config.get("target_layer_ids") or ()
+    ids = config.get(AUX_IDS) or [n + 1 for n in outputs] if is_plain else config.get("aux_hidden_state_layer_ids")
+    for name, value in (("its aux layers", ids), ("mask_token_id", fields.get("mask_token_id"))):
+        if value in (None, []):
+            raise UserError(f"The config of {files.location} does not state {name}, so vLLM cannot serve it.")
+
+    findings: list[Finding] = []
+    windows, stated = _windows(fields, parsed), _stated_rope(layer)
+    if verifier and not any(windows):
+        windows = (inherited_window(verifier),) * len(windows)
+    spec = BlockSpec(
+        **layer_sizes(parsed),
+        draft_vocab_size=config.get("draft_vocab_size") or parsed.vocab_size,
+        rope=head_rope(stated | {"rope_theta": theta or stated.get("rope_theta") or UNSTATED_THETA}),
+        aux_layers=tuple(ids or ()),
+        kind=kind,
+        block_size=files.block_size,
+        sample_from_anchor=files.samples_from_anchor,
+        mask_token_id=fields["mask_token_id"],
+        markov_rank=(config.get("markov_rank") or 0) if kind == "dspark" else 0,
+        windows=windows,
+        causal=_causal(files, layer, _windows(fields, parsed), findings),
+    )
+    if not (theta or stated.get("rope_theta")):
+        text = "It states no theta, so vLLM will use a default. If it had another than 1000000, export it with"
+        findings.append(warning("RoPE", f"{text} --rope-theta."))
+    return spec, [*findings, *_findings(spec, files, fields | stated, verifier)]
+
+
+def _stated_rope(layer: dict[str, Any]) -> dict[str, Any]:
+    return {"rope_theta": layer.get("rope_theta")} | (layer.get("rope_scaling") or layer.get("rope_parameters") or {})
+
+
+def _windows(fields: dict[str, Any], parsed: PreTrainedConfig) -> tuple[int | None, ...]:
+    kinds = getattr(parsed, "layer_types", None) or ["full_attention"] * parsed.num_hidden_layers
+    window = fields.get("swa_window_size", getattr(parsed, "sliding_window", None))
+    all_slide = fields.get("use_swa") and "sliding_attention" not in kinds
+    return tuple(window if all_slide or kind == "sliding_attention" else None for kind in kinds)
+
+
+def _causal(
+    files: HeadFiles, layer: dict[str, Any], windows: tuple[int | None, ...], findings: list[Finding]
+) -> tuple[bool, ...]:
+    """Which layers were trained as causal. Adds a finding if vLLM would serve them otherwise."""
+    nested = layer.get("dflash_config") or {}
+    for stated in (layer.get("is_causal"), nested.get("causal")):
+        if stated is not None:
+            return (bool(stated),) * len(windows)
+    by_kind = tuple(bool(window) and not nested.get("use_swa") for window in windows)
+    if files.form == "plain":
+        return by_kind
+    # speculators makes only sliding layers causal, and only without this flag.
+    flag = files.config.get("sliding_window_non_causal")
+    trained = tuple(slides and not flag for slides in by_kind)
+    if trained != (by_kind if files.kind == "dspark" else (flag is False,) * len(windows)):
+        text = "vLLM will hide other rows of a block than speculators did in training, and accept less."
+        findings.append(mendable("causality", text))
+    return trained
+
+
+def _findings(
+    spec: BlockSpec, files: HeadFiles, fields: dict[str, Any], verifier: PreTrainedConfig | None
+) -> list[Finding]:
+    usual, findings = USUAL | {"target_hidden_size": spec.hidden_size}, []
+    found = [f"{key}={fields[key]}" for key, value in usual.items() if fields.get(key) not in (None, value)]
+    if (rope_type := fields.get("rope_type", "default")) not in (*ROPE_KEYS, "mrope"):
+        found.append(f"rope_type={rope_type}")
+    is_inherited_too = verifier and inherited_window(verifier) and None in spec.windows
+    if (window := min(filter(None, spec.windows), default=None)) and (
+        window <= max(spec.block_size, MAX_DRAFT_TOKENS + 1) or is_inherited_too
+    ):
+        found.append(f"sliding_window={window}")
+    if files.has_mask_embedding:
+        found.append("its mask_embedding.pt")
+    if found:
+        text = f"vLLM will obey {', '.join(found)}. draftsmith cannot run or convert such a head; serve it as it is."
+        findings.append(warning("config", text, blocks_import=True))
+
+    if "mrope_section" in fields:
+        text = "vLLM gives a block head plain positions, and its V1 runner refuses the M-RoPE keys."
+        findings.append(warning("RoPE", f"{text} An export has plain RoPE."))
+    if list(spec.aux_layers) != sorted(set(spec.aux_layers)):
+        text = f"vLLM joins the states in ascending order without repeats, not as {list(spec.aux_layers)}."
+        findings.append(fatal("aux layers", f"{text} Train the head again."))
+    if not 0 <= spec.mask_token_id < spec.vocab_size:
+        findings.append(fatal("mask token", f"Its id, {spec.mask_token_id}, is outside the vocabulary."))
+    if spec.draft_tokens < 1:
+        findings.append(fatal("block size", "Its block has no row that drafts."))
+    if spec.kind == "dflash" and spec.sample_from_anchor:
+        findings.append(warning("block size", "A DFlash head that drafts from its anchor needs vLLM 0.35."))
+    return findings

@@ -1,0 +1,59 @@
+"""The fields of a config.json that every kind of head has: its decoder layer's, and how it is served."""
+
+from copy import deepcopy
+from typing import Any
+
+from huggingface_hub.errors import StrictDataclassError
+from transformers import AutoConfig, PreTrainedConfig
+
+from draftsmith.errors import UserError
+from draftsmith.formats.folder import Pairing
+from draftsmith.heads.base import Shape
+
+AUX_IDS = "eagle_aux_hidden_state_layer_ids"
+# Our name -> the name in a Llama config.
+LAYER_FIELDS = {
+    "hidden_size": "hidden_size",
+    "intermediate_size": "intermediate_size",
+    "num_heads": "num_attention_heads",
+    "num_kv_heads": "num_key_value_heads",
+    "head_dim": "head_dim",
+    "vocab_size": "vocab_size",
+    "max_positions": "max_position_embeddings",
+    "rms_norm_eps": "rms_norm_eps",
+}
+
+
+def layer_fields(spec: Shape) -> dict[str, Any]:
+    """RoPE is for transformers 4 and 5. Version 5 takes `rope_scaling` as an alias, so that must hold theta too."""
+    fields = {theirs: getattr(spec, ours) for ours, theirs in LAYER_FIELDS.items()}
+    fields |= {"hidden_act": "silu", "attention_bias": False, "mlp_bias": False, "tie_word_embeddings": False}
+    fields |= {"rope_parameters": spec.rope, "rope_theta": spec.rope["rope_theta"]}
+    return fields if spec.rope["rope_type"] == "default" else fields | {"rope_scaling": spec.rope}
+
+
+def serving_fields(kind: str, pairing: Pairing) -> dict[str, Any]:
+    """In the speculators format, these let `vllm serve HEAD` find the method, the verifier and the draft length."""
+    return {
+        "speculators_model_type": kind,
+        "speculators_config": {
+            "algorithm": kind,
+            "default_proposal_method": "greedy",
+            "proposal_methods": [{"proposal_type": "greedy", "speculative_tokens": pairing.draft_tokens}],
+            "verifier": pairing.verifier_fields,
+        },
+    }
+
+
+def parse_layer(layer: dict[str, Any], location: str) -> PreTrainedConfig:
+    """The layer's config, with the defaults that transformers, and so vLLM, fills in."""
+    try:
+        return AutoConfig.for_model(**{"model_type": "llama"} | deepcopy(layer)).get_text_config()
+    except (ValueError, TypeError, KeyError, AttributeError, StrictDataclassError) as error:
+        reason = " ".join(str(error).split())[:300]
+        raise UserError(f"transformers, and so vLLM, refuses the config of {location}: {reason}") from None
+
+
+def layer_sizes(parsed: PreTrainedConfig) -> dict[str, Any]:
+    sizes = {ours: getattr(parsed, theirs, None) for ours, theirs in LAYER_FIELDS.items()}
+    return sizes | {"head_dim": sizes["head_dim"] or parsed.hidden_size // parsed.num_attention_heads}
