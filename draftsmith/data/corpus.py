@@ -1,7 +1,7 @@
 """The tokenized sources of a run as one collection of samples."""
 
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -21,7 +21,7 @@ from draftsmith.data.read.answers import AnswerFile
 from draftsmith.data.read.locations import FAILED_DOWNLOAD
 from draftsmith.data.read.rows import NO_ANSWER, BadRow, Numbering
 from draftsmith.data.read.sources import Source
-from draftsmith.data.report import SourceReport, report_on
+from draftsmith.data.report import SourceReport, causes, report_on
 from draftsmith.errors import UserError
 from draftsmith.recipe.schema import DataSettings, VerifierSettings
 
@@ -43,10 +43,20 @@ class Unanswered:
             return range(len(self.source) if self.source.settings.regenerate else 0)
         return self.given.column("row")[self.given.column("dropped") == NO_ANSWER].tolist()
 
-    def is_readable(self, row: int) -> bool:
-        with suppress(BadRow):
-            return bool(read_prompt_row(self.source, row))
-        return False
+    def has_readable(self, rows: Sequence[int], max_bad_share: float) -> bool:
+        """Too many broken rows are refused now, because mending them afterwards would lose the source's answers."""
+        counts, examples, broken = Counter[str](), dict[str, str](), 0
+        for row in rows:
+            try:
+                read_prompt_row(self.source, row)
+            except BadRow as problem:
+                counts[problem.reason] += 1
+                broken += not problem.is_sound
+                examples.setdefault(problem.reason, f"{self.source.place(row)}: {problem}")
+        if not self.given and broken > max_bad_share * len(self.source):
+            refusal = f"The verifier cannot answer {broken:,} of the {len(self.source):,} rows of {self.source.name}:"
+            raise UserError(f"{refusal}\n{causes(counts, examples)}\nMend them, or raise data.max_bad_share.")
+        return counts.total() < len(rows)
 
 
 def load_corpus(

@@ -110,7 +110,10 @@ class ServerPool:
             say(f"Waiting up to {patience:,.0f} seconds for the server at {server.url}")
             while time.monotonic() < deadline and not server.is_up("/v1/models"):
                 time.sleep(1)
-        self.models = {server: server.model(verifier) for server in servers}
+        live = [server for server in servers if not patience or server.is_up("/v1/models")] or servers
+        for server in (server for server in servers if server not in live):
+            say(f"Warning: {server.url} does not answer, so the run goes on with the other servers.")
+        self.models = {server: server.model(verifier) for server in live}
         for server, model in self.models.items():
             if model.rstrip("/").rpartition("/")[2] != verifier.rpartition("/")[2]:
                 say(f"Warning: {server.url} calls its model '{model}'. Make sure that it is {verifier}.")

@@ -1,5 +1,6 @@
 """Which of a node's GPUs a vLLM server gets, and how the verifier is spread over them."""
 
+import math
 import os
 import re
 from collections.abc import Sequence
@@ -31,8 +32,11 @@ def place_server(
     size = 1
     while weight_bytes / size > WEIGHTS_SHARE * gpu_bytes and 2 * size <= gpus:
         size *= 2
+    stated = re.findall(
+        r"(?:--(?:tensor|data|pipeline)-parallel-size|-[tdp]p)[= ](\d+)", " ".join(given).replace("_", "-")
+    )
     arguments, variables = [], {}
-    if trainers and gpus - trainers >= size:
+    if trainers and gpus - trainers >= (math.prod(map(int, stated)) if stated else size):
         visible = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(gpus)))).split(",")
         gpus, variables = gpus - trainers, {"CUDA_VISIBLE_DEVICES": ",".join(visible[trainers:gpus])}
     elif trainers and not is_given("--gpu-memory-utilization"):
@@ -40,7 +44,7 @@ def place_server(
             size *= 2
         share = min((weight_bytes / size + CACHE_BYTES) / gpu_bytes, 0.9)
         arguments += ["--gpu-memory-utilization", f"{share:.2f}"]
-    if not is_given("--(tensor|data|pipeline)-parallel-size", "-[tdp]p"):
+    if not stated:
         arguments += ["--tensor-parallel-size", str(size)] * (size > 1)
         arguments += ["--data-parallel-size", str(gpus // size)] * (gpus // size > 1)
     return Placement(arguments, variables)

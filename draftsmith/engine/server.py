@@ -68,8 +68,8 @@ class Server:
     def is_up(self, page: str = "/health") -> bool:
         try:
             self._get(page)
-        except UserError:
-            return False
+        except UserError as error:
+            return isinstance(error.__context__, openai.AuthenticationError)  # waiting would not mend a wrong key
         return True
 
     def _read_counters(self) -> Counters | None:

@@ -23,6 +23,7 @@ if TYPE_CHECKING:  # benchmarks/step.py imports this module on machines without 
 Format = Literal["speculators", "plain"]
 TEMPLATE_FILE = "chat_template.jinja"
 EXPORT_MENDS = "`draftsmith export` writes a mended copy."
+NEEDS_V2 = "Before 0.35, vLLM needs VLLM_USE_V2_MODEL_RUNNER=1 for this head. For a CPU, see docs/block-heads.md."
 # The oldest release in whose source each feature was seen to be read. Only 0.32 has been run.
 FIRST_WITH_MIN_P = (0, 35, 0)  # while they serve a head, older releases refuse a min-p, even the verifier's own
 _IN_BOTH_FORMATS = {"other aux layers": (0, 11, 1), "other than three aux layers": (0, 22, 0)}

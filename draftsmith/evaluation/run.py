@@ -19,6 +19,7 @@ from draftsmith.engine.counters import Counters
 from draftsmith.engine.server import Server, started
 from draftsmith.engine.support import (
     CONTEXT_THAT_FITS,
+    NEEDS_V2,
     TEMPLATE_FILE,
     media_arguments,
     media_options_note,
@@ -80,6 +81,8 @@ def evaluate(
         settings, config = files.read_verifier(verifier, trust_remote_code=trust_remote_code)
         for finding in check_files(files, settings, config):
             say(str(finding))
+        if files.kind != "eagle3":
+            say(NEEDS_V2)
 
     def serve(drafts: int) -> AbstractContextManager[Server]:
         if url and baseline_url:

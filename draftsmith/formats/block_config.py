@@ -44,13 +44,15 @@ def to_block_config(spec: BlockSpec, form: Format, dtype: str, pairing: Pairing)
 
     if form == "plain":
         outputs = {"target_layer_ids": [layer_id - 1 for layer_id in spec.aux_layers]}
-        nested = {"dflash_config": outputs | {"mask_token_id": spec.mask_token_id}}
+        nested = {"dflash_config": outputs | {name: shared[name] for name in ("mask_token_id", "sample_from_anchor")}}
         own: dict[str, Any] = outputs if spec.kind == "dspark" else nested
         own |= {AUX_IDS: list(spec.aux_layers), "torch_dtype": dtype, "draftsmith_draft_tokens": pairing.draft_tokens}
         own |= {"draftsmith_verifier": pairing.verifier_fields}
         return {"architectures": [PLAIN_ARCHITECTURES[spec.kind]], **layer, **shared, **own}
     if spec.kind == "dflash" and not is_uniform:
-        raise UserError("In the speculators format, a DFlash head's layers are all causal or none. Use --format plain.")
+        raise UserError(
+            "In the speculators format, a DFlash head's layers are all causal or none.\nExport it with --format plain."
+        )
     return {
         "architectures": [SPECULATORS_ARCHITECTURES[spec.kind]],
         **serving_fields(spec.kind, pairing),
@@ -91,7 +93,7 @@ def read_block_spec(
         mask_token_id=fields["mask_token_id"],
         markov_rank=(config.get("markov_rank") or 0) if kind == "dspark" else 0,
         windows=windows,
-        causal=_causal(files, layer, _windows(fields, parsed), findings),
+        causal=_causal(files, layer, parsed, findings),
     )
     if not (theta or stated.get("rope_theta")):
         text = "It states no theta, so vLLM will use a default. If it had another than 1000000, export it with"
@@ -103,28 +105,32 @@ def _stated_rope(layer: dict[str, Any]) -> dict[str, Any]:
     return {"rope_theta": layer.get("rope_theta")} | (layer.get("rope_scaling") or layer.get("rope_parameters") or {})
 
 
+def _layer_types(parsed: PreTrainedConfig) -> list[str]:
+    return getattr(parsed, "layer_types", None) or ["full_attention"] * parsed.num_hidden_layers
+
+
 def _windows(fields: dict[str, Any], parsed: PreTrainedConfig) -> tuple[int | None, ...]:
-    kinds = getattr(parsed, "layer_types", None) or ["full_attention"] * parsed.num_hidden_layers
+    kinds = _layer_types(parsed)
     window = fields.get("swa_window_size", getattr(parsed, "sliding_window", None))
     all_slide = fields.get("use_swa") and "sliding_attention" not in kinds
     return tuple(window if all_slide or kind == "sliding_attention" else None for kind in kinds)
 
 
 def _causal(
-    files: HeadFiles, layer: dict[str, Any], windows: tuple[int | None, ...], findings: list[Finding]
+    files: HeadFiles, layer: dict[str, Any], parsed: PreTrainedConfig, findings: list[Finding]
 ) -> tuple[bool, ...]:
     """Which layers were trained as causal. Adds a finding if vLLM would serve them otherwise."""
     nested = layer.get("dflash_config") or {}
     for stated in (layer.get("is_causal"), nested.get("causal")):
         if stated is not None:
-            return (bool(stated),) * len(windows)
-    by_kind = tuple(bool(window) and not nested.get("use_swa") for window in windows)
+            return (bool(stated),) * parsed.num_hidden_layers
+    by_kind = tuple(kind == "sliding_attention" for kind in _layer_types(parsed))
     if files.form == "plain":
         return by_kind
     # speculators makes only sliding layers causal, and only without this flag.
     flag = files.config.get("sliding_window_non_causal")
     trained = tuple(slides and not flag for slides in by_kind)
-    if trained != (by_kind if files.kind == "dspark" else (flag is False,) * len(windows)):
+    if trained != (by_kind if files.kind == "dspark" else (flag is False,) * len(by_kind)):
         text = "vLLM will hide other rows of a block than speculators did in training, and accept less."
         findings.append(mendable("causality", text))
     return trained

@@ -98,8 +98,9 @@ def pairing_findings(files: HeadFiles, spec: Spec, config: PreTrainedConfig) -> 
         yield warning("KV shape", f"{problem} {cost} A head that draftsmith trains has the verifier's shape.")
     if spec.max_positions < (limit := position_limit(config)):
         problem = f"It is {spec.max_positions:,} and the verifier's {limit:,}."
-        if spec.rope["rope_type"] == "yarn":
-            problem += f" Under YaRN vLLM cannot raise it, so longer prompts will fail. {EXPORT_MENDS}"
+        if (is_yarn := spec.rope["rope_type"] == "yarn") or spec.kind != "eagle3":
+            cause = "Under YaRN vLLM cannot raise it" if is_yarn else "Before 0.35, vLLM does not raise a block head's"
+            problem += f" {cause}, so longer prompts will fail. {EXPORT_MENDS}"
             yield Finding("error", "position limit", problem, still_drafts=True)
         else:
             problem += f" vLLM 0.32 and newer raise it, but old releases crash on longer prompts. {EXPORT_MENDS}"

@@ -193,15 +193,14 @@ class HeadFiles:
 
     @property
     def block_size(self) -> int:
-        return self._block_fields.get("block_size") or UNSTATED_BLOCK_SIZE
+        nested = self.config.get("dflash_config") or {}
+        return nested.get("block_size") or self.config.get("block_size") or UNSTATED_BLOCK_SIZE
 
     @property
     def samples_from_anchor(self) -> bool:
-        return self._block_fields.get("sample_from_anchor", self.kind == "dspark" and self.form == "plain")
-
-    @property
-    def _block_fields(self) -> dict[str, Any]:
-        return self.config | (self.config.get("dflash_config") or {})
+        is_plain = self.form == "plain"
+        fields = self.config.get("dflash_config") or {} if is_plain and self.kind == "dflash" else self.config
+        return fields.get("sample_from_anchor", is_plain and self.kind == "dspark")
 
     @property
     def pairing(self) -> Pairing:

@@ -59,8 +59,12 @@ def load_recipe(recipe: str | Path, overrides: Sequence[str] = ()) -> Recipe:
     values: Any = OmegaConf.to_container(settings, resolve=False)
     # A section whose keys are all commented out reads as null.
     values = {key: value for key, value in values.items() if value is not None}
+    return validate_recipe({"output_dir": f"runs/{path.stem}", "verifier": {}, "data": {}} | values)
+
+
+def validate_recipe(values: dict[str, Any]) -> Recipe:
     try:
-        return Recipe.model_validate({"output_dir": f"runs/{path.stem}", "verifier": {}, "data": {}} | values)
+        return Recipe.model_validate(values)
     except ValidationError as error:
         # A mistyped key also shows as a missing one, and the mistyping is the cause.
         problem = min(error.errors(), key=lambda problem: problem["type"] != "extra_forbidden")

@@ -163,8 +163,14 @@ class HeadSettings(Section):
             raise ValueError("norm_before_fc and fc_norm exclude each other; add head.fc_norm=false")
         return self
 
+    @property
+    def inherits_kind(self) -> bool:
+        return bool(self.init_from) and "kind" not in self.model_fields_set
+
     @model_validator(mode="after")
     def only_settings_of_its_kind(self) -> Self:
+        if self.inherits_kind:
+            return self  # this is checked again when the kind is known
         of_eagle3 = "classic", "norm_before_residual", "norm_before_fc", "fc_norm", "norm_output", "qk_norm"
         for name in ("layers", "block_size") if self.kind == "eagle3" else of_eagle3:
             if getattr(self, name) != HeadSettings.model_fields[name].default:

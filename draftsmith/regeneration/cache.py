@@ -1,7 +1,7 @@
 """The verifier's answers to a source's rows, kept in the cache for every run that asks for the same.
 
-A file is only ever appended to, and a row's outcome in it never changes. So a run that resumes finds the data that it
-began with, whatever other runs have added.
+A file is only ever appended to, and an outcome that a run has trained on never changes. So a run that resumes finds the
+data that it began with, whatever other runs have added.
 """
 
 from pathlib import Path

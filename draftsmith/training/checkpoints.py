@@ -132,7 +132,9 @@ def run_identity(
     identity: dict[str, Any] = {"head.kind": initial.spec.kind, "verifier.states": recipe.verifier.states}
     identity[CONTENT + "the verifier's weights"] = weights_digest
     identity |= {f"the head's {name}": value for name, value in asdict(initial.spec).items()}
-    identity[CONTENT + "head.init_from"] = warm and digest([warm[n].flatten()[:256].tolist() for n in sorted(warm)])
+    # A Markov head that the run has added is computed, so its last bits can differ from machine to machine.
+    given = warm and [warm[name].flatten()[:256].tolist() for name in sorted(warm) if "markov_w1" not in name]
+    identity[CONTENT + "head.init_from"] = given and digest(given)
     identity["head.start_copying"] = recipe.head.start_copying and not warm
     identity |= {name: attrgetter(name)(recipe) for name in setting_names() if not name.startswith(NOT_COMPARED)}
     identity |= {"data.seed": recipe.data_seed, "train.optimizer": optimizer}

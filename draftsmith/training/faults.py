@@ -19,8 +19,8 @@ from draftsmith.training.step import UpdateMetrics
 
 ENDINGS = (signal.SIGINT, signal.SIGTERM)
 PACK_TOO_LARGE = (
-    "Lower train.pack_tokens, which is data.max_length unless it is set, or train.ttt_steps; for images, "
-    "verifier.mm_processor_kwargs.max_pixels. On several GPUs, verifier.shard=true frees memory too."
+    "Lower train.pack_tokens, which is data.max_length unless it is set, or train.ttt_steps or head.layers; for "
+    "images, verifier.mm_processor_kwargs.max_pixels. On several GPUs, verifier.shard=true frees memory too."
 )
 ECHO_SECONDS = 1.0  # a launcher passes on the Ctrl-C that the terminal has already sent
 MAX_SKIPS, SKIP_WINDOW = 3, 10  # three skipped updates within ten stop the run
@@ -46,7 +46,8 @@ class Watchdog:
 
     def _report_agreement(self, share: float) -> None:
         self.ranks.say(f"{share:.0%} of the data's answer tokens are what the verifier would have written")
-        if share < LOW_AGREEMENT:
+        is_own = any(source.answers for source in self.corpus.sources)  # sampled answers are not all greedy choices
+        if share < LOW_AGREEMENT and not is_own:
             self.ranks.say("  A head is accepted more often if it learns from the verifier's own answers.")
             self.ranks.say("  With `regenerate: true` on a source, the verifier writes them first.")
 

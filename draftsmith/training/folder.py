@@ -57,7 +57,10 @@ def unscored_record(recipe: Recipe, *, config: PreTrainedConfig, spec: Spec, cor
 
 def earlier_identity(output_dir: Path) -> dict[str, Any]:
     """The identity of the run in this folder, or nothing if no run has left a checkpoint or a head there."""
-    for state in sorted(output_dir.glob("checkpoints/step-*/checkpoint.json"), reverse=True):
+    states = sorted(output_dir.glob("checkpoints/step-*/checkpoint.json"), reverse=True)
+    if [state.parent.name for state in states] == ["step-000000"]:
+        return {}  # a warm start that has made no update gives way to any other run
+    for state in states:
         with suppress(Damaged):
             return Checkpoint(state.parent).read_state()[0]
     return read_json_or_empty(output_dir / "run.json").get("identity", {}) if (output_dir / "head").exists() else {}

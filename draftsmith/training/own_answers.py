@@ -1,7 +1,7 @@
 """Before training, the verifier answers the sources that ask for it. The nodes share out the rows."""
 
 import socket
-from collections import Counter
+from collections import ChainMap, Counter
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
@@ -9,17 +9,17 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-from filelock import FileLock
+from filelock import FileLock, Timeout
 from transformers import PreTrainedConfig
 
 from draftsmith.data.chat.template import Template
 from draftsmith.data.corpus import Unanswered
-from draftsmith.data.read.answers import ROW_NUMBER
 from draftsmith.data.read.rows import BadRow
 from draftsmith.data.report import causes
 from draftsmith.devices import device_bytes
 from draftsmith.engine.placement import Placement, place_server
 from draftsmith.errors import UserError, counted
+from draftsmith.files import digest
 from draftsmith.progress import Meter
 from draftsmith.recipe.schema import Recipe
 from draftsmith.regeneration import cache
@@ -62,8 +62,8 @@ class OwnAnswers:
                 tasks = {name: Task(one, self._todo(one, done[name]), journals[name]) for one, name in pairs if name}
                 if (left := [task for task in tasks.values() if task.rows]) and not self._try_to_answer(left):
                     names = [None if name and tasks[name].rows else name for name in names]
-                for journal in journals.values():
-                    self._exchange(journal)
+                done = {name: self._exchange(journal) for name, journal in journals.items()}
+                names = [name if name and done[name] else None for name in names]  # no row could be answered
             elif gone := [name for name in journals if not done[name]]:
                 folder = cache.answers_file(gone[0]).parent
                 raise UserError(f"This run trains on the verifier's answers in {folder}, which are gone. Restore them.")
@@ -79,33 +79,50 @@ class OwnAnswers:
 
     def _open(self, name: str, locks: ExitStack) -> Journal | None:
         """On the first rank of each node. Another run that is writing the same answers is waited for."""
+        journal = Journal(cache.answers_file(name, self.ranks.node))
+
+        def lock() -> None:
+            with suppress(OSError):  # a complete cache may be read-only
+                journal.path.parent.mkdir(parents=True, exist_ok=True)
+                own = FileLock(journal.path.with_suffix(".lock"))
+                try:
+                    locks.enter_context(own.acquire(blocking=False))
+                except Timeout:
+                    self.ranks.say(f"Waiting for another run, which is writing the answers in {journal.path.parent}")
+                    locks.enter_context(own.acquire())
+
+        self.ranks.on_main(lock)  # node 0 goes first, or two jobs could each hold a lock that the other waits for
         if not self.ranks.is_first_on_node:
             return None
-        journal = Journal(cache.answers_file(name, self.ranks.node))
-        with suppress(OSError):  # a complete cache may be read-only
-            journal.path.parent.mkdir(parents=True, exist_ok=True)
-            locks.enter_context(FileLock(journal.path.with_suffix(".lock")))
+        if not self.ranks.is_main:
+            lock()
         journal.read_earlier()
         return journal
 
     def _exchange(self, journal: Journal | None) -> set[int]:
-        """Give every node the rows that any node has, and return their numbers."""
-        by_node = [own for own in self.ranks.gather(set(journal.offsets) if journal else None) if own is not None]
-        union = set[int]().union(*by_node)
-        missing = sorted(union - set.intersection(*by_node))
-        for start in range(0, len(missing), ROWS_PER_EXCHANGE):
-            numbers = missing[start : start + ROWS_PER_EXCHANGE]
-            own = [journal.read(number) for number in numbers if number in journal.offsets] if journal else []
-            for row in (row for rows in self.ranks.gather(own) for row in rows):
-                if journal and row[ROW_NUMBER] not in journal.offsets:
-                    journal.add(row[ROW_NUMBER], row)
+        """Give every node the rows that any node has, and return their numbers.
+
+        Nodes disagree if a job was killed and then finished on fewer of them. The first node's answer then holds.
+        """
+        is_alone = self.ranks.nodes == 1
+        own = journal and {number: "" if is_alone else digest(journal.read(number)) for number in journal.offsets}
+        by_node = [digests for digests in self.ranks.gather(own) if digests is not None]
+        agreed = dict(ChainMap(*by_node))
+        differing = sorted(n for n, wanted in agreed.items() if any(other.get(n) != wanted for other in by_node))
+        for start in range(0, len(differing), ROWS_PER_EXCHANGE):
+            numbers = differing[start : start + ROWS_PER_EXCHANGE]
+            right = {n: journal.read(n) for n in numbers if journal and own and own.get(n) == agreed[n]}
+            for number, row in ChainMap(*self.ranks.gather(right)).items():
+                if journal and number not in right:
+                    journal.add(number, row)
         self.ranks.gather(None)  # a node's other ranks must not read the file before it is whole
-        return union
+        return set(agreed)
 
     def _todo(self, wanted: Unanswered, done: set[int]) -> list[int]:
         """If all the rows that are left are unreadable, no engine has to start."""
         numbers = [row + 1 for row in wanted.rows() if row + 1 not in done]
-        return numbers if self.ranks.on_main(lambda: any(wanted.is_readable(n - 1) for n in numbers)) else []
+        share = self.recipe.data.max_bad_share
+        return numbers if self.ranks.on_main(lambda: wanted.has_readable([n - 1 for n in numbers], share)) else []
 
     def _try_to_answer(self, tasks: list[Task]) -> bool:
         """False if the run is to go on with the given answers."""

@@ -20,6 +20,7 @@ from draftsmith.formats.tensors import draft_ids_of
 from draftsmith.heads.block.model import BlockSpec
 from draftsmith.heads.kinds import TITLES, Spec, first_markov_weights, meta_head
 from draftsmith.recipe.arguments import MAX_DRAFT_TOKENS, Kind
+from draftsmith.recipe.loading import validate_recipe
 from draftsmith.recipe.schema import HeadSettings, Recipe, VerifierSettings
 from draftsmith.verifier.config import MARKOV_RANK, derive_spec, read_config
 from draftsmith.verifier.files import embedding_table
@@ -53,17 +54,16 @@ class InitialHead:
 
     def settle(self, recipe: Recipe) -> Recipe:
         """The recipe with the defaults that depend on the head. A block head is validated at its own draft length."""
-        changes: dict[str, object] = {"head": recipe.head.model_copy(update={"kind": self.spec.kind})}
+        values = recipe.model_dump()
+        values["head"]["kind"] = self.spec.kind
         if isinstance(self.spec, BlockSpec) and "draft_tokens" not in recipe.validation.model_fields_set:
-            own = {"draft_tokens": min(self.spec.draft_tokens, MAX_DRAFT_TOKENS)}
-            changes["validation"] = recipe.validation.model_copy(update=own)
-        return recipe.model_copy(update=changes)
+            values["validation"]["draft_tokens"] = min(self.spec.draft_tokens, MAX_DRAFT_TOKENS)
+        return validate_recipe(values)
 
 
 def head_kind(settings: HeadSettings) -> Kind:
     """A warm start keeps its kind, unless the recipe names one."""
-    is_inherited = settings.init_from and "kind" not in settings.model_fields_set
-    return read_folder(str(settings.init_from)).kind if is_inherited else settings.kind
+    return read_folder(str(settings.init_from)).kind if settings.inherits_kind else settings.kind
 
 
 def plan_initial_head(settings: HeadSettings, verifier: VerifierSettings, config: PreTrainedConfig) -> InitialHead:

@@ -18,7 +18,7 @@ from draftsmith.data.corpus import load_corpus
 from draftsmith.data.split import Split, split_corpus
 from draftsmith.devices import compute_dtype, out_of_memory
 from draftsmith.engine.counters import Counters
-from draftsmith.engine.support import engine_findings, serve_command
+from draftsmith.engine.support import NEEDS_V2, engine_findings, serve_command
 from draftsmith.errors import UserError, counted
 from draftsmith.files import exclusive, user_path
 from draftsmith.formats.folder import Pairing, Record
@@ -234,6 +234,10 @@ def _build_trainer(
         "fast_paths": [path.name for path in fast_paths if path.on],
     }
     ranks.on_main(partial(folder.begin, progress, recipe=recipe, launch=launch))
+    if isinstance(spec, BlockSpec) and (length := recipe.validation.draft_tokens) != spec.draft_tokens:
+        ranks.say(
+            f"Note: the head learns {spec.draft_tokens} drafts, and validation.draft_tokens has it serve {length}."
+        )
     _announce(recipe, launch, updates=len(plan.updates), say=ranks.say)
     return Trainer(
         head=head,
@@ -293,6 +297,8 @@ def _report_best(
         say(f"Sampled at temperature {sampled.temperature}: {sampled}")
     head, draft_tokens = str(folder.head.resolve()), folder.pairing.draft_tokens
     line = serve_command(head, "speculators", verifier, best, draft_tokens, folder.spec.kind)
+    if folder.spec.kind != "eagle3":
+        say(NEEDS_V2)
     say(f"The head is in {folder.head}. Serve it with vLLM {best.oldest_vllm} or newer:\n\n{line}")
     return Result(folder.head, best.validation, sampled, line)
 

@@ -57,7 +57,7 @@ def parameter_count(settings: VerifierSettings, config: PreTrainedConfig) -> int
 
 def weight_bytes(settings: VerifierSettings, config: PreTrainedConfig) -> int:
     """An estimate of its size in vLLM, which keeps quantized weights as they are: at most a byte each."""
-    return parameter_count(settings, config) * (1 if quantization(config) else 2)
+    return parameter_count(settings, config) * (1 if quantization(config) else 4 if settings.dtype == "float32" else 2)
 
 
 def _as_loaded(config: PreTrainedConfig) -> PreTrainedConfig:

@@ -3,7 +3,7 @@
 import shlex
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -34,6 +34,7 @@ from draftsmith.verifier.loading import find_decoder, skeleton, verifier_dtype
 from draftsmith.verifier.sources import STORE_FORMAT, StateRequest
 
 PACKS_AHEAD = 2
+SIGNAL_SECONDS = 20  # after a signal, a stalled server must not use up the time for a checkpoint
 REQUESTS_AT_ONCE = 16  # for each rank. A request has one file at most, so this also bounds the disk.
 
 
@@ -180,6 +181,9 @@ class ServerSource:
     def _assembled(self, pack: Pack, conversations: list[Future[Tensor]]) -> States:
         if not conversations:
             return self.io.empty_states(len(self.aux_layers))
+        while wait(conversations, SIGNAL_SECONDS).not_done:
+            if self.pool.give_up.is_set():
+                raise ServerLost("The run was told to stop while it waited for a server.")
         states = torch.cat([future.result().to(self.device, self.dtype) for future in conversations])  # [T, layers, H]
         final = self.norm(states[pack.chain_rows.to(self.device) + 1, -1])
         return States(states[:, : len(self.aux_layers)].flatten(1), final, *self.io.output_head.summarise(final))

@@ -45,7 +45,7 @@ def assert_same_drafts(folder, head_folder, rows, served, length):
         ("dspark", "qwen3_vl", "speculators", 7),
         pytest.param("dspark", "qwen3", "plain", 4, marks=slow),
         pytest.param("dflash", "qwen3_vl", "speculators", 7, marks=slow),
-        pytest.param("dflash", "llama", "plain", 7, marks=slow),
+        pytest.param("dflash", "qwen3_vl", "plain", 7, marks=slow),
     ],
 )
 def test_a_small_verifier(kind, family, form, length, verifier_folder, tmp_path):

@@ -73,12 +73,13 @@ def test_the_printed_server_answers_and_gives_the_hooks_losses_with_images(verif
 
 @pytest.mark.slow
 def test_a_w8a8_verifier_trains_with_no_layer_in_the_trainer(own_server, tmp_path, monkeypatch):
-    quantized, _ = save_quantized("w8a8", tmp_path)
+    # On a CPU without VNNI, the kernel adds pairs of products in 16 bits, which weights of 8 whole bits overflow.
+    quantized, _ = save_quantized("w8a8", tmp_path, largest_int8=63)
     data = write_rows(tmp_path / "rows.jsonl", random_rows(24))
-    train(small_recipe(quantized, data, *SHORT, "verifier.dequantize=false", "verifier.dtype=bfloat16"))
+    train(small_recipe(quantized, data, *SHORT, "verifier.dtype=bfloat16"))
 
     monkeypatch.setattr(transformers.PreTrainedModel, "from_pretrained", None)
     words = [*SHORT, *own_server("bfloat16"), "verifier.states=vllm", f"output_dir={tmp_path}/served"]
     assert train(small_recipe(quantized, data, *words)).counters.drafts
-    # Both round the activations to 8 bits, each with kernels of its own.
-    assert losses(tmp_path / "served") == pytest.approx(losses(tmp_path / "run"), rel=0.05)
+    # Only vLLM rounds the activations to 8 bits.
+    assert losses(tmp_path / "served") == pytest.approx(losses(tmp_path / "run"), rel=0.02)

@@ -28,7 +28,7 @@ def topics(verdict):
         DSPARK,
         replace(DSPARK, sample_from_anchor=False, windows=(20, None), causal=(True, False)),
         replace(DFLASH, windows=(None,), causal=(False,), draft_vocab_size=40),
-        replace(DFLASH, windows=(20, 20), causal=(True, True)),
+        replace(DFLASH, windows=(20, 20), causal=(True, True), sample_from_anchor=True),
     ],
 )
 def test_a_head_comes_back_as_it_was_written(spec, form, tmp_path):
@@ -125,6 +125,23 @@ def test_a_warm_start_from_speculators_head_begins_with_that_heads_counters(kind
     assert len(before.accepted_per_position) == 5 - (kind == "dflash")
     assert read_metrics(tmp_path / "run")[0]["validation"] == before.as_dict()
     assert load_head(result.head).spec.kind == ("dspark" if asked else kind)
+
+
+def test_a_warm_start_takes_the_settings_of_the_kind_that_it_inherits(verifier_folder, tmp_path):
+    speculators_block_head("dspark", verifier_folder("qwen3"), [FULL]).save_pretrained(tmp_path / "theirs")
+    given = verifier_folder("qwen3"), write_rows(tmp_path / "rows.jsonl", random_rows(8)), "train.max_steps=1"
+    with pytest.raises(UserError, match=r"train\.ttt_steps is only for"):
+        train(small_recipe(*given, f"head.init_from={tmp_path}/theirs", "train.ttt_steps=5"))
+    result = train(small_recipe(*given, f"head.init_from={tmp_path}/theirs", "head.block_size=3"))
+    assert len(result.counters.accepted_per_position) == 3
+
+
+def test_a_position_limit_below_the_verifiers_is_an_error(verifier_folder, tmp_path):
+    speculators_block_head("dflash", verifier_folder("qwen3"), [SLIDING]).save_pretrained(tmp_path)
+    config = json.loads((tmp_path / "config.json").read_text())
+    config["transformer_layer_config"]["max_position_embeddings"] = 64
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    assert topics(check(tmp_path)) == {"position limit": "error"}
 
 
 def test_a_block_head_is_pushed_with_its_card_and_only_over_its_own_kind(tmp_path, monkeypatch):

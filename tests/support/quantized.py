@@ -14,7 +14,7 @@ from tests.support.verifiers import TEXT, WIDE_HEADS, build_model, processor, ro
 BLOCK = 128
 
 
-def save_quantized(method, folder):
+def save_quantized(method, folder, largest_int8=127):
     """Write `folder`/quantized, and `folder`/plain with the same values as floats."""
     if method == "mxfp4":
         return save_mxfp4(folder)
@@ -25,14 +25,14 @@ def save_quantized(method, folder):
     for target in (quantized, plain):
         processor("qwen3").save_pretrained(target)
     with torch.no_grad():
-        {"w4a16": partial(_integers, "W4A16"), "w8a8": partial(_integers, "W8A8"), "fp8": _fp8}[method](
-            model, layers, quantized, plain
-        )
+        {"w4a16": partial(_integers, "W4A16", 7), "w8a8": partial(_integers, "W8A8", largest_int8), "fp8": _fp8}[
+            method
+        ](model, layers, quantized, plain)
     return quantized, plain
 
 
-def _integers(scheme, model, layers, quantized, plain):
-    group, largest, layout = (BLOCK, 7, "pack-quantized") if scheme == "W4A16" else (-1, 127, "int-quantized")
+def _integers(scheme, largest, model, layers, quantized, plain):
+    group, layout = (BLOCK, "pack-quantized") if scheme == "W4A16" else (-1, "int-quantized")
     scales = {}
     for name, layer in layers.items():
         groups = layer.weight.unflatten(1, (-1, group)) if group > 0 else layer.weight[:, None]

@@ -87,6 +87,31 @@ def test_a_source_with_answers_needs_no_server(recipe_of):
     assert len(answers(recipe_of(random_rows(3), "engine.vllm=/nowhere/vllm"))) == 3
 
 
+def test_a_run_with_a_row_that_nobody_can_answer_resumes(recipe_of):
+    recipe = recipe_of(
+        [*random_rows(30), {"messages": [{"role": "system", "content": "Be brief."}]}], "train.max_steps=1"
+    )
+    assert train(recipe) == train(recipe)
+
+
+def test_too_many_broken_rows_are_refused_before_any_is_answered(recipe_of):
+    rows = [*PROMPTS, *[{"messages": [{"role": "wizard", "content": "hi"}]}] * 3]
+    with ChatServer() as server, pytest.raises(UserError, match=r"cannot answer 3 of the 23 rows(.|\n)*line 21"):
+        answers(recipe_of(rows, "data.train.regenerate=true", f"engine.urls={server.url}"))
+    assert not server.bodies
+
+
+def test_a_warm_start_that_made_no_update_leaves_its_answers_to_no_other_data(recipe_of, tmp_path, monkeypatch):
+    head = train(recipe_of(random_rows(8), "train.max_steps=1", f"output_dir={tmp_path}/first")).head
+    with ChatServer() as server:
+        words = f"engine.urls={server.url}", f"head.init_from={head}", "train.max_steps=1"
+        with monkeypatch.context() as patch, pytest.raises(TypeError):
+            patch.setattr(Watchdog, "inspect", None)
+            train(recipe_of(PROMPTS, *words))
+        train(recipe_of([{"prompt": f"other {number}"} for number in range(20)], *words))
+    assert len(server.bodies) == 40
+
+
 def test_the_engines_settings_reach_the_server_and_others_give_other_answers(recipe_of):
     with ChatServer() as server:
         for words in ([], [], ["train.epochs=3", "data.max_length=200"], ["engine.temperature=0.5"]):
@@ -153,8 +178,11 @@ def test_nodes_share_out_the_rows_and_all_ranks_train_on_all_answers(nodes, reci
         words += [f"engine.urls={server.url}", "train.tokens_per_update=512", "train.epochs=1"]
         fork(words, tmp_path / "two", ranks=2, nodes=nodes).succeed()
         fork(words, tmp_path / "one").succeed()
+        assert [len(read_rows(file)) for file in (tmp_path / "cache").glob("answers/*/*.jsonl")] == [20] * nodes
+        for file in (tmp_path / "cache").glob("answers/*/node-1.jsonl"):  # as after a kill and a resume on one node
+            file.write_text(file.read_text().replace('"content": "', '"content": "another '))
+            fork(words, tmp_path / "again", ranks=2, nodes=2).succeed()
     assert sorted(map(last_text, server.bodies)) == sorted(row["prompt"] for row in PROMPTS)
-    assert [len(read_rows(file)) for file in (tmp_path / "cache").glob("answers/*/*.jsonl")] == [20] * nodes
     one, two = ([line["loss"] for line in read_metrics(tmp_path / name)] for name in ("one", "two"))
     assert two == pytest.approx(one, rel=1e-4)
 

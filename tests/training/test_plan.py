@@ -70,6 +70,8 @@ def test_the_estimate_of_activations_is_near_what_autograd_keeps(steps, flags):
         ("qwen3vl_2b", "Qwen3-VL-2B-Instruct"),
         ("qwen25vl_7b", "Qwen2.5-7B-Instruct"),  # its language model
         ("qwen3_8b", "Qwen3-8B"),
+        ("qwen3_8b_dspark", "Qwen3-8B"),
+        ("qwen3vl_8b_dspark", "Qwen3-VL-8B-Instruct"),
         ("qwen3_32b_fp8", "Qwen3-32B-FP8"),
         ("qwen2_7b", "Qwen2.5-7B-Instruct"),  # the same shapes
         ("llama31_8b", "Meta-Llama-3.1-8B"),

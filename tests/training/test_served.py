@@ -142,6 +142,14 @@ def dying(serve, requests):
     return server
 
 
+def test_one_dead_server_among_several_is_left_out(serve, words, wanted, capsys):
+    with serve() as dead:
+        pass
+    with serve() as server:
+        assert run(words(server), f"engine.urls={dead.url},{server.url}", "engine.retry_seconds=0.2") == wanted
+    assert f"Warning: {dead.url} does not answer" in capsys.readouterr().out
+
+
 def test_a_dead_server_stops_the_run_with_a_checkpoint(serve, words, wanted, tmp_path, capsys):
     with pytest.raises(UserError, match=r"no longer answers(.|\n)*stopped at step [1-9]"):
         run(words(dying(serve, 40)), "engine.retry_seconds=0.2")
@@ -234,6 +242,7 @@ def test_no_server_outlives_a_killed_run_which_then_goes_on(phase, words, tmp_pa
         (470, {}, "--tensor-parallel-size 8", None),
         (16, {"given": ["-tp=2"]}, "", None),
         (66, {"trainers": 4}, "--tensor-parallel-size 2 --data-parallel-size 2", "4,5,6,7"),
+        (16, {"trainers": 2, "given": ["--tensor-parallel-size", "8"]}, "--gpu-memory-utilization 0.30", None),
         (16, {"trainers": 8}, "--gpu-memory-utilization 0.30 --data-parallel-size 8", None),
         (16, {"trainers": 8, "given": ["--gpu_memory_utilization", "0.4"]}, "--data-parallel-size 8", None),
     ],

@@ -37,6 +37,6 @@ class AnswerFile:
         with self.file.open("rb") as file:
             for line in file:
                 if found := re.search(rf'"{ROW_NUMBER}": (\d+)}}\n$'.encode(), line[-40:]):
-                    offsets.setdefault(int(found[1]), start)
+                    offsets[int(found[1])] = start  # a later line has another node's answer, which holds
                 start += len(line)
         return offsets
