@@ -22,8 +22,9 @@ test: .venv/installed-dev
 test-long: .venv/installed-dev
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist worksteal -m "long and not slow"
 
+# Most of a test is vLLM's start, which uses one core. The tests of a file can share a server.
 test-vllm: .venv/installed-dev .venv-vllm/installed
-	$(BIN)/pytest -m "vllm and not slow"
+	OMP_NUM_THREADS=1 VLLM_CPU_OMP_THREADS_BIND=nobind $(BIN)/pytest --numprocesses 2 --dist loadfile -m "vllm and not slow"
 
 test-slow: .venv/installed-dev .venv-vllm/installed
 	$(BIN)/pytest -m slow

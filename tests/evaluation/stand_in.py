@@ -68,6 +68,7 @@ class Handler(BaseHTTPRequestHandler):
         return None
 
 
+print(options.speculative_config, flush=True)
 worker = subprocess.Popen([sys.executable, "-c", "import time; time.sleep(120)"])
 with Path(options.trace).open("a") as trace:
     trace.write(f"{os.getpid()} {worker.pid} ")

@@ -14,6 +14,7 @@ from draftsmith.engine.client import Reply
 from draftsmith.engine.server import started
 from draftsmith.evaluation.run import Pass, Request, advise, speed_figures
 from tests.support import heads
+from tests.support.blocks import speculators_block_head
 from tests.support.foreign import classic_head
 from tests.support.hub import running_hub
 from tests.support.rows import chat, read_rows, write_rows
@@ -50,6 +51,13 @@ def setup(tmp_path, verifier_folder):
 
 def words(setup):
     return ["evaluate", str(setup["head"]), *(f"--{key}={setup[key]}" for key in ("out", "prompts", "vllm"))]
+
+
+def test_a_block_head_is_served_by_its_method_at_its_own_length(setup, verifier_folder, tmp_path):
+    speculators_block_head("dspark", verifier_folder("qwen3"), ["full_attention"]).save_pretrained(tmp_path / "block")
+    report = evaluate(**setup | {"head": tmp_path / "block", "draft_tokens": None, "repeats": 1})
+    assert [head["draft_tokens"] for head in report["heads"]] == [3, 5]
+    assert '"method": "dspark"' in (setup["out"] / "vllm-5-drafts.log").read_text()
 
 
 def test_a_sweep_and_its_reports(setup, capsys, monkeypatch, tmp_path):

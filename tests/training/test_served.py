@@ -105,6 +105,15 @@ def test_a_verifier_that_scales_its_embeddings_or_logits(family, serve, words, v
     assert served == pytest.approx(run(words(), *hooks), abs=1e-5)
 
 
+def test_a_block_head_trains_on_a_servers_states(serve, words, tmp_path):
+    block = "head.kind=dspark", "head.layers=1", "head.aux_layers=[2,4,5]", "train.max_steps=2"
+    with serve() as server:
+        served = run(words(server), *block)
+    assert served == pytest.approx(
+        run(words(), *block, "verifier.states=hooks", f"output_dir={tmp_path}/hooks"), abs=1e-5
+    )
+
+
 def test_of_a_hub_verifier_no_layer_is_downloaded(serve, words, wanted, verifier_folder, tmp_path, monkeypatch):
     with running_hub(monkeypatch, tmp_path / "hub-cache") as hub, serve() as server:
         hub.publish("owner/large", verifier_folder("qwen3"))
@@ -147,7 +156,7 @@ def test_one_dead_server_among_several_is_left_out(serve, words, wanted, capsys)
         pass
     with serve() as server:
         assert run(words(server), f"engine.urls={dead.url},{server.url}", "engine.retry_seconds=0.2") == wanted
-    assert f"Warning: {dead.url} does not answer" in capsys.readouterr().out
+    assert f"Warning: {dead.url.removesuffix('/v1')} does not answer" in capsys.readouterr().out
 
 
 def test_a_dead_server_stops_the_run_with_a_checkpoint(serve, words, wanted, tmp_path, capsys):
