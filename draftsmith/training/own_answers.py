@@ -105,7 +105,7 @@ class OwnAnswers:
         Nodes disagree if a job was killed and then finished on fewer of them. The first node's answer then holds.
         """
         is_alone = self.ranks.nodes == 1
-        own = journal and {number: "" if is_alone else digest(journal.read(number)) for number in journal.offsets}
+        own = {n: "" if is_alone else digest(journal.read(n)) for n in journal.offsets} if journal else None
         by_node = [digests for digests in self.ranks.gather(own) if digests is not None]
         agreed = dict(ChainMap(*by_node))
         differing = sorted(n for n, wanted in agreed.items() if any(other.get(n) != wanted for other in by_node))

@@ -89,7 +89,8 @@ def test_a_round_trip_keeps_every_byte(dtype, verifier, tmp_path):
 @pytest.mark.parametrize("name", BUNDLED_RECIPES)
 def test_a_bundled_recipes_head_fits_both_formats(name):
     spec = derive_spec(CONFIGS["qwen3"](), load_recipe(name, ["verifier.name=a/b"]).head)
-    assert all(to_config(spec, form, "bfloat16", Pairing("a/b", []))["fc_norm"] for form in ("plain", "speculators"))
+    feature = "markov_rank" if name.endswith("dspark") else "fc_norm"
+    assert all(to_config(spec, form, "bfloat16", Pairing("a/b", []))[feature] for form in ("plain", "speculators"))
 
 
 @pytest.mark.parametrize("flag", ["qk_norm", "norm_before_residual"])

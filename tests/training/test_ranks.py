@@ -168,7 +168,8 @@ def watch_the_shards():
 
     def loaded(*arguments):
         model = load(*arguments)
-        in_layers = {id(weight) for weight in model.get_decoder().layers.parameters()}
+        decoder = getattr(model.get_decoder(), "model", model.get_decoder())  # Llama 4 has one more level
+        in_layers = {id(weight) for weight in decoder.layers.parameters()}
         for name, weight in model.named_parameters():
             assert isinstance(weight, DTensor) == (id(weight) in in_layers), name
             assert read[name] == weight.numel() // (2 if id(weight) in in_layers else 1), name
