@@ -2,7 +2,7 @@
 
 FOLDER is the race's. ALPACA is a JSON file with the original answers to its Alpaca prompts. Two heads train on the same
 prompts, one on the original answers and one on the verifier's. Each original answer is cut to the length of the
-verifier's longest, so that neither side wins by its number of tokens.
+verifier's longest, so that both sides have about as many tokens.
 """
 
 import argparse
