@@ -66,6 +66,9 @@ def prepare(arguments: Namespace) -> None:
         print(f"--- {corpus.place(index)}\n{marked}\n")
     for report in corpus.reports:
         print(*report.lines(), sep="\n")
+    if arguments.show > 0 and not len(split.train) and sum(report.rows for report in corpus.reports) == 1:
+        print("One row is enough to look at, but not to train on, because a run holds out a validation prompt.")
+        return
     split.require_training_samples()
     print(*split.lines(initial.draft_ids(split)), sep="\n")
 

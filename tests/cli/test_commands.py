@@ -177,3 +177,11 @@ def test_prepare_fails_if_nothing_is_left_to_train_on(flags, verifier_folder, tm
     with pytest.raises(SystemExit, match="2"):
         main(["prepare", *small_settings(verifier_folder("qwen3"), data, tmp_path / "run"), *flags])
     assert "Nothing is left to train on" in capsys.readouterr().err
+
+
+def test_prepare_shows_a_single_row_without_failing(verifier_folder, tmp_path, capsys):
+    data = write_rows(tmp_path / "row.jsonl", [chat("why", "tea")])
+    main(["prepare", f"verifier.name={verifier_folder('qwen3')}", f"data.train={data}", "--show", "1"])
+    printed = capsys.readouterr().out
+    assert "⟦tea" in printed
+    assert "not to train on" in printed
