@@ -72,7 +72,8 @@ def plan_initial_head(settings: HeadSettings, verifier: VerifierSettings, config
     if not settings.init_from:
         return InitialHead(derive_spec(config, settings))
     files = read_folder(settings.init_from)
-    if (kind := head_kind(settings)) != files.kind and (files.kind, kind) != ("dflash", "dspark"):
+    kind = files.kind if settings.inherits_kind else settings.kind
+    if kind != files.kind and (files.kind, kind) != ("dflash", "dspark"):
         raise UserError(f"A warm start keeps its kind, which is {TITLES[files.kind]}. Pass head.kind={files.kind}.")
     spec, tensors = import_head(files, config)
     if isinstance(spec, BlockSpec):
