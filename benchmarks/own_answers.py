@@ -5,11 +5,10 @@ prompts, one on the original answers and one on the verifier's. Each original an
 verifier's longest, so that both sides have about as many tokens.
 """
 
-import argparse
 import json
 from pathlib import Path
 
-from race import add_vllm_arguments, score
+from race_job import add_vllm_arguments, job_parser, score_in_vllm
 from transformers import AutoTokenizer
 
 from draftsmith import load_recipe, train
@@ -34,12 +33,9 @@ def paired_rows(folder: Path, alpaca: Path, verifier: str) -> dict[str, list[dic
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("folder", type=Path)
+    parser = job_parser(__doc__)
     parser.add_argument("alpaca", type=Path)
-    parser.add_argument("--out", type=Path, required=True)
-    parser.add_argument("--rows", type=int, help="train on the first so many only")
-    add_vllm_arguments(parser)
+    add_vllm_arguments(parser, default="vllm")
     options = parser.parse_args()
 
     options.out.mkdir(parents=True, exist_ok=True)
@@ -49,8 +45,8 @@ def main() -> None:
         if not file.exists():
             data.write_text("".join(json.dumps(row) + "\n" for row in rows[: options.rows]))
             recipe = load_recipe("smollm2_135m", [*settings, f"data.train={data}", f"output_dir={options.out / side}"])
-            head = train(recipe).head
-            write_json(file, score(recipe, head, options.folder / "eval.jsonl", options.vllm, options.vllm_args))
+            head, prompts = train(recipe).head, options.folder / "eval.jsonl"
+            write_json(file, score_in_vllm(recipe, head, prompts, options.vllm, options.vllm_args))
         result = read_json(file)
         print(f"{side:10} {result['acceptance_length']:.3f}  {result['accepted_per_position']} of {result['drafts']}")
 

@@ -1,74 +1,79 @@
-"""python benchmarks/race.py FOLDER --out DIR: our trainer against speculators' model, scored in real vLLM.
+"""python benchmarks/race.py FOLDER --out DIR [--dspark]: our trainer against speculators' model.
 
-FOLDER has train.jsonl and eval.jsonl. Both sides train a head for SmolLM2-135M-Instruct for 2 epochs, with a draft
-vocabulary of 8,192, on the same rows. Only the heads' training is timed: the states are captured beforehand. A side
-that has its result in DIR is not run again. On two cores the whole takes about two hours.
+FOLDER has train.jsonl and eval.jsonl. Every side trains a one-layer head for SmolLM2-135M-Instruct for 2 epochs, with a
+draft vocabulary of 8,192, on the same rows. Only the heads' training is timed: the states are captured beforehand. A
+side that has its head in DIR is not trained again. With --vllm, real vLLM scores the Eagle3 race too.
 """
 
-import argparse
-import json
 import time
-from contextlib import ExitStack
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import peer
 import torch
+from race_job import add_vllm_arguments, job_parser, open_job, race_recipe, score_by_replay, score_in_vllm
 from transformers import get_linear_schedule_with_warmup
 
-from draftsmith import Recipe, load_recipe, train
-from draftsmith.data.prompts import read_prompt_rows
-from draftsmith.engine.client import Client
-from draftsmith.engine.server import started
-from draftsmith.engine.support import serve_arguments
-from draftsmith.evaluation.run import build_requests, head_counters
+from draftsmith import Recipe, train
+from draftsmith.engine.counters import interval_text
 from draftsmith.files import read_json, write_json
 from draftsmith.formats.convert import write_head
 from draftsmith.formats.folder import Pairing, Record
 from draftsmith.formats.tensors import read_tensors, rounded
-from draftsmith.training.ranks import join_ranks
-from draftsmith.training.run import open_states, read_inputs, store_states
-from draftsmith.training.schedule import UpdatePlan
-from draftsmith.training.step import Muon
+from draftsmith.scoring.intervals import Tally, paired_difference
+from draftsmith.training.optimizer import Muon
+from draftsmith.training.run import store_states
 
-THEIR_HEAD = ["head.aux_layers=[2,15,27]", *(f"head.{flag}={on}" for flag, on in peer.FLAGS.items())]
-SIDES = {
-    "ours": [],
+THEIR_EAGLE3 = {f"head.{flag}": on for flag, on in peer.FLAGS.items()}
+THEIR_SETTINGS = {"train.learning_rate": 1e-3, "train.tokens_per_update": 2048}
+DSPARK = {"head.kind": "dspark", "head.layers": 1}
+EAGLE3_SIDES = {
+    "ours": {},
     # The schedule falls to zero, so a short run is a better head than the start of a long one.
-    "ours-short": ["train.max_steps={short_steps}"],
-    "speculators": [*THEIR_HEAD, "train.learning_rate=1e-3", "train.pack_tokens=2048", "train.tokens_per_update=2048"],
-    "speculators-at-our-settings": THEIR_HEAD,
+    "ours-short": {"train.max_steps": 120},
+    "speculators": THEIR_EAGLE3 | THEIR_SETTINGS,
+    "speculators-at-our-settings": THEIR_EAGLE3,
+}
+DSPARK_SIDES = {
+    "ours-dspark": DSPARK,
+    "ours-dspark-without-copying": DSPARK | {"head.start_copying": False},
+    "speculators-dspark": DSPARK | THEIR_SETTINGS,
+    "speculators-dspark-at-our-settings": DSPARK,
+    "ours": {},
 }
 
 
-def train_ours(recipe: Recipe) -> tuple[Path, float]:
+def train_ours(recipe: Recipe) -> float:
     """The whole call counts, with its start-up, its one validation and its checkpoints."""
     start = time.perf_counter()
-    return train(recipe).head, time.perf_counter() - start
+    train(recipe)
+    return time.perf_counter() - start
 
 
-def train_theirs(recipe: Recipe) -> tuple[Path, float]:
+def train_theirs(recipe: Recipe) -> float:
     """Its command line needs an accelerator, so this is a plain loop with its defaults, but for input noise."""
-    initial, split, hooks = read_inputs(recipe, ranks := join_ranks(), earlier={})
-    plan, spec = UpdatePlan(split.corpus, split.train, recipe), initial.spec
-    order = [number for update in plan.updates for number in update.packs]
-    loader, _ = open_states(
-        recipe, verifier=hooks, spec=spec, split=split, plan=plan, packs=order, ranks=ranks, servers=ExitStack()
-    )
+    initial, split, plan, loader, _ = open_job(recipe, for_training=True)
     torch.manual_seed(recipe.seed)
-    model = peer.build_model(spec, initial.draft_ids(split), loader.source.io)
-    weights = [weight for weight in model.parameters() if weight.requires_grad]
-    matrices, rate = [weight for weight in weights if weight.ndim == 2], recipe.train.learning_rate
+    model, spec = peer.build_model(initial.spec, initial.draft_ids(split), loader.source.io), initial.spec
+    weights = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
+    for_muon = [name for name, weight in weights.items() if weight.ndim == 2 and "markov" not in name]
+    matrices, rate = [weights[name] for name in for_muon], recipe.train.learning_rate
     # torch's Muon, which it uses, is forty times slower on a CPU. Ours is the same but for the weight decay.
-    muon, adamw = Muon(matrices, torch.float32), torch.optim.AdamW([w for w in weights if w.ndim < 2], rate)
+    muon = Muon(matrices, torch.float32)
     muon.param_groups[0]["lr"] = rate
-    schedules = [get_linear_schedule_with_warmup(each, len(order) // 100, len(order)) for each in (muon, adamw)]
+    adamw = torch.optim.AdamW([weight for name, weight in weights.items() if name not in for_muon], rate)
+    updates = len(plan.updates)
+    schedules = [get_linear_schedule_with_warmup(each, updates // 100, updates) for each in (muon, adamw)]
 
     start = time.perf_counter()
-    with loader.load(order) as batches:
-        for _, pack, states, _ in batches:
-            peer.loss(model, peer.inputs(pack, states), steps=3).backward()
-            torch.nn.utils.clip_grad_norm_(weights, 1.0)
+    with loader.load(*plan.visits(plan.updates, 0, 1)) as batches:
+        for _ in range(updates):
+            for shared in islice(batches, plan.packs_per_update):
+                samples, pack, states, _ = shared.for_head(0)
+                if samples:
+                    (peer.loss(model, peer.inputs(pack, states), steps=3) / plan.packs_per_update).backward()
+            torch.nn.utils.clip_grad_norm_(weights.values(), 1.0)
             for matrix in matrices:
                 matrix.data *= 1 - peer.MUON_WEIGHT_DECAY * muon.param_groups[0]["lr"]
             for each in (muon, adamw, *schedules):
@@ -79,50 +84,47 @@ def train_theirs(recipe: Recipe) -> tuple[Path, float]:
     own = {name: tensor for name, tensor in model.state_dict().items() if not name.startswith(("verifier_", "embed_"))}
     tensors, findings = read_tensors(spec, own)
     assert not findings, findings
-    head, pairing = Path(recipe.output_dir) / "head", Pairing(recipe.verifier.name, hooks.config.architectures)
+    head, pairing = Path(recipe.output_dir) / "head", Pairing(recipe.verifier.name, ["LlamaForCausalLM"])
     write_head(head, spec, rounded(tensors, torch.bfloat16), "speculators", pairing, Record())
-    return head, seconds
+    return seconds
 
 
-def score(recipe: Recipe, head: Path, prompts: Path, vllm: str, vllm_args: list[str]) -> dict[str, Any]:
-    arguments = [*serve_arguments(recipe.verifier, str(head.resolve()), 3), *vllm_args]
-    with started(vllm, arguments, head.parent / "vllm.log") as server:
-        client = Client(server, {"max_tokens": 96, "temperature": 0})
-        _, refused = build_requests(client, read_prompt_rows(str(prompts)), concurrency=16)
-        assert not refused, refused
-        return head_counters(client).as_dict()
-
-
-def add_vllm_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--vllm", default="vllm")
-    parser.add_argument("--vllm-args", type=str.split, default="--dtype=float32 --enforce-eager --max-model-len=2048")
+def table_row(side: str, result: dict[str, Any], first: dict[str, Any]) -> str:
+    gap = paired_difference(*([Tally(*tally) for tally in one["by_prompt"]] for one in (result, first)))
+    difference = f"{result['acceptance_length'] - first['acceptance_length']:+.3f} ({interval_text(gap, '+')})"
+    cells = [
+        f"`{side}`",
+        f"{result['acceptance_length']:.3f} ({interval_text(result['interval'])})",
+        "" if result is first else difference,
+        f"{', '.join(f'{count:,}' for count in result['accepted_per_position'][:3])} of {result['drafts']:,}",
+        f"{result['training_seconds']:,.0f} s",
+    ]
+    return f"| {' | '.join(cells)} |"
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("folder", type=Path)
-    parser.add_argument("--out", type=Path, required=True)
-    parser.add_argument("--sides", nargs="+", choices=SIDES, default=list(SIDES))
-    parser.add_argument("--short-steps", type=int, default=120, help="the updates of ours-short")
-    parser.add_argument("--rows", default="null", help="train on the first so many only")
-    add_vllm_arguments(parser)
+    parser = job_parser(__doc__)
+    parser.add_argument("--dspark", action="store_true", help="race DSpark heads and our Eagle3 head, with 7 drafts")
+    parser.add_argument("--sides", nargs="+", choices=EAGLE3_SIDES | DSPARK_SIDES, help="default: all of the race")
+    add_vllm_arguments(parser, default=None)
     options = parser.parse_args()
 
-    data = {"path": str(options.folder / "train.jsonl"), "rows": json.loads(options.rows)}
-    shared = [f"data.train={json.dumps(data)}", "head.draft_vocab_size=8192", "validation.every=100000"]
-    shared += ["validation.prompts=1", f"train.states_dir={options.out}/states"]
-    for side in options.sides:
-        if not (file := options.out / f"{side}.json").exists():
-            own = [word.format(short_steps=options.short_steps) for word in SIDES[side]]
-            recipe = load_recipe("smollm2_135m", [*shared, *own, f"output_dir={options.out / side}"])
+    sides, draft_tokens = (DSPARK_SIDES, 7) if options.dspark else (EAGLE3_SIDES, 3)
+    prompts, results = options.folder / "eval.jsonl", {}
+    for side in options.sides or sides:
+        folder, timing = options.out / side, options.out / f"{side}.json"
+        # Validation only ends a run here. At one length for all sides, the verifier answers its prompts once.
+        settings = sides[side] | {"output_dir": str(folder), "validation.draft_tokens": 3}
+        recipe = race_recipe(options.folder, options.out, options.rows, settings)
+        if not timing.exists():
             store_states(recipe)
-            head, seconds = (train_ours if side.startswith("ours") else train_theirs)(recipe)
-            counters = score(recipe, head, options.folder / "eval.jsonl", options.vllm, options.vllm_args)
-            write_json(file, counters | {"training_seconds": seconds})
-    for side in options.sides:
-        result = read_json(options.out / f"{side}.json")
-        counts = f"{result['accepted_per_position']} of {result['drafts']}"
-        print(f"{side:28} {result['acceptance_length']:.3f}  {counts}  {result['training_seconds']:,.0f} s")
+            write_json(timing, {"training_seconds": (train_ours if side.startswith("ours") else train_theirs)(recipe)})
+        results[side] = score_by_replay(recipe, folder / "head", prompts, draft_tokens) | read_json(timing)
+        if options.vllm and not options.dspark:
+            counted = score_in_vllm(recipe, folder / "head", prompts, options.vllm, options.vllm_args)
+            print(f"In vLLM, {side} accepts {counted['accepted_per_position']} of {counted['drafts']}")
+    for side, result in results.items():
+        print(table_row(side, result, first=next(iter(results.values()))))
 
 
 if __name__ == "__main__":

@@ -13,6 +13,10 @@ class ServerLost(UserError):
     """A server gives no more answers or states. A run saves a checkpoint before it ends with this."""
 
 
+class Diverged(UserError):
+    """A head's loss is no longer finite. A sweep goes on with its other heads."""
+
+
 class Stopped(KeyboardInterrupt):
     """A signal has ended a run, after it saved a checkpoint."""
 

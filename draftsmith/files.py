@@ -40,6 +40,11 @@ def cache_folder() -> Path:
     return user_path(os.environ.get("DRAFTSMITH_CACHE") or "~/.cache/draftsmith")
 
 
+def given_rows_folder() -> Path:
+    """Where the rows that a Python program has passed in memory are kept."""
+    return cache_folder().absolute() / "given-rows"
+
+
 def digest(*parts: Any) -> str:
     """A short hash of values that JSON can hold."""
     return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:24]

@@ -1,17 +1,38 @@
-"""How far a long job has got: a bar in a terminal, and plain lines in a log."""
+"""How far a long job has got: a bar in a terminal, and plain lines in a log. And tables of results."""
 
 import math
+import re
+import shutil
+import sys
 import time
 from collections.abc import Callable
 from datetime import timedelta
-from typing import Self
+from io import StringIO
+from typing import NamedTuple, Self
 
+from rich import table
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
 Say = Callable[[str], None]  # prints a line for the user
 SECONDS_BETWEEN_LINES = 5
+LOG_WIDTH = 200
 HALF_LIFE_SECONDS = 20  # old work fades from the speed, which jumps once a run's states come from the store
+
+
+class Table(NamedTuple):
+    title: str
+    header: list[str]
+    rows: list[list[str]]
+
+    def __str__(self) -> str:
+        """For a terminal or a log. A user's text in a cell is no markup, and cannot move the cursor."""
+        drawn = table.Table(*(table.Column(name, overflow="fold") for name in self.header), title=self.title)
+        for row in self.rows:
+            drawn.add_row(*(re.sub(r"[\x00-\x1f\x7f-\x9f]", " ", cell) for cell in row))
+        width = shutil.get_terminal_size().columns if sys.stdout.isatty() else LOG_WIDTH
+        Console(file=(text := StringIO()), markup=False, highlight=False, emoji=False, width=width).print(drawn)
+        return text.getvalue().rstrip("\n")
 
 
 class Meter:

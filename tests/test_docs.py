@@ -9,9 +9,11 @@ import pytest
 
 import draftsmith
 from draftsmith import load_recipe
+from draftsmith.cli.commands import sweep
 from draftsmith.cli.parser import parse
 from draftsmith.files import BUNDLED_RECIPES
-from draftsmith.recipe.loading import setting_names
+from draftsmith.recipe.grid import expand, split_words
+from draftsmith.recipe.loading import read_settings, setting_names
 from tests.engine.test_counters import ONLY_IN_BFLOAT16, SMALL_VERIFIERS, WITH_THE_RECIPE
 from tests.support.architectures import ARCHITECTURES, REFUSED
 from tests.support.foreign import classic_head, edit_tensors, save_as
@@ -79,7 +81,12 @@ def test_a_page_names_only_real_flags_settings_and_files(page, tmp_path, monkeyp
     for arguments in map(parse, filter(None, map(own_words, commands(text)))):
         if words := getattr(arguments, "words", None):
             name = next((word[7:] for word in words if word.startswith("recipe=")), "default")
-            load_recipe(name, [word for word in words if not word.startswith("recipe=")])
+            settings = [word for word in words if not word.startswith("recipe=")]
+            if arguments.run is sweep:
+                settings, grid = split_words(settings)
+                assert len(expand(read_settings(name, settings), grid)[1]) > 1
+            else:
+                load_recipe(name, settings)
     named = re.findall(r"`((?:verifier|data|engine|head|train|validation|tracking|push|export)\.\w+)", text)
     assert set(named) <= {*setting_names(), "train.jsonl"}
     for file in re.findall(r"`((?:draftsmith|tests|train|benchmarks)/[\w/.]+)`", text):

@@ -1,6 +1,6 @@
 """What a head learns from: the verifier's hidden states, its embeddings and its output head."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple, Self
 
@@ -23,6 +23,13 @@ class States(NamedTuple):
 
     def to(self, device: torch.device) -> "States":
         return States(*(tensor.to(device, non_blocking=tensor.is_cpu) for tensor in self))
+
+    def of_layers(self, wanted: Sequence[int], captured: Sequence[int]) -> "States":
+        """Heads that train together may read different aux states, and all of those are captured."""
+        if len(wanted) == len(captured):
+            return self
+        by_layer = dict(zip(captured, self.aux.chunk(len(captured), dim=1), strict=True))
+        return self._replace(aux=torch.cat([by_layer[layer] for layer in wanted], dim=1))
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,7 @@ from argparse import Namespace
 from dataclasses import asdict
 from functools import partial
 from itertools import pairwise
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from draftsmith.errors import UserError
@@ -15,18 +16,48 @@ from draftsmith.files import BUNDLED_RECIPES
 
 if TYPE_CHECKING:
     from draftsmith.recipe.schema import Recipe
+    from draftsmith.scoring.check import Verdict
 
 
 def train(arguments: Namespace) -> None:
     recipe = _recipe(arguments.words)
     if arguments.dry_run:
-        from draftsmith.training.plan import describe_plan
+        from draftsmith.training.dry_run import describe_plan
 
         print("\n".join(describe_plan(recipe)))
+    elif arguments.probe:
+        from draftsmith.training.probe import probe
+
+        probe(recipe)
     else:
         from draftsmith.training.run import train
 
         train(recipe)
+
+
+def sweep(arguments: Namespace) -> None:
+    from draftsmith.recipe.grid import expand, split_words
+
+    words, grid = split_words(arguments.words)
+    settings = _settings(words, has_verifier="verifier.name" in grid)
+    recipes = expand(settings, grid)[1]  # a mistake shows before torch loads
+    from draftsmith.training.sweep import describe_groups, sharing_groups, sweep
+
+    if arguments.dry_run:
+        print(describe_groups(sharing_groups(recipes)))
+    else:
+        sweep(settings, grid)
+
+
+def compare(arguments: Namespace) -> None:
+    from draftsmith.training.compare import compare
+
+    comparison = compare(arguments.runs, arguments.out)
+    if arguments.json:
+        runs = [vars(run) | {"counters": run.counters.as_dict()} for run in comparison.runs]
+        print(json.dumps(vars(comparison) | {"runs": runs}, default=str))
+    else:
+        print(comparison)
 
 
 def prepare(arguments: Namespace) -> None:
@@ -40,7 +71,7 @@ def prepare(arguments: Namespace) -> None:
     from draftsmith.data.report import totals
     from draftsmith.data.split import split_corpus
     from draftsmith.regeneration.cache import cached_answers
-    from draftsmith.training.plan import plan_initial_head
+    from draftsmith.training.initial import plan_initial_head
     from draftsmith.verifier.config import read_config
 
     config = read_config(recipe.verifier)
@@ -70,7 +101,7 @@ def prepare(arguments: Namespace) -> None:
         print("One row is enough to look at, but not to train on, because a run holds out a validation prompt.")
         return
     split.require_training_samples()
-    print(*split.lines(initial.draft_ids(split)), sep="\n")
+    print(*split.lines(initial.draft_ids(split), kept=initial.kept_ids), sep="\n")
 
 
 def regenerate(arguments: Namespace) -> None:
@@ -105,45 +136,62 @@ def check(arguments: Namespace) -> None:
         print("Checking the files; then the verifier answers the prompts", flush=True)
     verdict = check(**_options(arguments))
     if "json" in arguments:
-        counters = verdict.counters.as_dict() if verdict.counters else {}
-        print(json.dumps({"ok": verdict.ok, "findings": [asdict(finding) for finding in verdict.findings]} | counters))
+        result = {"ok": verdict.ok, "findings": [asdict(finding) for finding in verdict.findings]}
+        if predictions := [prediction.as_dict() for prediction in verdict.predictions]:
+            result |= predictions[0] | {"predictions": predictions, "skipped": verdict.skipped}
+        print(json.dumps(result))
     else:
         for finding in verdict.findings:
             print(finding)
         engine = "SGLang" if getattr(arguments, "engine", None) == "sglang" else "vLLM"
         good, bad = f"Nothing found stops {engine} from serving this pair.", f"{engine} will not serve this pair well."
         print(good if verdict.ok else bad)
-        if verdict.counters:
-            print(f"Predicted for vLLM, greedy: {verdict.counters}")
+        if verdict.predictions:
+            _print_predictions(verdict, getattr(arguments, "out", None))
         elif "prompts" in arguments:
             print("Its acceptance cannot be predicted, for the reason above.")
     if not verdict.ok:
         sys.exit(1)
 
 
+def _print_predictions(verdict: "Verdict", out: str | None) -> None:
+    from draftsmith.data.prompts import skipped_note
+    from draftsmith.scoring.misses import hints, summary
+    from draftsmith.scoring.page import FIGURES, PAGE
+
+    if verdict.skipped:
+        print(skipped_note(verdict.skipped))
+    print(summary(verdict.predictions))
+    for counters in (prediction.overall.counters for prediction in verdict.predictions):
+        decoding = f"at temperature {counters.temperature}" if counters.temperature else "greedy"
+        print(f"Predicted for vLLM, {decoding}: {counters}")
+    for hint in hints(verdict.predictions):
+        print(hint)
+    if out:
+        print(
+            f"Open {Path(out) / PAGE} to see where the drafts miss. Each prompt's figures are in {FIGURES} beside it."
+        )
+
+
 def push(arguments: Namespace) -> None:
     from draftsmith.formats.hub import push
 
-    print(f"Pushed to {push(**_options(arguments))}")
+    where = push(**_options(arguments))
+    print(f"Nothing was uploaded. The card is in {where}" if "dry_run" in arguments else f"Pushed to {where}")
 
 
 def evaluate(arguments: Namespace) -> None:
-    from rich.console import Console
-    from rich.table import Column, Table
-
-    from draftsmith.evaluation.report import method, tables
+    from draftsmith.evaluation.report import conclusions, method, tables
     from draftsmith.evaluation.run import evaluate
 
     _stop_servers_on_signals()
     report = evaluate(**_options(arguments), say=partial(print, flush=True))
-    console = Console(markup=False, highlight=False, emoji=False, width=None if sys.stdout.isatty() else 150)
-    for title, header, rows in tables(report):
-        table = Table(*(Column(name, overflow="fold") for name in header), title=title)
-        for row in rows:
-            table.add_row(*row)
-        console.print(table)
-    print(method(report), *(advice["text"] for advice in report["advice"].values()), sep="\n")
-    print(f"The report is in {arguments.out}.")
+    print(*tables(report), method(report), *conclusions(report), f"The report is in {arguments.out}.", sep="\n")
+    winners = {advice["draft_tokens"]: advice for advice in report["advice"].values() if "serve_command" in advice}
+    for length, advice in winners.items():
+        export = shlex.join(["draftsmith", "export", arguments.head, "--draft-tokens", str(length), "--out", "FOLDER"])
+        print(f"\n`{export}` stores draft length {length} in a copy of the head. This line serves it now:")
+        print(f"\n{advice['serve_command']}")
 
 
 def _stop_servers_on_signals() -> None:
@@ -154,14 +202,20 @@ def _stop_servers_on_signals() -> None:
 
 
 def _recipe(words: list[str]) -> "Recipe":
-    from draftsmith.recipe.loading import load_recipe
+    from draftsmith.recipe.loading import validate_recipe
+
+    return validate_recipe(_settings(words))
+
+
+def _settings(words: list[str], *, has_verifier: bool = False) -> dict[str, Any]:
+    from draftsmith.recipe.loading import read_settings
 
     names = [word.removeprefix("recipe=") for word in words if word.startswith("recipe=")]
-    if not names and any(word.startswith("verifier.name=") for word in words):
+    if not names and (has_verifier or any(word.startswith("verifier.name=") for word in words)):
         names = ["default"]
     if len(names) != 1:
         raise UserError(f"Name one recipe: recipe=FILE.yaml, or recipe= one of {', '.join(BUNDLED_RECIPES)}.")
-    return load_recipe(names[0], [word for word in words if not word.startswith("recipe=")])
+    return read_settings(names[0], [word for word in words if not word.startswith("recipe=")])
 
 
 def _options(arguments: Namespace) -> dict[str, Any]:

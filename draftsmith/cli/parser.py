@@ -13,13 +13,13 @@ from draftsmith.cli import commands
 from draftsmith.errors import UserError
 from draftsmith.files import BUNDLED_RECIPES
 from draftsmith.recipe.arguments import (
-    DEFAULT_DRAFT_TOKENS,
     Count,
     Counts,
     Domains,
     DraftLengths,
     DraftTokens,
     Dtype,
+    License,
     Seconds,
     Temperature,
     Theta,
@@ -61,7 +61,14 @@ def _parser() -> argparse.ArgumentParser:
         return command
 
     train = with_recipe("train", "train a head, and leave the best one in <output_dir>/head")
-    train.add_argument("--dry-run", action="store_true", help="print the plan from the verifier's config, and stop")
+    instead = train.add_mutually_exclusive_group().add_argument
+    instead("--dry-run", action="store_true", help="print the plan and an estimate of its cost, and stop")
+    instead("--probe", action="store_true", help="time a few real updates, say how long the run would take, and stop")
+
+    sweep = with_recipe("sweep", "train a head for each combination of values, as in train.learning_rate=1e-3,3e-3")
+    sweep.add_argument("--dry-run", action="store_true", help="list the runs, and stop")
+    summary = "show how runs differ in their settings and their acceptance"
+    _compare_flags(subparsers.add_parser("compare", help=summary, description=summary))
 
     prepare = with_recipe("prepare", "tokenize the data ahead of a job, and report on it")
     output = prepare.add_mutually_exclusive_group()
@@ -82,6 +89,14 @@ def _parser() -> argparse.ArgumentParser:
     _push_flags(with_head("push", "upload a head and its model card to the Hugging Face Hub"))
     _evaluate_flags(with_head("evaluate", "measure acceptance and speed-up in vLLM"))
     return parser
+
+
+def _compare_flags(command: argparse.ArgumentParser) -> None:
+    add = command.add_argument
+    add("runs", nargs="+", metavar="RUN", help="the output_dir of a run or of a sweep")
+    add("--out", default="comparison.png", metavar="FILE", help="for the overlaid curves (default: %(default)s)")
+    add("--json", action="store_true", help="print one JSON object")
+    command.set_defaults(run=commands.compare)
 
 
 def _regenerate_flags(command: argparse.ArgumentParser) -> None:
@@ -106,6 +121,7 @@ def _export_flags(command: argparse.ArgumentParser) -> None:
     add("--verifier", metavar="NAME", help=VERIFIER_HELP)
     add("--embeddings", action="store_true", help="include the embedding table, for an engine that cannot share it")
     add("--dtype", choices=get_args(Dtype), help="default: the source's")
+    add("--draft-tokens", type=_as(DraftTokens), metavar="K", help="the draft length to store (default: the source's)")
     add("--rope-theta", type=_as(Theta), metavar="X", help="the theta that the head was trained with")
     add("--norm-output", type=_as(bool), metavar="true|false", help="whether it was trained on normed fed-back states")
     add("--trust-remote-code", action="store_true", help=TRUST_HELP)
@@ -116,14 +132,11 @@ def _check_flags(command: argparse.ArgumentParser) -> None:
     add("--verifier", metavar="NAME", help=VERIFIER_HELP)
     add("--engine", choices=["vllm", "sglang"], help="the engine that will serve it (default: vllm)")
     add("--tensor-parallel-size", type=_as(Count), metavar="N", help="as you will give it to vLLM (default: 1)")
-    add("--prompts", metavar="FILE", help="also load the verifier, and predict vLLM's greedy counters on these")
+    add("--prompts", metavar="FILE", help="also load the verifier, and predict vLLM's counters on these")
     add("--allowed-media-domains", type=_as(Domains), metavar="HOST,HOST", help=DOMAINS_HELP)
-    add(
-        "--draft-tokens",
-        type=_as(DraftTokens),
-        metavar="K",
-        help=f"default: {DEFAULT_DRAFT_TOKENS}, or a block head's own",
-    )
+    add("--draft-tokens", type=_as(DraftLengths), metavar="K,K", help="default: the length that the head stores")
+    add("--temperature", type=_as(Temperature), metavar="T", help="default: 0, greedy")
+    add("--out", metavar="DIR", help="for each prompt's figures, and a page that shows where the drafts miss")
     add("--max-tokens", type=_as(Count), metavar="N", help="the longest answer (default: 256)")
     add("--trust-remote-code", action="store_true", help=TRUST_HELP)
     add("--json", action="store_true", help="print one JSON object")
@@ -135,6 +148,9 @@ def _push_flags(command: argparse.ArgumentParser) -> None:
     add("--public", action="store_true", help="default: private")
     add("--base-model", metavar="HUB_ID", help="the verifier's Hub id, if the head was trained on a local folder")
     add("--report", metavar="DIR", help="the output of `draftsmith evaluate`, for the model card")
+    add("--license", "--licence", type=_as(License), metavar="ID", help="for the model card, such as apache-2.0")
+    add("--dry-run", action="store_true", help="upload nothing, and write the card to look at")
+    add("--out", metavar="DIR", help="where a dry run writes the card (default: model-card)")
 
 
 def _evaluate_flags(command: argparse.ArgumentParser) -> None:
@@ -156,7 +172,8 @@ def _evaluate_flags(command: argparse.ArgumentParser) -> None:
     add("--vllm", metavar="PATH", help="the vllm executable (default: vllm)")
     add("--vllm-args", type=shlex.split, metavar="TEXT", help="more for `vllm serve`: --vllm-args='--enforce-eager'")
     add("--url", help="a running server with the head, in place of starting one")
-    add("--baseline-url", metavar="URL", help="a running server without it")
+    add("--baseline-url", metavar="URL", help="a running server without it; with --url alone, nothing is timed")
+    add("--hardware", metavar="TEXT", help="what the servers run on, for the report (default: this machine's device)")
     add("--trust-remote-code", action="store_true", help=TRUST_HELP)
 
 

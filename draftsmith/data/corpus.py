@@ -110,15 +110,21 @@ def load_corpus(
         one.source.answers = AnswerFile(file) if file else None
         trained.append(checked(one.source, one.given if one.given and not file else tokenize(one.source)))
     sources, tables, reports = map(list, zip(*trained, *held_out, strict=True))
-    return Corpus(sources, tables, reports, template)
+    return Corpus(sources, tables, reports, template, len(trained))
 
 
 class Corpus:
     """The samples of all sources, numbered as the entries of the token cache are."""
 
     def __init__(
-        self, sources: list[Source], tables: list[CachedSource], reports: list[SourceReport], template: Template
+        self,
+        sources: list[Source],
+        tables: list[CachedSource],
+        reports: list[SourceReport],
+        template: Template,
+        for_training: int,  # how many of the sources are data.train's
     ) -> None:
+        self.training_sources = sources[:for_training]
         self.sources, self.reports, self.template, self._tables = sources, reports, template, tables
         self._numbering = Numbering(cached.table for cached in tables)
 

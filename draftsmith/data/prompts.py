@@ -17,11 +17,12 @@ from draftsmith.data.chat.video import opened_video
 from draftsmith.data.read.locations import is_remote
 from draftsmith.data.read.rows import BATCH_REPLY, BadRow
 from draftsmith.data.read.sources import Source
-from draftsmith.errors import UserError
+from draftsmith.errors import UserError, counted
 from draftsmith.recipe.schema import SourceSettings
 
 MAX_PROMPT_ROWS = 10_000
 PARALLEL_DOWNLOADS = 16
+SHOWN_SKIPS = 5
 # A batch holds at most this many tokens, padding and answers included, unless one prompt is longer.
 BATCH_TOKENS = 16384
 
@@ -102,21 +103,37 @@ def fetch_media(source: Source) -> None:
             pass
 
 
-def read_prompt_rows(path: str, allowed_domains: Sequence[str] = ()) -> list[PromptRow]:
-    """Every row must be usable, because a figure is only comparable on the very same prompts."""
+@dataclass(frozen=True)
+class Prompts:
+    rows: list[PromptRow]
+    skipped: list[str]  # the place of each row that cannot be used, with the reason
+
+    def all_unusable(self) -> UserError:
+        first = f" The first is {self.skipped[0]}" if self.skipped else ""
+        return UserError(f"None of the rows can be used as a prompt.{first}")
+
+
+def read_prompts(path: str, allowed_domains: Sequence[str] = ()) -> Prompts:
     source = Source(SourceSettings(path=path, rows=MAX_PROMPT_ROWS + 1), allowed_domains=allowed_domains)
     if not 0 < len(source) <= MAX_PROMPT_ROWS:
         raise UserError(f"{path} must have between 1 and {MAX_PROMPT_ROWS:,} rows of prompts.")
     fetch_media(source)
-    prompt_rows = []
+    prompts = Prompts([], [])
     for row in range(len(source)):
         try:
-            prompt_rows.append(read_prompt_row(source, row))
+            prompts.rows.append(read_prompt_row(source, row))
         except BadRow as problem:
             if problem.reason != BATCH_REPLY:
                 text = str(problem).replace("data.allowed_media_domains", "--allowed-media-domains")
-                raise UserError(f"{source.place(row)}: {text}") from None
-    return prompt_rows
+                prompts.skipped.append(f"{source.place(row)}: {text}")
+    if not prompts.rows:
+        raise prompts.all_unusable()
+    return prompts
+
+
+def skipped_note(skipped: Sequence[str]) -> str:
+    more = [f"and {len(skipped) - SHOWN_SKIPS:,} more"] * (len(skipped) > SHOWN_SKIPS)
+    return "\n  ".join([f"Skipped {counted(len(skipped), 'row')} of the prompts:", *skipped[:SHOWN_SKIPS], *more])
 
 
 def by_length(prompts: dict[int, Sample], max_tokens: int) -> Iterator[list[int]]:

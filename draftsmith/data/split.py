@@ -12,6 +12,7 @@ from draftsmith.errors import UserError, counted
 from draftsmith.recipe.schema import DataSettings
 
 MAX_HELD_OUT_SHARE = 0.1
+LOW_COVERAGE, GOOD_COVERAGE = 0.75, 0.99
 NOTHING_LEFT = (
     "Nothing is left to train on: every conversation has the same first message as a validation prompt.\n"
     "Add conversations with other first messages, or give other ones in data.validation."
@@ -29,9 +30,9 @@ class Split:
         if not len(self.train):
             raise UserError(NOTHING_LEFT)
 
-    def most_frequent_tokens(self, count: int) -> torch.Tensor:
-        """The draft vocabulary for a new head: the tokens that the training answers use most."""
-        return most_frequent(self.corpus.answer_token_counts(self.train), count)
+    def most_frequent_tokens(self, count: int, kept: torch.Tensor | None = None) -> torch.Tensor:
+        """A draft vocabulary: the tokens that a warm start has `kept`, and those that the training answers use most."""
+        return most_frequent(self._priorities(kept), count)
 
     def coverage(self, draft_ids: torch.Tensor) -> tuple[float | None, list[float | None]]:
         """The share of answer tokens that the head can propose: of the held-out samples, and of each whole source.
@@ -43,7 +44,7 @@ class Split:
         held_out, *sources = (coverage(corpus.answer_token_counts(s), draft_ids) for s in (self.held_out, *of_sources))
         return held_out, sources
 
-    def lines(self, draft_ids: torch.Tensor) -> Iterator[str]:
+    def lines(self, draft_ids: torch.Tensor, kept: torch.Tensor | None = None) -> Iterator[str]:
         held_out, sources = self.coverage(draft_ids)
         prompts, withheld = counted(len(self.held_out), "prompt"), counted(self.withheld, "sample")
         yield f"Validation uses {prompts}. Training leaves out the {withheld} with the same first message."
@@ -53,6 +54,30 @@ class Split:
         )
         yield f"The draft vocabulary of {len(draft_ids):,} tokens covers {first}"
         yield from (f"  and {other}" for other in others)
+        yield from self._coverage_warnings(held_out, sources, kept)
+
+    def _coverage_warnings(
+        self, held_out: float | None, by_source: list[float | None], kept: torch.Tensor | None
+    ) -> Iterator[str]:
+        corpus = self.corpus
+        problem = "Warning: the head can never draft {:.0%} of the {}, so it will accept little there."
+        of_training = enumerate(by_source[: len(corpus.training_sources)])
+        low = {number: share for number, share in of_training if share is not None and share < LOW_COVERAGE}
+        for number, share in low.items():
+            counts = corpus.answer_token_counts(corpus.by_source(self.train)[number])
+            covered = counts[np.argsort(-self._priorities(kept), kind="stable")].cumsum()
+            size = int(covered.searchsorted(GOOD_COVERAGE * counts.sum())) + 1
+            yield problem.format(1 - share, f"answer tokens in {corpus.sources[number].name}")
+            yield f"  Start a new run with head.draft_vocab_size={size} or more, to cover {GOOD_COVERAGE:.0%} of them."
+        if not low and held_out is not None and held_out < LOW_COVERAGE:
+            yield problem.format(1 - held_out, "held-out answer tokens")
+            yield "  The training answers hardly use those tokens. Add training data that is like the held-out prompts."
+
+    def _priorities(self, kept: torch.Tensor | None) -> np.ndarray:
+        counts = self.corpus.answer_token_counts(self.train)
+        if kept is not None:
+            counts[kept.numpy()] = counts.max() + 1
+        return counts
 
 
 def split_corpus(corpus: Corpus, settings: DataSettings, *, prompts: int, seed: int) -> Split:

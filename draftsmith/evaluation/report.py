@@ -1,33 +1,31 @@
 """report.json -> tables for the terminal, and a Markdown report with plots."""
 
+import shlex
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
+from draftsmith.engine.counters import interval_text
 from draftsmith.errors import counted
 from draftsmith.files import write_json
-from draftsmith.formats.hub import markdown_table, markdown_text
+from draftsmith.formats.card import markdown_table, markdown_text
+from draftsmith.progress import Table
 
 Report = dict[str, Any]
 PLOTS = {"speed.png": "Output speed with and without the head", "acceptance.png": "Acceptance by draft position"}
 
 
-class Table(NamedTuple):
-    title: str
-    header: list[str]
-    rows: list[list[str]]
-
-
 def write_report(report: Report, folder: Path) -> None:
     write_json(folder / "report.json", report)
-    _plot_speed(report).savefig(folder / "speed.png", dpi=120)
-    _plot_acceptance(report).savefig(folder / "acceptance.png", dpi=120)
+    plots = ({"speed.png": _plot_speed} if report["baseline"] else {}) | {"acceptance.png": _plot_acceptance}
+    for name, plot in plots.items():
+        plot(report).savefig(folder / name, dpi=120)
     parts = ["# Evaluation in vLLM", markdown_text(method(report))]
-    parts.append("\n".join(f"- {markdown_text(advice['text'])}" for advice in report["advice"].values()))
-    parts += [f"![{title}]({name})" for name, title in PLOTS.items()]
+    parts.append("\n".join(f"- {markdown_text(text)}" for text in conclusions(report)))
+    parts += [f"![{PLOTS[name]}]({name})" for name in plots]
     for table in tables(report):
         parts += [f"## {table.title}", markdown_table(table.header, table.rows)]
     (folder / "report.md").write_text("\n\n".join(parts) + "\n", encoding="utf-8")
@@ -36,15 +34,24 @@ def write_report(report: Report, folder: Path) -> None:
 def method(report: Report) -> str:
     decoding = f"sampled at temperature {report['temperature']}" if report["temperature"] else "greedy"
     notes = f" The server refused {report['refused_prompts']} more." if report["refused_prompts"] else ""
+    if report["skipped_rows"]:
+        notes += f" {counted(report['skipped_rows'], 'row')} of the prompts could not be used."
     if report["servers_by_url"]:
-        notes += " The servers were given by URL, so what they served was not verified."
+        notes += " The servers were given by URL, so what they served, and with which arguments, was not verified."
     elif report["other_verifier"]:
         notes += " The verifier was given with --verifier, and is not the one that the head names."
+    arguments = f", with {shlex.join(report['vllm_arguments'])}" if report["vllm_arguments"] else ""
+    timing = f"; {counted(report['repeats'], 'timed repeat')} after a warm-up" if report["baseline"] else ""
     return (
-        f"vLLM {report['vllm_version']}; {counted(report['requests'], 'request')} from {report['prompts']}, "
-        f"{decoding}, of at most {report['max_tokens']} output tokens; "
-        f"{counted(report['repeats'], 'timed repeat')} after a warm-up.{notes}"
+        f"vLLM {report['vllm_version']} on {report['hardware'] or 'unknown hardware'}, in "
+        f"{report['dtype'] or 'an unknown dtype'}{arguments}; {counted(report['requests'], 'request')} from "
+        f"{report['prompts']}, {decoding}, of at most {report['max_tokens']} output tokens{timing}.{notes}"
     )
+
+
+def conclusions(report: Report) -> list[str]:
+    untimed = "The speed was not measured. That needs a server without the head, in --baseline-url."
+    return [advice["text"] for advice in report["advice"].values()] or [untimed]
 
 
 def tables(report: Report) -> Iterator[Table]:
@@ -57,27 +64,39 @@ def tables(report: Report) -> Iterator[Table]:
             rows.append(
                 [
                     *(concurrency, drafts, f"{rate['median']:.1f} ({rate['min']:.1f}-{rate['max']:.1f})"),
-                    _number(speed.get("speed_up"), 2),
+                    _speed_up(speed),
                     *(" / ".join(map(_number, speed[key].values())) for key in ("first_token_ms", "per_token_ms")),
                     str(speed["failed_requests"]),
                     "-" if same is None else f"{same} of {report['requests']}",
                 ]
             )
-    header = ["concurrency", "draft tokens", "output tokens/s (range)", "speed-up", "first token ms, median / p99"]
-    yield Table("Speed", [*header, "ms per token, median / p99", "failed", "same output as the verifier"], rows)
+    header = [
+        "concurrency",
+        "draft tokens",
+        "output tokens/s (range)",
+        "speed-up (95%)",
+        "first token ms, median / p99",
+    ]
+    if rows:
+        yield Table("Speed", [*header, "ms per token, median / p99", "failed", "same output as the verifier"], rows)
 
-    columns = ["draft tokens", "requests", "acceptance length", "accepted by position", "given the previous"]
+    columns = ["draft tokens", "requests", "acceptance length", "95% interval", "accepted by position"]
+    columns.append("given the previous")
     yield Table("Acceptance", columns, [_acceptance(head, head["acceptance"]) for head in heads])
     rows = [[name, *_acceptance(h, group)] for h in heads for name, group in h["acceptance"]["by_category"].items()]
     yield Table("By category", ["category", *columns], rows)
 
-    rows, lowest = [], next(iter(report["baseline"]))
+    rows, lowest = [], list(report["baseline"])[:1]
     for head in heads:
         for name, group in head["acceptance"]["by_prompt_length"].items():
-            times = [run[lowest]["per_token_ms_by_prompt_length"][name] for run in (head["speed"], report["baseline"])]
-            rows.append([name, *_acceptance(head, group), " / ".join(map(_number, times))])
-    timing = f"ms per token at concurrency {lowest}, with / without"
-    yield Table("By prompt length", ["prompt tokens", *columns, timing], rows)
+            rows.append([name, *_acceptance(head, group)])
+            for level in lowest:
+                times = (
+                    run[level]["per_token_ms_by_prompt_length"][name] for run in (head["speed"], report["baseline"])
+                )
+                rows[-1].append(" / ".join(map(_number, times)))
+    timing = [f"ms per token at concurrency {level}, with / without" for level in lowest]
+    yield Table("By prompt length", ["prompt tokens", *columns, *timing], rows)
 
 
 def _series(report: Report) -> list[tuple[str, Report]]:
@@ -86,11 +105,18 @@ def _series(report: Report) -> list[tuple[str, Report]]:
 
 def _acceptance(head: Report, figures: Report) -> list[str]:
     rates = (", ".join(f"{rate:.0%}" for rate in figures[key]) for key in ("rates", "conditional"))
-    return [str(head["draft_tokens"]), str(figures["requests"]), f"{figures['acceptance_length']:.3f}", *rates]
+    length = f"{figures['acceptance_length']:.3f}", interval_text(figures["interval"])
+    return [str(head["draft_tokens"]), str(figures["requests"]), *length, *rates]
 
 
-def _number(value: float | None, digits: int = 1) -> str:
-    return "-" if value is None else f"{value:.{digits}f}"
+def _speed_up(speed: Report) -> str:
+    if not speed.get("conclusive"):
+        return "inconclusive" if "speed_up" in speed else "-"
+    return "{:.2f} ({:.2f}-{:.2f})".format(speed["speed_up"], *speed["speed_up_interval"])
+
+
+def _number(value: float | None) -> str:
+    return "-" if value is None else f"{value:.1f}"
 
 
 def _plot_speed(report: Report) -> Figure:
@@ -107,7 +133,8 @@ def _plot_speed(report: Report) -> Figure:
             label=f"draft length {drafts}" if index else drafts,
             color=f"C{index - 1}" if index else "0.65",
         )
-        axes.bar_label(bars, [f"{speed['speed_up']:.2f}x" if index else "" for speed in speeds.values()], fontsize=8)
+        labels = [f"{speed['speed_up']:.2f}x" if speed.get("conclusive") else "" for speed in speeds.values()]
+        axes.bar_label(bars, labels, fontsize=8)
     axes.set_xticks(range(len(report["baseline"])), list(report["baseline"]))
     axes.set(title=PLOTS["speed.png"], xlabel="concurrent requests", ylabel="output tokens/s (median and range)")
     axes.margins(y=0.1)

@@ -27,7 +27,7 @@ from draftsmith.heads.base import ROPE_KEYS
 from draftsmith.heads.block.model import BlockSpec
 from draftsmith.heads.eagle3.model import HeadSpec
 from draftsmith.heads.kinds import Spec
-from draftsmith.recipe.arguments import MAX_DRAFT_TOKENS
+from draftsmith.recipe.arguments import DEFAULT_DRAFT_TOKENS, MAX_DRAFT_TOKENS
 from draftsmith.verifier.config import head_rope
 
 NORM_FLAGS = ("norm_before_residual", "norm_before_fc", "fc_norm", "norm_output")
@@ -70,6 +70,8 @@ def to_config(spec: Spec, form: Format, dtype: str, pairing: Pairing) -> dict[st
     }
     if form == "plain":
         _refuse_what_sglang_lacks(spec)
+        if pairing.draft_tokens != DEFAULT_DRAFT_TOKENS:
+            shared["draftsmith_draft_tokens"] = pairing.draft_tokens
         return {
             "architectures": ["LlamaForCausalLMEagle3"],
             **layer,

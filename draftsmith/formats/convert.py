@@ -28,7 +28,7 @@ from draftsmith.formats.tensors import EMBEDDINGS, OUTPUT_HEAD, from_tensors, pu
 from draftsmith.heads.eagle3.model import HeadSpec
 from draftsmith.heads.kinds import AnyHead, Spec
 from draftsmith.pretrained import position_limit
-from draftsmith.recipe.arguments import Dtype, Theta, checked
+from draftsmith.recipe.arguments import DraftTokens, Dtype, Theta, checked
 from draftsmith.recipe.schema import VerifierSettings
 from draftsmith.verifier.files import embedding_table, final_tensors, fingerprint
 
@@ -126,11 +126,15 @@ def export(
     verifier: str | Path | None = None,
     embeddings: bool = False,
     dtype: Dtype | None = None,
+    draft_tokens: DraftTokens | None = None,
     rope_theta: Theta | None = None,
     norm_output: bool | None = None,
     trust_remote_code: bool = False,
 ) -> Exported:
-    """Write any head to the new folder `out`. Its weights keep every bit unless `dtype` is given."""
+    """Write any head to the new folder `out`. Its weights keep every bit unless `dtype` is given.
+
+    `draft_tokens` is the draft length that the head is served with from then on.
+    """
     out = user_path(out)
     if out.exists() and (out.is_file() or any(out.iterdir()) or out.samefile(Path.cwd()) or out.is_mount()):
         raise UserError(f"{out} already exists. Give --out a new folder.")
@@ -148,7 +152,7 @@ def export(
     if dtype:
         tensors = rounded(tensors, getattr(torch, dtype))
     record = _record_for(files, spec, settings, config).served_with(spec, format, settings, config)
-    pairing = Pairing(settings.reference, config.architectures or [], files.pairing.draft_tokens)
+    pairing = Pairing(settings.reference, config.architectures or [], draft_tokens or files.pairing.draft_tokens)
 
     out.parent.mkdir(parents=True, exist_ok=True)
     with TemporaryDirectory(dir=out.parent, prefix=f".{out.name}.") as scratch:

@@ -3,7 +3,8 @@
 import hashlib
 import json
 import pickle
-from dataclasses import dataclass
+from copy import deepcopy
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -60,7 +61,15 @@ class SourceUse(_Part):
     weight: float
 
 
+class Parent(_Part):
+    """The head that a warm start began with. A folder's name can be private, so only its digest tells of a folder."""
+
+    digest: str
+    hub_id: str | None = None
+
+
 class Training(_Part):
+    parent: Parent | None = None
     data: list[SourceUse] = []
     settings: dict[str, JsonValue] = {}
 
@@ -219,6 +228,17 @@ class HeadFiles:
         for name in sorted(self.tensors):
             digest.update(self.tensors[name].flatten()[:65536].double().numpy().tobytes())
         return digest.hexdigest()[:16]
+
+    def with_draft_tokens(self, length: int) -> "HeadFiles":
+        """The files as they would be if they stored another draft length."""
+        config = deepcopy(self.config)
+        for method in (config.get("speculators_config") or {}).get("proposal_methods") or []:
+            method["speculative_tokens"] = length
+        if self.form == "plain":
+            config["draftsmith_draft_tokens"] = length
+            if self.kind == "eagle3" and length == DEFAULT_DRAFT_TOKENS:
+                del config["draftsmith_draft_tokens"]
+        return replace(self, config=config)
 
     def is_for(self, name: str | Path | None) -> bool:
         """Whether `name` is the verifier that the head names, however a path is spelled. None means that verifier."""

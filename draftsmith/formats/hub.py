@@ -1,31 +1,29 @@
-"""Publishing a head on the Hugging Face Hub, with a model card that shows only measured figures."""
+"""Publishing a head on the Hugging Face Hub, with its model card."""
 
 import re
 import shutil
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from html import escape
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from huggingface_hub import HfApi, ModelCardData, hf_hub_download
+from huggingface_hub import HfApi, hf_hub_download
 
 from draftsmith.downloads import UNLOADABLE
-from draftsmith.engine.counters import Counters
 from draftsmith.engine.support import serve_command
 from draftsmith.errors import UserError, first_line
 from draftsmith.files import is_hub_id, read_json, read_json_or_empty, user_path
-from draftsmith.formats.config import NORM_FLAGS
+from draftsmith.formats.card import TAG, model_card
 from draftsmith.formats.convert import import_head, write_head
 from draftsmith.formats.folder import HeadFiles, Record, read_folder
-from draftsmith.heads.block.model import BlockSpec
-from draftsmith.heads.kinds import TITLES, Spec
-from draftsmith.recipe.arguments import Kind, checked
+from draftsmith.heads.kinds import TITLES
+from draftsmith.recipe.arguments import MAX_DRAFT_TOKENS, Kind, License, checked
 
 # An earlier head's weight files. They are deleted, because a loader would prefer them to model.safetensors.
 OLD_WEIGHTS = ["model.safetensors.index.json", "model-*.safetensors", "pytorch_model*"]
+CARD, CARD_FOLDER = "README.md", "model-card"
 MODEL_FILES = ("config.json", ".safetensors", ".bin", ".gguf", ".pt", ".pth", ".ckpt", ".onnx", ".h5", ".npz")
 OTHER_DRAFTERS = "(?i)dflash|dspark|peagle|parallel_draft|pard_token|ptd_token|mask_token|block_size"
 STATUS_MENDS = {
@@ -42,14 +40,23 @@ def push(
     public: bool = False,
     base_model: str | None = None,
     report: str | Path | None = None,
+    license: License | None = None,
+    dry_run: bool = False,
+    out: str | Path | None = None,
 ) -> str:
-    """Upload the head and a model card in one commit, and return the repository's URL."""
+    """Upload the head and a model card in one commit, and return the repository's URL.
+
+    A dry run sends nothing. It writes the card and its plots to the folder `out`, and returns the card's path.
+    """
+    if out and not dry_run:
+        raise UserError("--out is where a dry run writes the card. Add --dry-run, or leave out --out.")
+    _require_hub_id(repo_id)
     files = read_folder(head)
     spec, tensors = import_head(files, None)
     pairing = replace(files.pairing, verifier=base_model_id(files.pairing.verifier, base_model, "--base-model"))
     # Another trainer's "models/mine" could be a Hub id or a folder. draftsmith writes a folder's absolute path.
     with _explained(f"Cannot look up {pairing.verifier}"):
-        if not (base_model or files.record.format_version or HfApi().repo_exists(pairing.verifier)):
+        if not (dry_run or base_model or files.record.format_version or HfApi().repo_exists(pairing.verifier)):
             raise UserError(
                 f"The head's verifier, {pairing.verifier}, is not on the Hub. Give its id with --base-model."
             )
@@ -61,9 +68,11 @@ def push(
     # Only what is written here goes up, whatever else lies in the head's folder.
     with TemporaryDirectory() as scratch:
         folder = Path(scratch)
-        write_head(folder, spec, tensors, files.form, pairing, record)
         evaluation = _evaluation_section(user_path(report), files, folder) if report else None
-        (folder / "README.md").write_text(model_card(spec, pairing.verifier, line, record, evaluation), "utf-8")
+        (folder / CARD).write_text(model_card(spec, pairing.verifier, line, record, evaluation, license), "utf-8")
+        if dry_run:
+            return str(_keep_card(folder, user_path(out or CARD_FOLDER)))
+        write_head(folder, spec, tensors, files.form, pairing, record)
         url = open_repository(repo_id, public=public, kind=spec.kind)
         with _explained(f"The upload to {repo_id} failed, and the head is still in {files.location}"):
             commit: Any = {"commit_message": f"Upload the {TITLES[spec.kind]} head", "delete_patterns": OLD_WEIGHTS}
@@ -71,10 +80,24 @@ def push(
     return url
 
 
-def open_repository(repo_id: str, *, public: bool, kind: Kind) -> str:
-    """Create the repository if need be. Refuse it if it is read-only, has another visibility, or holds a model."""
+def _keep_card(written: Path, out: Path) -> Path:
+    """An earlier card is replaced, and any other README is not."""
+    if (out / CARD).exists() and f"\n- {TAG}\n".encode() not in (out / CARD).read_bytes():
+        raise UserError(f"{out / CARD} is no card of draftsmith's, and would be lost. Give --out another folder.")
+    out.mkdir(parents=True, exist_ok=True)
+    for file in written.iterdir():
+        shutil.copyfile(file, out / file.name)
+    return out / CARD
+
+
+def _require_hub_id(repo_id: str) -> None:
     if not is_hub_id(repo_id):
         raise UserError(f"'{repo_id}' is not a Hub id. Write it as owner/name.")
+
+
+def open_repository(repo_id: str, *, public: bool, kind: Kind) -> str:
+    """Create the repository if need be. Refuse it if it is read-only, has another visibility, or holds a model."""
+    _require_hub_id(repo_id)
     api = HfApi()
     with _explained(f"Cannot write to {repo_id}"):
         url = api.create_repo(repo_id, private=not public, exist_ok=True)
@@ -119,10 +142,16 @@ def _evaluation_section(report: Path, files: HeadFiles, folder: Path) -> str:
         summary, text = read_json(report / "report.json"), (report / "report.md").read_text("utf-8")
     except (OSError, ValueError) as error:
         raise UserError(f"{report} is not the output of `draftsmith evaluate`: {first_line(error)}") from None
-    if summary.get("head_digest") != files.digest:
+    # `export --draft-tokens` stores the length that the report advises, and leaves the head as it was measured.
+    digests = (files.with_draft_tokens(length).digest for length in range(1, MAX_DRAFT_TOKENS + 1))
+    if summary.get("head_digest") != files.digest and summary.get("head_digest") not in digests:
         raise UserError(f"The report in {report} is of another head. Evaluate this one, or leave out --report.")
     for plot in re.findall(r"\]\((\w+\.png)\)", text):
         shutil.copy(report / plot, folder)
+    if "hardware" not in summary:
+        text += (
+            "\nAn older draftsmith wrote this report. It did not note the hardware, or test a speed-up against noise."
+        )
     return re.sub(r"^#", "##", text.strip(), flags=re.MULTILINE)
 
 
@@ -153,72 +182,3 @@ def _explained(failure: str) -> Iterator[None]:
         status = getattr(getattr(cause, "response", None), "status_code", 0)
         mend = STATUS_MENDS.get(status, "Run the command again once that is mended.")
         raise UserError(f"{failure}: {first_line(cause)}\n{mend}") from None
-
-
-def model_card(spec: Spec, base_model: str, serve_line: str, record: Record, evaluation: str | None) -> str:
-    sources = record.training.data
-    data = ModelCardData(
-        base_model=base_model,
-        datasets=[source.hub_id for source in sources if source.hub_id] or None,
-        tags=[spec.kind, "speculative-decoding", "vllm", "draftsmith"],
-    )
-    parts = [
-        f"---\n{data.to_yaml()}\n---",
-        f"# {TITLES[spec.kind]} head for {markdown_text(base_model)}",
-        "A draft head for speculative decoding. It is served beside that model, and does not change its answers.",
-        markdown_code(serve_line, "sh"),
-    ]
-    if record.oldest_vllm:
-        parts.append(f"It needs vLLM {markdown_text(record.oldest_vllm)} or newer.")
-    if record.verifier_has_min_p:
-        parts.append("That model samples with a min-p, which vLLM accepts beside a head only from 0.35 on.")
-    if record.custom_chat_template:
-        parts.append("It was trained with a chat template other than that model's own, which is not published here.")
-    if scores := [score for score in (record.validation, record.sampled_validation) if score]:
-        parts += _validation(scores)
-    if evaluation:
-        parts.append(evaluation)
-    if not (scores or evaluation):
-        parts.append("Its acceptance has not been measured.")
-    if sources:
-        rows = [(s.hub_id or "a file", f"{s.rows:,}", f"{s.tokens:,}", s.weight) for s in sources]
-        parts += ["## Data", markdown_table(["source", "rows", "tokens", "weight"], rows)]
-
-    shape = {"aux layers": ", ".join(map(str, spec.aux_layers)), "draft vocabulary": f"{spec.draft_vocab_size:,}"}
-    names = ("layers", "block_size", "markov_rank") if isinstance(spec, BlockSpec) else (*NORM_FLAGS, "qk_norm")
-    flags = {name: getattr(spec, name) for name in names}
-    settings = {key: value for key, value in record.training.settings.items() if value is not None}
-    parts += ["## Settings", markdown_table(["setting", "value"], (shape | flags | settings).items())]
-    return "\n\n".join(parts) + "\n"
-
-
-def _validation(scores: list[Counters]) -> list[str]:
-    rows = []
-    for score in scores:
-        name = f"temperature {score.temperature}" if score.temperature else "greedy"
-        rates = ", ".join(f"{rate:.1%}" for rate in score.rates)
-        rows.append((name, f"{score.acceptance_length:.3f}", rates, f"{score.drafts:,}"))
-    return [
-        "## Acceptance in training",
-        "Counted as vLLM counts, on the base model's own answers to held-out prompts.",
-        markdown_table(["decoding", "acceptance length", "accepted by position", "rounds"], rows),
-    ]
-
-
-def markdown_text(value: object) -> str:
-    """Escape a value, so that no user's text is read as markup, a link or a mention."""
-    return re.sub(r"([\\`*_\[\]|$~@:!])", r"\\\1", escape(" ".join(str(value).split()), quote=False))
-
-
-def markdown_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
-    lines = [
-        [markdown_text(cell) for cell in header],
-        ["---"] * len(header),
-        *([markdown_text(cell) for cell in row] for row in rows),
-    ]
-    return "\n".join(f"| {' | '.join(cells)} |" for cells in lines)
-
-
-def markdown_code(code: str, language: str) -> str:
-    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", code))])
-    return f"{fence}{language}\n{code}\n{fence}"

@@ -18,7 +18,7 @@ def to_tensors(head: AnyHead, dtype: torch.dtype = torch.float32) -> dict[str, T
     """The head's tensors under our names. The verifier's embedding table is left out: the engines share it."""
     weights = head.state_dict() | ({} if head.own_embeddings is None else {EMBEDDINGS: head.own_embeddings})
     tensors = {name: tensor.to("cpu", dtype, copy=True) for name, tensor in weights.items()}
-    return tensors | _vocabulary_maps(head.spec, head.draft_ids.cpu())
+    return tensors | vocabulary_maps(head.spec, head.draft_ids.cpu())
 
 
 def from_tensors(spec: Spec, tensors: dict[str, Tensor]) -> AnyHead:
@@ -26,14 +26,14 @@ def from_tensors(spec: Spec, tensors: dict[str, Tensor]) -> AnyHead:
     head = meta_head(spec)  # drawing random weights first would take seconds at every validation
     own: dict[str, Any] = {"dtype": torch.float32, "memory_format": torch.contiguous_format, "copy": True}
     head.load_state_dict({name: tensors[name].to(**own) for name in head.state_dict()}, assign=True)
-    head.draft_ids, head.own_embeddings = draft_ids_of(spec, tensors), tensors.get(EMBEDDINGS)
+    head.draft_ids, head.own_embeddings = draft_ids_of(tensors), tensors.get(EMBEDDINGS)
     for attention in (module for module in head.modules() if isinstance(module, AttentionWeights)):
         attention.frequencies = spec.rope_frequencies()[0]
     return head
 
 
-def draft_ids_of(spec: Spec, tensors: dict[str, Tensor]) -> Tensor:
-    return torch.arange(spec.draft_vocab_size) + tensors.get("d2t", 0)
+def draft_ids_of(tensors: dict[str, Tensor]) -> Tensor:
+    return torch.arange(len(tensors[OUTPUT_HEAD])) + tensors.get("d2t", 0)
 
 
 def rounded(tensors: dict[str, Tensor], dtype: torch.dtype) -> dict[str, Tensor]:
@@ -64,7 +64,7 @@ def read_tensors(spec: Spec, stored: dict[str, Tensor]) -> tuple[dict[str, Tenso
         tensors = {name: tensor for name, tensor in tensors.items() if name not in confidence}
     d2t, t2d = tensors.pop("d2t", None), tensors.pop("t2d", None)
     findings += _shape_findings(spec, tensors)
-    return tensors | _vocabulary_maps(spec, _sound_draft_ids(spec, d2t, t2d, findings)), findings
+    return tensors | vocabulary_maps(spec, _sound_draft_ids(spec, d2t, t2d, findings)), findings
 
 
 def _shape_findings(spec: Spec, tensors: dict[str, Tensor]) -> Iterator[Finding]:
@@ -124,7 +124,7 @@ def _sound_draft_ids(spec: Spec, d2t: Tensor | None, t2d: Tensor | None, finding
     return index
 
 
-def _vocabulary_maps(spec: Spec, draft_ids: Tensor) -> dict[str, Tensor]:
+def vocabulary_maps(spec: Spec, draft_ids: Tensor) -> dict[str, Tensor]:
     if spec.draft_vocab_size >= spec.vocab_size:
         return {}
     return {

@@ -6,12 +6,14 @@ from torch import Tensor
 
 from draftsmith.batch.states import VerifierIO
 from draftsmith.heads.block.model import BlockHead, BlockSpec
+from draftsmith.heads.copying import copy_with_block_head, copy_with_eagle3
 from draftsmith.heads.eagle3.model import Eagle3Head, HeadSpec
 
 Spec = HeadSpec | BlockSpec
 AnyHead = Eagle3Head | BlockHead
 TITLES = {"eagle3": "Eagle3", "dspark": "DSpark", "dflash": "DFlash"}
 MARKOV_FEATURE_SIZE = 0.25
+MARKOV_OUTPUT = "markov_head.markov_w2.weight"
 
 
 def build_head(spec: Spec, draft_ids: Tensor) -> AnyHead:
@@ -39,6 +41,17 @@ def new_head(spec: Spec, draft_ids: Tensor, verifier_io: VerifierIO) -> AnyHead:
     return head
 
 
+@torch.no_grad()
+def start_copying(head: AnyHead, verifier_io: VerifierIO, input_ids: Tensor, aux: Tensor) -> None:
+    """Give a new head the weights to copy from earlier text. `aux` holds the verifier's states for `input_ids`."""
+    finite = aux.isfinite().all(1)
+    match head:
+        case BlockHead():
+            copy_with_block_head(head, verifier_io, input_ids[finite], aux[finite])
+        case Eagle3Head():
+            copy_with_eagle3(head, verifier_io, input_ids[finite], aux[finite])
+
+
 def first_markov_weights(spec: BlockSpec, embeddings: Tensor) -> dict[str, Tensor]:
     """A bias of 0. A token's features are a random projection of its embedding, so that like tokens learn together."""
     projection = torch.randn(spec.hidden_size, spec.markov_rank, generator=torch.Generator().manual_seed(0))
@@ -46,5 +59,5 @@ def first_markov_weights(spec: BlockSpec, embeddings: Tensor) -> dict[str, Tenso
     return {
         "markov_head.markov_w1.weight": MARKOV_FEATURE_SIZE
         * F.rms_norm(features - features.mean(0), [spec.markov_rank]),
-        "markov_head.markov_w2.weight": torch.zeros(spec.draft_vocab_size, spec.markov_rank),
+        MARKOV_OUTPUT: torch.zeros(spec.draft_vocab_size, spec.markov_rank),
     }

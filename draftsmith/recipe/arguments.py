@@ -15,11 +15,13 @@ Count = PositiveInt
 Counts = Annotated[Sequence[Count], Field(min_length=1)]
 DraftTokens = Annotated[int, Field(ge=1, le=MAX_DRAFT_TOKENS)]
 DraftLengths = Annotated[Sequence[DraftTokens], Field(min_length=1)]
+OneOrMoreLengths = DraftTokens | DraftLengths
 Temperature = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 Seconds = Annotated[float, Field(ge=0.1, le=1e6)]
 Theta = Annotated[float, Field(ge=1, allow_inf_nan=False)]
 Kind = Literal["eagle3", "dspark", "dflash"]
 Dtype = Literal["float32", "bfloat16", "float16"]
+License = Annotated[str, Field(pattern=r"^[A-Za-z0-9][\w.+-]{0,63}$"), AfterValidator(str.lower)]
 
 
 def _host(name: str) -> str:
@@ -34,6 +36,11 @@ def _split(hosts: Any) -> Any:
 
 Domains = Annotated[list[Annotated[str, AfterValidator(_host)]], BeforeValidator(_split)]
 
+RULES = {
+    "sequence_str": "Input should be a list",
+    "string_pattern_mismatch": "Input should be a licence's id on the Hub, such as apache-2.0",
+}
+
 P = ParamSpec("P")
 T = TypeVar("T")
 
@@ -43,7 +50,7 @@ def read_as(kind: Any, value: Any, name: str = "") -> Any:
         return TypeAdapter(kind).validate_python(value)
     except ValidationError as error:
         problem = error.errors()[0]
-        rule = "Input should be a list" if problem["type"] == "sequence_str" else problem["msg"]
+        rule = RULES.get(problem["type"], problem["msg"])
         raise UserError(f"{name and name + ': '}{rule}, but got {problem['input']!r}.") from None
 
 

@@ -1,20 +1,23 @@
-"""A YAML file and `key=value` words -> a validated recipe."""
+"""A YAML file or a dict, and overrides -> a validated recipe."""
 
+import json
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from io import StringIO
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import yaml
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, SkipValidation, ValidationError
 from pydantic_core import ErrorDetails
 
 from draftsmith.errors import UserError, counted, first_line, nearest
 from draftsmith.files import BUNDLED_RECIPES, read_json_or_empty, user_path
-from draftsmith.recipe.arguments import checked
+from draftsmith.recipe.arguments import read_as
+from draftsmith.recipe.rows import as_json, with_rows_in_files
 from draftsmith.recipe.schema import Recipe, Section, SourceSettings, as_sources
 
 MAX_RECIPE_BYTES = 1 << 20
@@ -22,7 +25,15 @@ MAX_RECIPE_BYTES = 1 << 20
 TEXT_KEYS = {
     *("output_dir", "verifier.name", "verifier.revision", "head.init_from", "train.states_dir"),
     *("data.train", "data.validation", "data.image_root", "data.chat_template"),
-    *("push.repo_id", "push.base_model", "tracking.project", "engine.urls", "engine.vllm", "engine.args"),
+    *(
+        "push.repo_id",
+        "push.base_model",
+        "push.license",
+        "tracking.project",
+        "engine.urls",
+        "engine.vllm",
+        "engine.args",
+    ),
 }
 # YAML 1.1 reads 0042 as the octal number 34, and 1:30 as 90. Quoted, they are read as a person would, or refused.
 MISREAD_NUMBER = r"[-+]?(0[\d_]+|\d[\d_]*(:\d+)+(\.\d*)?)"
@@ -44,22 +55,41 @@ OTHER_NAMES = {
     "ttt_length": "train.ttt_steps",
     "num_speculative_tokens": "validation.draft_tokens",
 }
+GivenRecipe = Annotated[Recipe | str | Path | Mapping[str, Any], SkipValidation]
+Overrides = Annotated[Sequence[str] | Mapping[str, Any], SkipValidation]
 
 
-@checked
-def load_recipe(recipe: str | Path, overrides: Sequence[str] = ()) -> Recipe:
-    """Read a bundled recipe by name, or a YAML file by path, and apply `key=value` overrides."""
-    path = _find(str(recipe))
-    settings = _read(path)
-    if _is_of_a_moved_run(path, settings):
-        settings.output_dir = str(path.parent)
-    for word in overrides:
-        _override(settings, word)
+def load_recipe(recipe: GivenRecipe, overrides: Overrides = ()) -> Recipe:
+    """`recipe` is a bundled recipe's name, a YAML file or a dict. `overrides` are `key=value` words or a dict."""
+    return validate_recipe(read_settings(recipe, overrides))
+
+
+def as_recipe(recipe: GivenRecipe) -> Recipe:
+    return recipe if isinstance(recipe, Recipe) else load_recipe(recipe)
+
+
+def read_settings(recipe: GivenRecipe, overrides: Overrides = ()) -> dict[str, Any]:
+    """The settings that are given, not validated yet."""
+    name, settings = "default", OmegaConf.create()
+    if isinstance(recipe, str | Path):
+        path = _find(str(recipe))
+        name, settings = path.stem, _read(path)
+        if _is_of_a_moved_run(path, settings):
+            settings.output_dir = str(path.parent)
+    elif isinstance(recipe, Recipe | Mapping):
+        _set_all(settings, recipe.model_dump(exclude_unset=True) if isinstance(recipe, Recipe) else recipe)
+    else:
+        raise UserError(f"recipe: give a Recipe, a dict, a file or a bundled recipe's name, but got {recipe!r:.60}.")
+    if isinstance(overrides, Mapping):
+        _set_all(settings, overrides)
+    else:
+        for word in read_as(Sequence[str], overrides, "overrides"):
+            _override(settings, word)
     # Unresolved, so that `${...}` in a value stays text.
     values: Any = OmegaConf.to_container(settings, resolve=False)
     # A section whose keys are all commented out reads as null.
     values = {key: value for key, value in values.items() if value is not None}
-    return validate_recipe({"output_dir": f"runs/{path.stem}", "verifier": {}, "data": {}} | values)
+    return {"output_dir": f"runs/{name}", "verifier": {}, "data": {}} | values
 
 
 def validate_recipe(values: dict[str, Any]) -> Recipe:
@@ -135,18 +165,47 @@ def _override(settings: DictConfig, word: str) -> None:
     key, equals, text = word.partition("=")
     if not (key and equals and text):
         raise UserError(f"'{word}' is not a setting. Write key=value, without spaces, such as train.epochs=1.")
-    try:
-        value: Any = text
-        if key in TEXT_KEYS and re.fullmatch(NULL, text):
-            value = None
-        elif not (key in TEXT_KEYS or key.endswith(".path")) or re.fullmatch(r"\[.*\]|\{.*\}", text):
-            parsed: Any = OmegaConf.to_container(OmegaConf.from_dotlist([f"value={_as_meant(text)}"]), resolve=False)
-            value = parsed["value"]
+    _set(settings, key, parse_value(key, text), word)
+
+
+def parse_value(key: str, text: str) -> Any:
+    if key in TEXT_KEYS and re.fullmatch(NULL, text):
+        return None
+    if (key in TEXT_KEYS or key.endswith(".path")) and not re.fullmatch(r"\[.*\]|\{.*\}", text):
+        return text
+    with _reading(f"{key}={text}"):
+        parsed: Any = OmegaConf.to_container(OmegaConf.from_dotlist([f"value={_as_meant(text)}"]), resolve=False)
+    return parsed["value"]
+
+
+def _set_all(settings: DictConfig, values: Mapping[str, Any], prefix: str = "") -> None:
+    """Python's values, under nested or dotted keys."""
+    for name, value in values.items():
+        key = f"{prefix}{name}"
+        if isinstance(value, Mapping) and key in Recipe.model_fields:
+            _set_all(settings, value, f"{key}.")
+            continue
+        value = with_rows_in_files(value) if key in SOURCE_LISTS or key.endswith(".path") else value
+        try:
+            plain = json.loads(json.dumps(value, default=as_json))
+        except (TypeError, ValueError) as error:
+            raise UserError(f"Cannot use the value of {key}: {first_line(error)}.") from None
+        _set(settings, key, plain, key)
+
+
+def _set(settings: DictConfig, key: str, value: Any, given: str) -> None:
+    with _reading(given):
         key = _spell_out_source(settings, key)
         # A mapping adds to a section, but replaces a data source, whose split must not outlive its path.
         OmegaConf.update(settings, key, value, merge=key not in TEXT_KEYS)
+
+
+@contextmanager
+def _reading(given: str) -> Iterator[None]:
+    try:
+        yield
     except (yaml.YAMLError, OmegaConfBaseException, ValueError, TypeError) as error:
-        raise UserError(f"Cannot read '{word}': {first_line(error)}. Write a list as [1,2,3].") from None
+        raise UserError(f"Cannot read '{given}': {first_line(error)}. Write a list as [1,2,3].") from None
 
 
 def _spell_out_source(settings: DictConfig, key: str) -> str:

@@ -17,7 +17,7 @@ from pydantic import (
 from pydantic.types import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 from draftsmith.files import user_path
-from draftsmith.recipe.arguments import DEFAULT_DRAFT_TOKENS, MAX_DRAFT_TOKENS, Domains, DraftTokens, Kind
+from draftsmith.recipe.arguments import DEFAULT_DRAFT_TOKENS, MAX_DRAFT_TOKENS, Domains, DraftTokens, Kind, License
 
 Text = Annotated[str, Field(min_length=1)]
 Share = Annotated[float, Field(ge=0, le=1)]
@@ -142,6 +142,10 @@ class EngineSettings(Section):
     retry_seconds: NonNegativeFloat = 180.0
 
 
+OF_EAGLE3 = ("classic", "norm_before_residual", "norm_before_fc", "fc_norm", "norm_output", "qk_norm")
+OF_BLOCK_HEADS = ("layers", "block_size")
+
+
 class HeadSettings(Section):
     kind: Kind = "eagle3"
     layers: Annotated[int, Field(ge=1, le=32)] | None = None
@@ -171,8 +175,7 @@ class HeadSettings(Section):
     def only_settings_of_its_kind(self) -> Self:
         if self.inherits_kind:
             return self  # this is checked again when the kind is known
-        of_eagle3 = "classic", "norm_before_residual", "norm_before_fc", "fc_norm", "norm_output", "qk_norm"
-        for name in ("layers", "block_size") if self.kind == "eagle3" else of_eagle3:
+        for name in OF_BLOCK_HEADS if self.kind == "eagle3" else OF_EAGLE3:
             if getattr(self, name) != HeadSettings.model_fields[name].default:
                 kinds = "dspark or dflash" if self.kind == "eagle3" else "eagle3"
                 raise ValueError(f"head.{name} is only for head.kind={kinds}")
@@ -218,6 +221,7 @@ class PushSettings(Section):
     repo_id: Text | None = None
     public: bool = False
     base_model: Text | None = None
+    license: License | None = None
 
 
 class ExportSettings(Section):

@@ -14,6 +14,7 @@ from draftsmith.data.chat.answers import AnswerWriter
 from draftsmith.data.chat.template import Template
 from draftsmith.data.corpus import Unanswered
 from draftsmith.data.read.sources import Source
+from draftsmith.data.size import USUAL_ANSWER_TOKENS
 from draftsmith.errors import counted
 from draftsmith.files import cache_folder, digest
 from draftsmith.progress import Say
@@ -23,8 +24,7 @@ from draftsmith.verifier.answers import Decoding
 from draftsmith.verifier.files import fingerprint
 
 MAX_TOKENS_WITHOUT_THINKING = 1024
-# For the estimate of transformers' time: a usual row's answers, and the device's speed in a batch's decoding step.
-USUAL_ROW_TOKENS = 400
+# For the estimate of transformers' time: the device's speed in a batch's decoding step.
 CPU_FLOPS, GPU_BYTES_PER_SECOND, SHORTEST_STEP_SECONDS = 5e10, 1e12, 0.03
 
 
@@ -73,4 +73,4 @@ def cached_answers(
 def hours_in_transformers(rows: int, max_tokens: int, parameters: int, device: torch.device) -> float:
     """A rough estimate. A step is bound by arithmetic on a CPU, and by reading the weights on a GPU."""
     step = 2 * parameters * LOCAL_BATCH / CPU_FLOPS if device.type == "cpu" else 2 * parameters / GPU_BYTES_PER_SECOND
-    return rows * min(max_tokens, USUAL_ROW_TOKENS) / LOCAL_BATCH * max(step, SHORTEST_STEP_SECONDS) / 3600
+    return rows * min(max_tokens, USUAL_ANSWER_TOKENS) / LOCAL_BATCH * max(step, SHORTEST_STEP_SECONDS) / 3600

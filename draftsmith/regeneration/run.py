@@ -16,7 +16,8 @@ from draftsmith.errors import UserError, counted
 from draftsmith.files import user_path
 from draftsmith.progress import Meter, Say
 from draftsmith.recipe.arguments import Count, Seconds, Temperature, checked
-from draftsmith.recipe.schema import DataSettings, Recipe
+from draftsmith.recipe.loading import GivenRecipe, as_recipe
+from draftsmith.recipe.schema import DataSettings
 from draftsmith.regeneration.answering import Answering, answer_decoding, has_vllm, request_options
 from draftsmith.regeneration.journal import Journal, open_journal, was_begun_in_format_1
 from draftsmith.regeneration.rows import Outcome, SourceRows
@@ -32,7 +33,7 @@ class Regenerated:
 
 @checked
 def regenerate(
-    recipe: Recipe,
+    recipe: GivenRecipe,
     out: str | Path,
     *,
     urls: Sequence[str] = (),
@@ -51,6 +52,7 @@ def regenerate(
     The answers come from the servers at `urls`, or else from a vLLM that is started here, or else from transformers.
     What is not given here is taken from the recipe's `engine`.
     """
+    recipe = as_recipe(recipe)
     out, config = user_path(out), read_config(recipe.verifier)
     if sum(map(bool, (urls, vllm or vllm_args, transformers))) > 1:
         raise UserError("Choose one of --url, --vllm and --transformers.")

@@ -1,6 +1,6 @@
 """The verifier answers prompts once. After that, scoring a head on them takes no verifier pass."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -32,18 +32,19 @@ class Replay:
             samples.append(Sample(input_ids, [(len(prompt.input_ids), len(input_ids))], prompt.media_spans))
         return cls(build_pack(samples), answers, draft_tokens)
 
-    @torch.no_grad()
     def score(self, head: Head, verifier_io: VerifierIO, states: States) -> list[Counters]:
         """The counters of each prompt."""
+        return [*map(walk_rounds, self.drafts(head, verifier_io, states, self.draft_tokens), self.answers)]
+
+    @torch.no_grad()
+    def drafts(self, head: Head, verifier_io: VerifierIO, states: States, length: int) -> list[list[list[int]]]:
+        """For each answer, what the head proposes after each of its tokens. `length` is at most `draft_tokens`."""
         device = verifier_io.embeddings.device
         pack = self.pack.to(device)
         with autocast(device, compute_dtype(device)):
             embeddings = verifier_io.embed(head.spec.embedded_ids(pack))
-            drafts = head.draft(pack, states.aux.to(device), embeddings, self.draft_tokens).tolist()
-        return [
-            walk_rounds(drafts[span.first_chain : span.first_chain + span.chains], reply)
-            for span, reply in zip(pack.spans, self.answers, strict=True)
-        ]
+            drafts = head.draft(pack, states.aux.to(device), embeddings, length).tolist()
+        return [drafts[span.first_chain : span.first_chain + span.chains] for span in pack.spans]
 
 
 def answer_and_capture(source: StateSource, prompts: PromptBatch, decoding: Decoding) -> tuple[Replay, States]:
@@ -54,20 +55,20 @@ def answer_and_capture(source: StateSource, prompts: PromptBatch, decoding: Deco
     return replay, states
 
 
-def walk_rounds(drafts: Sequence[Sequence[int]], answer: Answer) -> Counters:
-    """Count vLLM's rounds on one answer. `drafts[i]` is what the head proposes after the answer's token i.
+def replay_rounds(drafts: Sequence[Sequence[int]], answer: Answer) -> Iterator[tuple[Sequence[int], int]]:
+    """vLLM's rounds on one answer: the drafts, and how many are accepted. `drafts[i]` follow the answer's token i.
 
     This holds for a sampled answer too. vLLM accepts a draft with the verifier's probability for it, and otherwise
     samples among the other tokens. That is the same as sampling first and accepting the draft if it matches.
     """
-    rounds, accepted = 0, [0] * len(drafts[0])
     written = 1  # the prompt's own forward pass gives the first token
     while written < answer.length:
-        rounds += 1
-        for position, token in enumerate(drafts[written - 1]):
-            if token != answer.tokens[written]:
-                break
-            accepted[position] += 1
-            written += 1
-        written += 1  # the verifier's own token ends every round
-    return Counters(rounds, tuple(accepted))
+        proposed = drafts[written - 1]
+        wrong = (position for position, token in enumerate(proposed) if token != answer.tokens[written + position])
+        yield proposed, (accepted := next(wrong, len(proposed)))
+        written += accepted + 1  # the verifier's own token ends every round
+
+
+def walk_rounds(drafts: Sequence[Sequence[int]], answer: Answer) -> Counters:
+    counts = [accepted for _, accepted in replay_rounds(drafts, answer)]
+    return Counters(len(counts), tuple(sum(count > position for count in counts) for position in range(len(drafts[0]))))

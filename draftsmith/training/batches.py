@@ -3,8 +3,9 @@
 import shutil
 import signal
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -36,6 +37,28 @@ class Batch(NamedTuple):
     embeddings: Tensor  # of the tokens that the head reads
 
 
+@dataclass(frozen=True)
+class SharedBatch:
+    """One pack's states, from which each head takes its batch in turn."""
+
+    samples: list[int]
+    packs: Sequence[Pack]  # the pack as each head trains on it, on the CPU
+    states: States
+    specs: Sequence[Shape]
+    source: StateSource
+
+    def for_head(self, number: int) -> Batch:
+        spec, pack = self.specs[number], self.packs[number].to(self.states.aux.device)
+        states = self.states.of_layers(spec.aux_layers, self.source.origin["aux_layers"])
+        return Batch(self.samples, pack, states, self.source.io.embed(spec.embedded_ids(pack)))
+
+
+class ReadPack(NamedTuple):
+    samples: list[int]
+    request: StateRequest
+    for_heads: list[Pack]
+
+
 class PackReader(Dataset):
     """A pack's number and the epoch -> the request for its states. It runs in the workers."""
 
@@ -45,15 +68,15 @@ class PackReader(Dataset):
         corpus: Corpus,
         plan: UpdatePlan,
         store: StateStore,
-        spec: Shape,
+        specs: Sequence[Shape],
         seed: int,
         pixel_dtype: torch.dtype,
         for_a_server: bool = False,
     ) -> None:
         self.corpus, self.plan, self.store, self.pixel_dtype = corpus, plan, store, pixel_dtype
-        self.spec, self.seed, self.for_a_server = spec, seed, for_a_server
+        self.specs, self.seed, self.for_a_server = specs, seed, for_a_server
 
-    def __getitem__(self, visit: tuple[int, int]) -> tuple[list[int], StateRequest] | UserError:
+    def __getitem__(self, visit: tuple[int, int]) -> ReadPack | UserError:
         number, epoch = visit
         members, key = self.plan.samples_of(number), None if number == EMPTY_PACK else self.plan.keys[number]
         samples = [self.corpus[member] for member in members]
@@ -65,8 +88,9 @@ class PackReader(Dataset):
             return error  # if a worker raised it, it would reach the user wrapped in a traceback
         # The verifier would round the pixels anyway. Rounding them here halves what crosses shared memory and the bus.
         pixels = {name: t.to(self.pixel_dtype) if t.is_floating_point() else t for name, t in pixels.items()}
-        pack = self.spec.for_training(build_pack(samples, pixels), seed=[self.seed, epoch, number])
-        return members, StateRequest(pack, key, stored, media)
+        pack = build_pack(samples)
+        for_heads = [spec.for_training(pack, seed=[self.seed, epoch, number]) for spec in self.specs]
+        return ReadPack(members, StateRequest(replace(pack, pixel_inputs=pixels), key, stored, media), for_heads)
 
     def default_workers(self, pack_tokens: int, ranks_on_node: int) -> int:
         """Workers hand over pixels and states in shared memory, of which a container has only 64 MB by default."""
@@ -88,7 +112,7 @@ class BatchLoader:
             self.workers = min(self.workers, int(self.device.type != "cpu"))
 
     @contextmanager
-    def load(self, packs: list[int], epochs: list[int] | None = None) -> Iterator[Iterator[Batch]]:
+    def load(self, packs: list[int], epochs: list[int] | None = None) -> Iterator[Iterator[SharedBatch]]:
         """The batches of these packs, in order, each as it is in its epoch. The workers end with the block."""
         loader = DataLoader(
             self.reader,
@@ -108,18 +132,12 @@ class BatchLoader:
                 stack.callback(loads._shutdown_workers)
             yield self._batches(loads)
 
-    def empty_batch(self) -> Batch:
-        spec = self.reader.spec
-        return self._batch(
-            [], spec.for_training(build_pack([]), [0]), self.source.io.empty_states(len(spec.aux_layers))
-        )
+    def empty_batch(self) -> SharedBatch:
+        specs, states = self.reader.specs, self.source.io.empty_states(len(self.source.origin["aux_layers"]))
+        return SharedBatch([], [spec.for_training(build_pack([]), [0]) for spec in specs], states, specs, self.source)
 
-    def _batch(self, samples: list[int], pack: Pack, states: States) -> Batch:
-        pack = pack.to(self.device)
-        return Batch(samples, pack, states, self.source.io.embed(self.reader.spec.embedded_ids(pack)))
-
-    def _batches(self, loads: Iterator[tuple[list[int], StateRequest] | UserError]) -> Iterator[Batch]:
-        waiting = deque[tuple[list[int], StateRequest]]()  # what the source has been asked for and has not yet given
+    def _batches(self, loads: Iterator[ReadPack | UserError]) -> Iterator[SharedBatch]:
+        waiting = deque[ReadPack]()  # what the source has been asked for and has not yet given
 
         def requests() -> Iterator[StateRequest]:
             for loaded in loads:
@@ -127,14 +145,14 @@ class BatchLoader:
                     raise loaded
                 waiting.append(loaded)
                 self.stopwatch.lap("data")
-                yield loaded[1]
+                yield loaded.request
 
         results = self.source.states(requests())
         for states in self._until_any_rank_fails(results) if self.source.is_remote else results:
-            samples, request = waiting.popleft()
+            samples, request, for_heads = waiting.popleft()
             states = states.to(self.device)
             self.stopwatch.lap("verifier" if request.needs_verifier or self.source.shards > 1 else "data")
-            yield self._batch(samples, request.pack, states)
+            yield SharedBatch(samples, for_heads, states, self.reader.specs, self.source)
             self.stopwatch.lap("head")
 
     def _until_any_rank_fails(self, results: Iterator[States]) -> Iterator[States]:

@@ -24,7 +24,7 @@ from draftsmith.formats.tensors import read_tensors
 from draftsmith.heads.kinds import Spec
 from draftsmith.recipe.loading import setting_names
 from draftsmith.recipe.schema import Recipe
-from draftsmith.training.plan import InitialHead
+from draftsmith.training.initial import InitialHead
 
 FORMAT_VERSION = 1
 STATE, WEIGHTS, OPTIMIZER = "checkpoint.json", "model.safetensors", "optimizer.safetensors"
@@ -40,6 +40,7 @@ DERIVED_SHAPE = ("num_heads", "num_kv_heads", "head_dim", "intermediate_size", "
 CONTENT = "the content of "
 OWN_ANSWERS = "the names of the verifier's own answers in the cache"
 READS_AS_FORMAT_1 = "whether the data is read as in format 1"
+PLANS_AS_FORMAT_1 = "whether the packs and a warm start are planned as in format 1"
 
 
 class Damaged(UserError):
@@ -147,6 +148,7 @@ def run_identity(
         identity |= {f"engine.{name}": getattr(recipe.engine, name) for name in ("max_tokens", "temperature")}
         identity["the `regenerate` of data.train's sources"] = [source.regenerate for source in recipe.data.train]
     identity[READS_AS_FORMAT_1] = corpus.sources[0].as_in_format_1
+    identity[PLANS_AS_FORMAT_1] = initial.as_in_format_1
     for number in range(len(corpus.sources)):
         identity[f"{CONTENT}data source {number + 1}"] = digest(corpus.contents[corpus.samples_of(number)].tolist())
     return json.loads(json.dumps(identity))
@@ -155,6 +157,11 @@ def run_identity(
 def reads_as_format_1(earlier: dict[str, Any]) -> bool:
     """Later releases can use more of the same files. A run that has begun keeps the rows and the split that it has."""
     return bool(earlier) and earlier.get(READS_AS_FORMAT_1, True)
+
+
+def plans_as_format_1(earlier: dict[str, Any]) -> bool:
+    """A run that has begun keeps the order of its packs, and a warm start its vocabulary and its default rate."""
+    return bool(earlier) and earlier.get(PLANS_AS_FORMAT_1, True)
 
 
 def with_earlier_shape(initial: InitialHead, earlier: dict[str, Any], weights_digest: str) -> InitialHead:

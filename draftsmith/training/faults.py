@@ -11,7 +11,8 @@ from typing import Any
 
 from draftsmith.batch.fast_paths import FastPath
 from draftsmith.data.corpus import Corpus
-from draftsmith.errors import UserError
+from draftsmith.errors import Diverged, UserError
+from draftsmith.progress import Say
 from draftsmith.training.checkpoints import Progress
 from draftsmith.training.ranks import Ranks
 from draftsmith.training.schedule import Update, UpdatePlan
@@ -30,14 +31,15 @@ AGREEMENT_TOKENS, LOW_AGREEMENT = 2000, 0.75
 class Watchdog:
     """Looks at every update for a loss that is not finite, and for data that is unlike the verifier's own writing."""
 
-    def __init__(self, *, plan: UpdatePlan, corpus: Corpus, progress: Progress, ranks: Ranks) -> None:
-        self.plan, self.corpus, self.progress, self.ranks = plan, corpus, progress, ranks
+    def __init__(self, *, plan: UpdatePlan, corpus: Corpus, progress: Progress, say: Say, checks_data: bool) -> None:
+        """Of the heads that share their data, only one `checks_data`."""
+        self.plan, self.corpus, self.progress, self.say, self.checks_data = plan, corpus, progress, say, checks_data
         self.agreeing, self.compared = 0.0, 0
 
     def inspect(self, update: Update, metrics: UpdateMetrics) -> dict[str, Any]:
         """Warn of a fault, or stop the run for it. Returns what metrics.jsonl gets of the update."""
         line = {name: value for name, value in vars(metrics).items() if name != "non_finite_samples"}
-        if self.compared < AGREEMENT_TOKENS:
+        if self.checks_data and self.compared < AGREEMENT_TOKENS:
             self.agreeing += metrics.agreement * update.chains
             self.compared += update.chains
             if self.compared >= AGREEMENT_TOKENS or self.progress.ended:
@@ -45,11 +47,11 @@ class Watchdog:
         return line | {"skipped": self._report_skip(update, metrics)} if metrics.skipped else line
 
     def _report_agreement(self, share: float) -> None:
-        self.ranks.say(f"{share:.0%} of the data's answer tokens are what the verifier would have written")
-        is_own = any(source.answers for source in self.corpus.sources)  # sampled answers are not all greedy choices
-        if share < LOW_AGREEMENT and not is_own:
-            self.ranks.say("  A head is accepted more often if it learns from the verifier's own answers.")
-            self.ranks.say("  With `regenerate: true` on a source, the verifier writes them first.")
+        self.say(f"{share:.0%} of the data's answer tokens are what the verifier would have written")
+        are_own = all(source.answers for source in self.corpus.training_sources)  # sampled ones are not all greedy
+        if share < LOW_AGREEMENT and not are_own:
+            self.say("  A head is accepted more often if it learns from the verifier's own answers.")
+            self.say("  With `regenerate: true` on a source, the verifier writes them first.")
 
     def _report_skip(self, update: Update, metrics: UpdateMetrics) -> list[str]:
         """Returns the rows that may have caused the skipped update."""
@@ -61,12 +63,12 @@ class Watchdog:
         fault = f"The {'loss' if metrics.non_finite_samples else 'gradient'} is not finite at step {step}, on {named}."
         recent = sum(earlier > step - SKIP_WINDOW for earlier in skipped)
         if recent >= min(MAX_SKIPS, len(self.plan.updates)):
-            raise UserError(
+            raise Diverged(
                 f"{fault}\nThe run stops: it has skipped {recent} of its last {min(step, SKIP_WINDOW)} updates. "
                 "Lower train.learning_rate, or remove those rows; a float16 verifier may need verifier.dtype=bfloat16. "
                 "Any of these makes a new run: give it another output_dir, and a checkpoint in head.init_from."
             )
-        self.ranks.say(f"Warning: {fault} The update is skipped.")
+        self.say(f"Warning: {fault} The update is skipped.")
         return rows
 
 

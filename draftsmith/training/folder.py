@@ -25,24 +25,27 @@ from draftsmith.progress import Say
 from draftsmith.recipe.loading import recipe_yaml
 from draftsmith.recipe.schema import Recipe
 from draftsmith.training.checkpoints import WEIGHTS, Checkpoint, Damaged, Progress, damage_to, difference
+from draftsmith.training.initial import InitialHead
 from draftsmith.training.metrics import draw_curves
 from draftsmith.verifier.files import fingerprint
 
 LIBRARIES = ("draftsmith", "torch", "transformers", "tokenizers", "accelerate", "deepspeed", "datasets")
+METRICS = "metrics.jsonl"
 UNFINISHED = "checkpoints/.partial"  # a checkpoint's name while it is being written or removed
+BY_PROMPT = "validation_by_prompt"  # in metrics.jsonl, for `compare` to pair two runs' prompts
 UNPUBLISHED = {"compile", "state_budget_gb", "states_dir", "save_every", "save_minutes", "keep_checkpoints"}
 
 
-def unscored_record(recipe: Recipe, *, config: PreTrainedConfig, spec: Spec, corpus: Corpus) -> Record:
+def unscored_record(recipe: Recipe, *, config: PreTrainedConfig, initial: InitialHead, corpus: Corpus) -> Record:
     """The record of this run's heads, without their scores. It is published, so it holds no path."""
     data = [
         SourceUse(hub_id=source.hub_id, rows=report.kept, tokens=report.tokens, weight=settings.weight)
         for settings, source, report in zip(recipe.data.train, corpus.sources, corpus.reports, strict=False)
     ]
     settings = {f"train.{key}": value for key, value in recipe.train.model_dump(exclude=UNPUBLISHED).items()}
-    if spec.kind != "eagle3":
+    if initial.spec.kind != "eagle3":
         del settings["train.ttt_steps"]
-    settings |= {"data.max_length": recipe.data.max_length, "seed": recipe.seed}
+    settings |= {"data.max_length": recipe.data.max_length, "seed": recipe.seed, "warm start": bool(initial.parent)}
     record = Record(
         verifier_fingerprint=fingerprint(recipe.verifier, config),
         mm_processor_kwargs=recipe.verifier.mm_processor_kwargs,
@@ -50,9 +53,16 @@ def unscored_record(recipe: Recipe, *, config: PreTrainedConfig, spec: Spec, cor
         outer_video_markers=recipe.verifier.outer_video_markers,
         chat_template=corpus.template.custom,
         chat_template_kwargs=recipe.data.chat_template_kwargs,
-        training=Training(data=data, settings=settings | {"warm start": recipe.head.init_from is not None}),
+        training=Training(data=data, settings=settings, parent=initial.parent),
     )
-    return record.served_with(spec, "speculators", recipe.verifier, config)
+    return record.served_with(initial.spec, "speculators", recipe.verifier, config)
+
+
+def read_metrics(output_dir: Path) -> list[dict[str, Any]]:
+    file = output_dir / METRICS
+    lines = file.read_text().splitlines(keepends=True) if file.exists() else []
+    # A kill can tear the last line, and a lost machine can leave zeros in place of the last few.
+    return [json.loads(line) for line in lines if line.endswith("}\n") and "\0" not in line]
 
 
 def earlier_identity(output_dir: Path) -> dict[str, Any]:
@@ -82,7 +92,7 @@ class RunFolder:
 
     @property
     def metrics(self) -> Path:
-        return self.path / "metrics.jsonl"
+        return self.path / METRICS
 
     def checkpoint(self, step: int) -> Checkpoint:
         return Checkpoint(self.path / "checkpoints" / f"step-{step:06}")
@@ -155,7 +165,7 @@ class RunFolder:
                 shutil.rmtree(self.head)  # the head of an earlier warm start that never made an update
             self._remove(self.saved_steps())
         self._publish_best(progress)
-        kept = [line for line in self._logged() if progress.step and line["step"] <= progress.step]
+        kept = [line for line in read_metrics(self.path) if progress.step and line["step"] <= progress.step]
         with replacing(self.metrics) as partial:
             partial.write_text("".join(json.dumps(line) + "\n" for line in kept))
 
@@ -173,7 +183,7 @@ class RunFolder:
             file.write(json.dumps(plain) + "\n")
 
     def draw(self) -> None:
-        draw_curves(self._logged(), self.path / "curves.png")
+        draw_curves(read_metrics(self.path), self.path / "curves.png")
 
     def save(
         self, progress: Progress, head: dict[str, torch.Tensor], optimizer: dict[str, torch.Tensor], scores: Scores
@@ -206,8 +216,3 @@ class RunFolder:
 
     def _write(self, folder: Path, tensors: dict[str, torch.Tensor], record: Record) -> None:
         write_head(folder, self.spec, tensors, "speculators", self.pairing, record)
-
-    def _logged(self) -> list[dict[str, Any]]:
-        lines = self.metrics.read_text().splitlines(keepends=True) if self.metrics.exists() else []
-        # A kill can tear the last line, and a lost machine can leave zeros in place of the last few.
-        return [json.loads(line) for line in lines if line.endswith("}\n") and "\0" not in line]

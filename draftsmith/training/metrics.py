@@ -3,7 +3,7 @@
 import math
 import os
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import pairwise
 from netrc import NetrcParseError, netrc
@@ -16,6 +16,7 @@ from accelerate.tracking import LOGGER_TYPE_TO_CLASS, get_available_trackers
 
 from draftsmith.errors import UserError, first_line
 from draftsmith.files import replacing, user_path
+from draftsmith.progress import Say
 from draftsmith.recipe.schema import Recipe, TrackingSettings
 from draftsmith.training.ranks import Ranks
 
@@ -90,41 +91,50 @@ def tracker_names(settings: TrackingSettings) -> list[str]:
 
 
 @contextmanager
-def tracking(recipe: Recipe, run_id: str, ranks: Ranks) -> Iterator[Trackers]:
-    """Start the recipe's trackers on rank 0, and give them its settings."""
-    folder, project, trackers = user_path(recipe.output_dir), recipe.tracking.project, Trackers(ranks.say)
-    settings = dict(_flat(recipe.model_dump(mode="json", exclude={"data": {"train", "validation"}})))
+def tracking(runs: Sequence[tuple[Recipe, str]], ranks: Ranks) -> Iterator[list[Trackers]]:
+    """Start the trackers of each recipe, under its run's id, on rank 0."""
+    everyones, wandb_mode, failed = [Trackers(ranks.say) for _ in runs], None, True
     try:
-        for name in tracker_names(recipe.tracking) if ranks.is_main else []:
-            if name == "wandb":
-                trackers.started.append(_start_wandb(project, folder, run_id, settings, ranks.say))
-                continue
-            kind = LOGGER_TYPE_TO_CLASS[name]
-            trackers.started.append(tracker := kind(project, *[str(folder / name)] * kind.requires_logging_directory))
-            tracker.start()
-            tracker.store_init_configuration({key: value for key, value in settings.items() if value is not None})
-        yield trackers
-    except BaseException:
-        trackers.finish(failed=True)
-        raise
-    trackers.finish(failed=False)
+        for (recipe, run_id), trackers in zip(runs, everyones, strict=True):
+            folder, project = user_path(recipe.output_dir), recipe.tracking.project
+            settings = dict(_flat(recipe.model_dump(mode="json", exclude={"data": {"train", "validation"}})))
+            for name in tracker_names(recipe.tracking) if ranks.is_main else []:
+                if name == "wandb":
+                    tracker, wandb_mode = _start_wandb(project, folder, run_id, settings, wandb_mode, ranks.say)
+                    trackers.started.append(tracker)
+                    continue
+                kind = LOGGER_TYPE_TO_CLASS[name]
+                trackers.started.append(
+                    tracker := kind(project, *[str(folder / name)] * kind.requires_logging_directory)
+                )
+                tracker.start()
+                tracker.store_init_configuration({key: value for key, value in settings.items() if value is not None})
+        yield everyones
+        failed = False
+    finally:
+        for trackers in everyones:
+            trackers.finish(failed=failed)
 
 
-def _start_wandb(project: str, folder: Path, run_id: str, settings: dict[str, Any], say: Callable[[str], None]) -> Any:
+def _start_wandb(
+    project: str, folder: Path, run_id: str, settings: dict[str, Any], earlier_mode: str | None, say: Say
+) -> tuple[Any, str]:
+    """The tracker and its mode. The later runs of a sweep start beside the first one, in `earlier_mode`."""
     import wandb
 
-    def start(mode: str) -> Any:
+    def start(mode: str) -> tuple[Any, str]:
         options = {"id": run_id, "resume": "allow" if mode == "online" else None, "mode": mode, "config": settings}
         options |= {"dir": os.environ.get("WANDB_DIR", str(folder)), "name": os.environ.get("WANDB_NAME", folder.name)}
+        options |= {"reinit": "create_new"} if earlier_mode else {}
         quiet = wandb.Settings(init_timeout=CONNECT_SECONDS, finish_timeout=UPLOAD_SECONDS, console="off", silent=True)
         tracker = LOGGER_TYPE_TO_CLASS["wandb"](project, **options, settings=quiet)
         tracker.start()
         where = tracker.run.url if mode == "online" else f"{mode}, in {Path(tracker.run.dir).parent}"
         say(f"Weights & Biases: {where}")
-        return tracker
+        return tracker, mode
 
-    mode = wandb.setup().settings.mode  # from WANDB_MODE, or from `wandb offline`
-    if mode != "online":
+    mode = earlier_mode or wandb.setup().settings.mode  # from WANDB_MODE, or from `wandb offline`
+    if earlier_mode or mode != "online":
         return start(mode)
     try:
         if not _has_wandb_login():

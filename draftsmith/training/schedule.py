@@ -3,7 +3,7 @@
 import math
 import time
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
 
@@ -11,6 +11,7 @@ import numpy as np
 
 from draftsmith.data.corpus import Corpus
 from draftsmith.files import digest
+from draftsmith.recipe.arguments import DEFAULT_DRAFT_TOKENS
 from draftsmith.recipe.schema import Recipe, TrainSettings
 from draftsmith.training.checkpoints import Progress
 
@@ -33,13 +34,15 @@ class UpdatePlan:
     A checkpoint therefore stores only the step's number, and any change to this order would break old checkpoints.
     """
 
-    def __init__(self, corpus: Corpus, samples: np.ndarray, recipe: Recipe) -> None:
+    def __init__(self, corpus: Corpus, samples: np.ndarray, recipe: Recipe, *, as_in_format_1: bool = False) -> None:
         planned = plan_packs(corpus.lengths[samples], recipe.pack_tokens, recipe.data_seed)
         self.packs = [samples[members] for members in planned]  # each pack's sample numbers
         self.tokens = np.array([corpus.lengths[pack].sum() for pack in self.packs])
         self.chains = np.array([corpus.chains[pack].sum() for pack in self.packs])
         self.keys = [f"pack-{digest(corpus.contents[pack].tolist())}" for pack in self.packs]  # in the state store
-        self.work = self.tokens + recipe.train.ttt_steps * self.chains  # the rows that the head computes and keeps
+        # The order of the packs depends on no setting of the head, so that the heads of a sweep can share it.
+        steps = recipe.train.ttt_steps if as_in_format_1 else DEFAULT_DRAFT_TOKENS
+        self.work = self.tokens + steps * self.chains  # the rows that the head computes and keeps
         self.packs_per_update = recipe.packs_per_update
         updates = (update for epoch in range(recipe.train.epochs) for update in self._epoch(epoch, recipe.seed))
         self.updates = list(islice(updates, recipe.train.max_steps))
@@ -47,8 +50,15 @@ class UpdatePlan:
     def samples_of(self, pack: int) -> list[int]:
         return [] if pack == EMPTY_PACK else self.packs[pack].tolist()
 
-    def remaining(self, progress: Progress) -> list[Update]:
-        return [] if progress.ended else self.updates[progress.step :]
+    def first_step(self, runs: Sequence[Progress]) -> int:
+        """How many updates all of these runs can skip."""
+        return min((run.step for run in runs if not run.ended), default=len(self.updates))
+
+    def visits(self, updates: Sequence[Update], rank: int, world_size: int) -> tuple[list[int], list[int]]:
+        """This rank's packs for these updates, and the epoch of each."""
+        count = per_rank(self.packs_per_update, world_size)
+        packs = [number for update in updates for number in self.share(update.packs, count, rank, world_size)]
+        return packs, [update.epoch for update in updates for _ in range(count)]
 
     def share(self, packs: list[int], count: int, rank: int, world_size: int) -> list[int]:
         """This rank's `count` packs. They are dealt from the largest down, back and forth, to even out the work."""

@@ -1,7 +1,9 @@
 """Opens a run's source of states: decides what to store, whether the verifier is needed, and whether to shard it."""
 
 import shutil
+from collections.abc import Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 from tempfile import mkdtemp
 from typing import Any
@@ -24,11 +26,11 @@ from draftsmith.heads.proofs import prove_flash_kernel
 from draftsmith.recipe.schema import Recipe
 from draftsmith.training.batches import BatchLoader, PackReader
 from draftsmith.training.faults import report_fallbacks
+from draftsmith.training.memory import memory_for_heads
 from draftsmith.training.own_answers import server_placement
-from draftsmith.training.plan import estimate_memory
 from draftsmith.training.ranks import Ranks
 from draftsmith.training.schedule import UpdatePlan
-from draftsmith.training.validation import Validator, plan_prompt_sets
+from draftsmith.training.validation import PromptSet, Validator
 from draftsmith.verifier.loading import quantization
 from draftsmith.verifier.served import ServerSource, state_server_arguments
 from draftsmith.verifier.sources import IO_KEY, HookSource, StateStore, StoredStates, stored_bytes
@@ -60,22 +62,23 @@ def open_states(
     recipe: Recipe,
     *,
     verifier: HookSource | ServerSource,
-    spec: Spec,
+    specs: Sequence[Spec],
+    prompt_sets: list[PromptSet],
     split: Split,
     plan: UpdatePlan,
     packs: list[int],
     ranks: Ranks,
     servers: ExitStack,
-) -> tuple[BatchLoader, Validator]:
-    """The readers of states: for `packs`, which may repeat, and for validation, whose prompts are answered here.
+) -> BatchLoader:
+    """The reader of the states of `packs`, which may repeat. The answers to `prompt_sets` are put in the store.
 
     The verifier loads, or its server starts, only if the store lacks something. `servers` ends such a server.
     """
     corpus, store, is_kept = split.corpus, open_store(recipe, verifier.origin), recipe.train.states_dir is not None
-    prompt_sets = plan_prompt_sets(recipe, config=verifier.config, split=split, ranks=ranks)
+    spec = replace(specs[0], aux_layers=tuple(verifier.aux_layers))
     missing = [number for number in set(packs) if plan.keys[number] not in store]
-    own_answers = (one.max_tokens(samples) for one in prompt_sets for key, samples in one.own if key not in store)
-    answers = sum(ranks.gather(sum(own_answers)))
+    own_answers = {key: one.max_tokens(samples) for one in prompt_sets for key, samples in one.own if key not in store}
+    answers = sum(ranks.gather(sum(own_answers.values())))
     tokens, chains = int(plan.tokens[missing].sum()) + answers, int(plan.chains[missing].sum()) + answers
     size = stored_bytes(spec, verifier.dtype, tokens, chains)
     if is_kept:
@@ -93,7 +96,7 @@ def open_states(
             verifier.load(
                 media_kinds=corpus.media_kinds,
                 compile=compiles_on(ranks.device, recipe.verifier.compile),
-                mesh=_shard_mesh(recipe, verifier.config, spec, ranks),
+                mesh=_shard_mesh(recipe, verifier.config, specs, ranks),
                 max_over_ranks=lambda count: int(ranks.max(count)[0]),
                 say=ranks.say,
             )
@@ -107,19 +110,17 @@ def open_states(
         source = StoredStates(store, None, io, writes=writes)
     report_fallbacks([flash.KERNEL, *source.fast_paths], ranks)
 
-    validator = Validator(prompt_sets, corpus=corpus, source=source, store=store, ranks=ranks)
-    validator.store_answers()
+    Validator(prompt_sets, corpus=corpus, source=source, store=store, ranks=ranks).store_answers()
     reader = PackReader(
         corpus=corpus,
         plan=plan,
         store=store,
-        spec=spec,
+        specs=specs,
         seed=recipe.seed,
         pixel_dtype=verifier.dtype,
         for_a_server=source.is_remote,
     )
-    loader = BatchLoader(reader, source, workers=recipe.data.workers, pack_tokens=recipe.pack_tokens, ranks=ranks)
-    return loader, validator
+    return BatchLoader(reader, source, workers=recipe.data.workers, pack_tokens=recipe.pack_tokens, ranks=ranks)
 
 
 def _connect(recipe: Recipe, source: ServerSource, ranks: Ranks, servers: ExitStack) -> None:
@@ -170,13 +171,13 @@ def _fits_budget(store: StateStore, size_gb: float, budget_gb: float, ranks: Ran
     return True
 
 
-def _shard_mesh(recipe: Recipe, config: PreTrainedConfig, spec: Spec, ranks: Ranks) -> DeviceMesh | None:
+def _shard_mesh(recipe: Recipe, config: PreTrainedConfig, specs: Sequence[Spec], ranks: Ranks) -> DeviceMesh | None:
     """The ranks of this node, if the verifier is to be sharded over them."""
     if not recipe.verifier.shard or not ranks.any(ranks.on_node > 1):
         return None
     if recipe.verifier.shard == "auto":
         usable = USABLE_MEMORY * device_bytes(ranks.device)
-        if quantization(config) or not ranks.any(sum(estimate_memory(recipe, config, spec).values()) > usable):
+        if quantization(config) or not ranks.any(memory_for_heads(recipe, config, specs) > usable):
             return None
     if quantization(config):
         raise UserError("A quantized verifier cannot be sharded. Train on the model that it was made from.")

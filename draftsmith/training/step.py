@@ -69,7 +69,10 @@ def build_train_step(
     step = TrainStep(module, weights, optimizers, max_grad_norm, packs_per_rank, ranks)
     # This update changes no weight. It allocates the optimizer's state, so that the first real update needs as much
     # memory as any, and so that a checkpoint can be restored into that state.
-    step.update([empty] * packs_per_rank, chains=1, learning_rate=0.0)
+    step.begin(chains=1, learning_rate=0.0)
+    for _ in range(packs_per_rank):
+        step.add(empty)
+    step.finish()
     step.set_updates_made(0)
     return step
 
@@ -83,30 +86,34 @@ class TrainStep:
     packs_per_rank: int
     ranks: Ranks
 
-    def update(self, batches: Iterable[Batch], chains: int, learning_rate: float) -> UpdateMetrics:
-        """`batches` are this rank's packs. The loss is divided by `chains`, the number of chains on all ranks."""
-        accelerator = self.ranks.accelerator
+    def begin(self, chains: int, learning_rate: float) -> None:
+        """Begin an update. Its loss is divided by `chains`, the number of chains in the packs of all ranks."""
+        self.chains, self.sums, self.checks = chains, list[Tensor](), list[tuple]()
         for optimizer in self.optimizers:
             for group in optimizer.param_groups:
                 group["lr"] = learning_rate
 
+    def add(self, batch: Batch) -> None:
+        """Accumulate the gradients of one of this rank's packs."""
+        (samples, pack, states, embeddings), accelerator = batch, self.ranks.accelerator
         # Gradients are averaged over ranks and accumulated packs, and this turns that mean back into a sum.
-        scale = self.ranks.size * self.packs_per_rank / chains
-        sums, checks = [], []
-        for samples, pack, states, embeddings in batches:
-            with accelerator.accumulate(self.module):
-                losses = self.module(pack, states, embeddings)
-                total = losses.total.detach()
-                # If the loss is not finite, 0 x total is NaN, which reaches every rank, so that all skip the update.
-                accelerator.backward(losses.total * (scale + 0 * total))
-            agreeing = (states.argmax == pack.input_ids[pack.chain_rows + 2]).sum()
-            parts = (total, agreeing, losses.divergence, losses.correct, losses.live)
-            sums.append(torch.stack(torch.broadcast_tensors(*parts)))
-            checks.append((samples, pack.lengths, pack.chain_rows, losses.finite))
+        scale = self.ranks.size * self.packs_per_rank / self.chains
+        accelerator.step = len(self.sums)  # it syncs at the last pack, and would count the other heads' packs too
+        with accelerator.accumulate(self.module):
+            losses = self.module(pack, states, embeddings)
+            total = losses.total.detach()
+            # If the loss is not finite, 0 x total is NaN, which reaches every rank, so that all skip the update.
+            accelerator.backward(losses.total * (scale + 0 * total))
+        agreeing = (states.argmax == pack.input_ids[pack.chain_rows + 2]).sum()
+        parts = (total, agreeing, losses.divergence, losses.correct, losses.live)
+        self.sums.append(torch.stack(torch.broadcast_tensors(*parts)))
+        self.checks.append((samples, pack.lengths, pack.chain_rows, losses.finite))
 
-        grad_norm = self._step()
-        total, agreeing, divergence, correct, live = accelerator.reduce(torch.stack(sums).sum(0), "sum").cpu()
-        suspects = [] if math.isfinite(grad_norm) else checks
+    def finish(self) -> UpdateMetrics:
+        """Change the weights, once `packs_per_rank` packs have been added."""
+        grad_norm, chains, own_sums = self._step(), self.chains, torch.stack(self.sums).sum(0)
+        total, agreeing, divergence, correct, live = self.ranks.accelerator.reduce(own_sums, "sum").cpu()
+        suspects = [] if math.isfinite(grad_norm) else self.checks
         faulty = self.ranks.gather([s for check in suspects for s in _non_finite_samples(*check)]) if suspects else []
         return UpdateMetrics(
             loss=float(total[0]) / chains,

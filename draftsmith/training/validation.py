@@ -1,7 +1,9 @@
 """Validation: the verifier answers the held-out prompts once, and every head is scored on those answers."""
 
+from collections import defaultdict
 from dataclasses import asdict, dataclass, replace
 
+import numpy as np
 import torch
 from transformers import PreTrainedConfig
 
@@ -16,7 +18,9 @@ from draftsmith.files import digest
 from draftsmith.formats.folder import Scores
 from draftsmith.heads.base import Head
 from draftsmith.pretrained import read_generation_config
+from draftsmith.progress import Say
 from draftsmith.recipe.schema import Recipe
+from draftsmith.scoring.intervals import Tally, total
 from draftsmith.scoring.replay import Replay, answer_and_capture
 from draftsmith.training.ranks import Ranks
 from draftsmith.training.schedule import per_rank
@@ -66,13 +70,13 @@ class Validator:
     def store_answers(self) -> None:
         """Have the verifier answer every batch whose answers are not in the store yet."""
         for prompt_set in self.prompt_sets:
-            decoding, total = prompt_set.decoding, prompt_set.batches_per_rank
+            decoding, count = prompt_set.decoding, prompt_set.batches_per_rank
             how = f"at temperature {decoding.temperature}" if decoding.temperature else "greedily"
             # A rank without a batch still calls the source, because the ranks may share one verifier.
-            for number, (key, samples) in enumerate(prompt_set.own + [("", [])] * (total - len(prompt_set.own)), 1):
+            for number, (key, samples) in enumerate(prompt_set.own + [("", [])] * (count - len(prompt_set.own)), 1):
                 samples = [] if key in self.store else samples
                 if samples:
-                    self.ranks.say(f"The verifier answers the held-out prompts {how}: batch {number} of {total}")
+                    self.ranks.say(f"The verifier answers the held-out prompts {how}: batch {number} of {count}")
                     torch.manual_seed(int(key[-8:], 16))
                 prompts = [prompt_set.prompts[sample] for sample in samples]
                 if self.source.is_remote:
@@ -85,24 +89,29 @@ class Validator:
                     lengths = torch.tensor([answer.length for answer in replay.answers])
                     self.store.put(key, states._asdict() | {"tokens": tokens, "lengths": lengths})
 
-    def score(self, head: Head, step: int) -> Scores:
-        """Print the head's scores, and return them."""
+    def score(self, head: Head, step: int, say: Say) -> tuple[Scores, dict[str, Tally]]:
+        """Print the head's scores, and return them, with each prompt's greedy tally under a hash of the prompt."""
         greedy, *sampled_sets = self.prompt_sets
-        by_source, draft_tokens, sampled = self.count(head, greedy), greedy.decoding.draft_tokens, None
-        overall = sum(by_source.values(), Counters.zero(draft_tokens))
-        self.ranks.say(f"step {step}: {overall}")
-        numbered = {number + 1: counters for number, counters in by_source.items()} if len(by_source) > 1 else None
-        for number, counters in (numbered or {}).items():
-            self.ranks.say(f"  {self.corpus.sources[number - 1].name}: {counters}")
+        by_sample, draft_tokens, sampled = self.count(head, greedy), greedy.decoding.draft_tokens, None
+        overall = total(by_sample.values(), draft_tokens)
+        say(f"step {step}: {overall}")
+        sources = _grouped(by_sample, self.corpus.source_of)
+        numbered = {source + 1: total(own, draft_tokens) for source, own in sources.items() if len(sources) > 1}
+        for number, counters in numbered.items():
+            say(f"  {self.corpus.sources[number - 1].name}: {counters}")
         for prompt_set in sampled_sets:
             temperature = prompt_set.decoding.temperature
-            sampled = sum(self.count(head, prompt_set).values(), Counters.zero(draft_tokens, temperature))
-            self.ranks.say(f"  at temperature {temperature}: {sampled}")
-        return Scores(step=step, validation=overall, sampled_validation=sampled, validation_by_source=numbered)
+            sampled = total(self.count(head, prompt_set).values(), draft_tokens, temperature)
+            say(f"  at temperature {temperature}: {sampled}")
+        scores = Scores(
+            step=step, validation=overall, sampled_validation=sampled, validation_by_source=numbered or None
+        )
+        prompts = _grouped(by_sample, self.corpus.prompts)
+        return scores, {digest(prompt)[:12]: Tally.of(total(own, draft_tokens)) for prompt, own in prompts.items()}
 
     @out_of_memory("validating", TOO_MANY_PROMPTS)
     def count(self, head: Head, prompt_set: PromptSet) -> dict[int, Counters]:
-        """The counters of all ranks' prompts, by the number of their data source."""
+        """The counters of all ranks' prompts, by sample number."""
         own, draft_tokens = list[tuple[int, Counters]](), prompt_set.decoding.draft_tokens
         for key, samples in prompt_set.own:
             stored = self.store.get(key)
@@ -110,9 +119,13 @@ class Validator:
             tokens = stored.pop("tokens").split([length + draft_tokens for length in lengths])
             answers = [Answer(written.tolist(), length) for written, length in zip(tokens, lengths, strict=True)]
             replay = Replay.of([prompt_set.prompts[sample] for sample in samples], answers, draft_tokens)
-            counted = replay.score(head, self.source.io, States(**stored))
-            own += zip(self.corpus.source_of[samples].tolist(), counted, strict=True)
-        by_source: dict[int, Counters] = {}
-        for source, counters in (pair for pairs in self.ranks.gather(own) for pair in pairs):
-            by_source[source] = by_source.get(source, Counters.zero(draft_tokens)) + counters
-        return dict(sorted(by_source.items()))
+            states = States(**stored).of_layers(head.spec.aux_layers, self.store.origin["aux_layers"])
+            own += zip(samples, replay.score(head, self.source.io, states), strict=True)
+        return dict(sorted(pair for pairs in self.ranks.gather(own) for pair in pairs))
+
+
+def _grouped(by_sample: dict[int, Counters], group_of: np.ndarray) -> dict[int, list[Counters]]:
+    groups = defaultdict(list)
+    for sample, counters in by_sample.items():
+        groups[int(group_of[sample])].append(counters)
+    return groups

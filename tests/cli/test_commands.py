@@ -101,8 +101,8 @@ def test_a_flag_past_its_limits_is_refused(flag, message, capsys):
         ("check", {"head": "a", "draft_tokens": 17}, "draft_tokens: .* less than or equal to 16"),
         ("load_recipe", {"recipe": "qwen3_8b", "overrides": "seed=1"}, "overrides: Input should be a list"),
         ("load_head", {"source": None}, "source: Input should be a valid string"),
-        ("train", {"recipe": "qwen3_8b"}, "recipe: .* instance of Recipe"),
-        ("regenerate", {"recipe": "qwen3_8b", "out": "b"}, "recipe: .* instance of Recipe"),
+        ("train", {"recipe": 8}, "recipe: give a Recipe, a dict"),
+        ("regenerate", {"recipe": None, "out": "b"}, "recipe: give a Recipe, a dict"),
         ("push", {"head": "a", "repo_id": "me/head", "public": "me"}, "public: Input should be a valid boolean"),
     ],
 )

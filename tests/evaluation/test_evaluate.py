@@ -4,15 +4,19 @@ import sys
 import time
 from pathlib import Path
 
+import numpy as np
 import psutil
 import pytest
 from markdown_it import MarkdownIt
 
-from draftsmith import UserError, evaluate, push
+from draftsmith import UserError, evaluate, export, push
 from draftsmith.cli import main
 from draftsmith.engine.client import Reply
 from draftsmith.engine.server import started
-from draftsmith.evaluation.run import Pass, Request, advise, speed_figures
+from draftsmith.evaluation import run
+from draftsmith.evaluation.advice import advise, ratio_interval
+from draftsmith.evaluation.measure import Pass, Request, speed_figures
+from draftsmith.formats.folder import read_folder
 from tests.support import heads
 from tests.support.blocks import speculators_block_head
 from tests.support.foreign import classic_head
@@ -153,32 +157,81 @@ def test_a_terminated_evaluation_stops_its_server(setup):
         assert process.wait(30) == 130
 
 
-def test_the_figures_and_the_advice():
+def test_the_figures_of_timed_passes():
     requests = [Request({}, "all", Reply("a", 10)), Request({}, "all", Reply("b", 600))]
 
     def passes(second_text, *seconds):
         return [Pass([Reply("a", 10, 11, 0.1, 0.6), Reply(second_text, 600, 9, 0.3, 1.1)], taken) for taken in seconds]
 
     alone = passes("b", 2, 4, 2.5)
-    figures = {
-        k: speed_figures(passes("x", *s), requests, alone, True) for k, s in {2: (1, 1.25, 1.6), 5: (2,)}.items()
-    }
-    assert figures[2]["tokens_per_second"] == {"median": 16, "min": 12.5, "max": 20}
-    assert (figures[2]["speed_up"], figures[2]["identical_outputs"]) == (2, 1)
-    assert figures[2]["first_token_ms"] == pytest.approx({"median": 200, "p99": 300})
-    assert figures[2]["per_token_ms_by_prompt_length"] == pytest.approx({"up to 128": 50, "up to 2,048": 100})
+    figures = speed_figures(passes("x", 1, 1.25, 1.6), requests, alone, True)
+    assert figures["tokens_per_second"] == {"median": 16, "min": 12.5, "max": 20}
+    assert (figures["speed_up"], figures["identical_outputs"]) == (2, 1)
+    assert figures["first_token_ms"] == pytest.approx({"median": 200, "p99": 300})
+    assert figures["per_token_ms_by_prompt_length"] == pytest.approx({"up to 128": 50, "up to 2,048": 100})
 
     own = speed_figures(alone, requests, None, True)
-    assert advise("1", own, figures) == {
-        "draft_tokens": 2,
-        "text": "At concurrency 1, use draft length 2, which is 2.00 times as fast as the verifier alone.",
-    }
-    assert "within the spread" in advise("1", own, {5: figures[5]})["text"]
+    assert own["tokens_per_second"] == {"median": 8, "min": 5, "max": 10}
 
 
-def test_a_server_is_never_judged_without_a_baseline(setup):
-    with pytest.raises(UserError, match="Give both --url"):
-        evaluate(**setup, url="http://127.0.0.1:9")
+@pytest.mark.parametrize(
+    ("seconds", "acceptance_length", "length", "conclusive", "said"),
+    [
+        ((1, 1.01, 0.99), 2.5, 3, True, "use draft length 3, which is 2.00 times as fast"),
+        ((3, 3.01, 2.99), 2.5, 0, True, "makes serving SLOWER: 0.67 times"),
+        ((1.5, 1.9, 2.5), 2.5, 0, False, "within the noise"),
+        ((1.99, 1.99, 1.99), 2.5, 0, False, "within the noise"),
+        ((1.49,), 1.12, 0, False, "one repeat cannot tell"),
+        ((1.49, 1.49, 1.49), 1.12, 0, False, "acceptance length of 1.12 cannot gain as much"),
+    ],
+)
+def test_advice_needs_a_difference_beyond_the_noise(seconds, acceptance_length, length, conclusive, said):
+    requests, reply = [Request({}, "all", Reply("a", 10))], Reply("a", 10, 20, 0.1, 0.6)
+    alone = [Pass([reply], taken) for taken in (2, 2.01, 1.99)[: len(seconds)]]
+    speed = speed_figures([Pass([reply], taken) for taken in seconds], requests, alone, True)
+    head = {"draft_tokens": 3, "speed": {"1": speed}, "acceptance": {"acceptance_length": acceptance_length}}
+    advice = advise("1", speed_figures(alone, requests, None, True), [head])
+    assert (advice["draft_tokens"], advice["conclusive"]) == (length, conclusive)
+    assert said in advice["text"]
+    assert conclusive or "times as fast" not in advice["text"]
+
+
+def test_two_equal_servers_are_seldom_told_apart():
+    speeds = np.random.default_rng(0).lognormal(sigma=0.1, size=(2000, 2, 3)).tolist()
+    intervals = [ratio_interval(*pair) for pair in speeds]
+    assert 0.93 < np.mean([low <= 1 <= high for low, high in intervals]) < 0.97
+
+
+def test_a_url_alone_gives_the_acceptance_and_no_speed(setup, tmp_path):
+    with started(setup["vllm"], ["--speculative-config", '{"num_speculative_tokens": 4}'], tmp_path / "log") as head:
+        report = evaluate(**setup, url=head.url, hardware="1 x L40S")
+        with pytest.raises(UserError, match="Give the one with the head in --url"):
+            evaluate(**setup, baseline_url=head.url)
+    assert report["heads"][0]["acceptance"]["accepted_per_position"] == [3] * 4
+    assert report["heads"][0]["speed"] == report["baseline"] == report["advice"] == {}
+    page = (setup["out"] / "report.md").read_text()
+    assert "The speed was not measured" in page and "vLLM 1.2.3 on 1 x L40S" in page and "speed.png" not in page
+
+
+def test_the_winner_gets_a_serve_line_and_its_export_keeps_the_report(setup, tmp_path, capsys, monkeypatch):
+    """The stand-in's timings are replaced, so that the machine's load cannot change the winner."""
+    seconds, timed = iter([2.0, 1.5, 1.0]), run.time_passes
+    monkeypatch.setattr(run, "time_passes", lambda *given: [Pass(timed(*given)[0].replies, next(seconds))] * 3)
+    with setup["prompts"].open("a") as file:
+        file.write("not JSON\n")
+    private = "--vllm-args=--api-key sk-1 --download-dir /home/me --dtype float32"
+    main([*words(setup), "--draft-tokens=2,5", "--concurrency=1", private])
+    printed = capsys.readouterr().out
+    assert "Skipped 1 row" in printed and "use draft length 5" in printed
+    assert '"num_speculative_tokens": 5' in printed.splitlines()[-1] and "sk-1" not in printed
+
+    for form in ("speculators", "plain"):
+        exported = export(setup["head"], tmp_path / form, format=form, draft_tokens=5).folder
+        assert read_folder(exported).pairing.draft_tokens == 5
+    options = {"base_model": "a/b", "report": setup["out"], "dry_run": True, "out": tmp_path / "card"}
+    card = Path(push(tmp_path / "speculators", "me/head", **options)).read_text()
+    assert "vLLM 1.2.3 on " in card and "CPU cores" in card and "--dtype float32" in card
+    assert "sk-1" not in card and "/home/me" not in card
 
 
 @pytest.mark.parametrize(("release", "min_p"), [("0.34.0+cpu", 0), ("0.35.0", None), ("0.100.0rc1", None)])

@@ -119,6 +119,7 @@ def test_a_warm_start_from_speculators_head_begins_with_that_heads_counters(kind
     speculators_block_head(kind, verifier, [SLIDING, SLIDING]).save_pretrained(tmp_path / "theirs")
     prompts = write_rows(tmp_path / "prompts.jsonl", rows[:3])
     words = [f"head.init_from={tmp_path}/theirs", f"data.validation={prompts}", "train.max_steps=2", *asked]
+    words.append("head.draft_vocab_size=1")  # a larger one would add tokens
     result = train(small_recipe(verifier, write_rows(tmp_path / "rows.jsonl", rows), *words))
 
     before = check(tmp_path / "theirs", prompts=prompts, max_tokens=12).counters

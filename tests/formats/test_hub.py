@@ -58,6 +58,23 @@ def test_one_private_commit_with_a_card_and_nothing_local(hub, trained, tmp_path
     torch.testing.assert_close(load_head("me/head").state_dict(), load_head(trained.head).state_dict(), atol=0, rtol=0)
 
 
+def test_a_dry_run_writes_the_card_that_a_push_would_upload(hub, trained, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    words = ["push", str(trained.head), "me/head", "--base-model=owner/base", "--license=apache-2.0"]
+    for _ in range(2):
+        main([*words, "--dry-run"])
+    assert "model-card/README.md" in capsys.readouterr().out
+    assert not hub.private
+    main(words)
+    assert (tmp_path / "model-card" / "README.md").read_bytes() == hub.files["me/head"]["README.md"]
+    assert ModelCard(hub.files["me/head"]["README.md"].decode()).data.license == "apache-2.0"
+
+    (tmp_path / "README.md").write_text("mine")
+    with pytest.raises(UserError, match="would be lost"):
+        push(trained.head, "me/head", base_model="owner/base", dry_run=True, out=tmp_path)
+    assert (tmp_path / "README.md").read_text() == "mine"
+
+
 def test_a_head_for_a_local_verifier_needs_its_hub_id(hub, trained):
     with pytest.raises(UserError, match="--base-model=owner/name"):
         push(trained.head, "me/head")
@@ -81,7 +98,7 @@ def test_a_private_head_does_not_go_into_a_public_repository(hub, trained):
 
 def test_a_repository_with_another_model_is_left_alone(hub, trained, pushing_recipe, verifier_folder, monkeypatch):
     hub.publish("owner/base", verifier_folder("qwen3"))
-    monkeypatch.setattr(run, "read_inputs", None)
+    monkeypatch.setattr(run, "read_data", None)
     with pytest.raises(UserError, match="no Eagle3 head, and would lose it"):
         push(trained.head, "owner/base", base_model="owner/base", public=True)
     with pytest.raises(UserError, match="no Eagle3 head, and would lose it"):
@@ -140,7 +157,7 @@ def test_a_refused_token_stops_a_push_and_a_run_before_it_trains(
     token, message, hub, trained, pushing_recipe, monkeypatch
 ):
     monkeypatch.setenv("HF_TOKEN", token)
-    monkeypatch.setattr(run, "read_inputs", None)
+    monkeypatch.setattr(run, "read_data", None)
     hub.private["me/head"] = True
     with pytest.raises(UserError, match=message):
         push(trained.head, "me/head", base_model="owner/base")

@@ -12,7 +12,7 @@ from draftsmith.batch import flash
 from draftsmith.batch.packs import Sample, build_pack, tile_answers
 from draftsmith.batch.states import OutputHead, States
 from draftsmith.heads.loss import Objective
-from draftsmith.training.plan import activation_bytes
+from draftsmith.training.memory import activation_bytes
 from tests.reference.block import block_drafts, block_loss
 from tests.support.blocks import DFLASH, DSPARK
 from tests.support.fast_paths import compile_with, cudas_attention, graphs_compiled

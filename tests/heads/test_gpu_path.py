@@ -15,7 +15,7 @@ from draftsmith.batch.states import OutputHead, States
 from draftsmith.heads.eagle3.model import Eagle3Head
 from draftsmith.heads.loss import Objective
 from draftsmith.recipe.schema import VerifierSettings
-from draftsmith.training.plan import activation_bytes
+from draftsmith.training.memory import activation_bytes
 from draftsmith.verifier.config import read_config
 from draftsmith.verifier.hooks import hook_verifier
 from draftsmith.verifier.loading import load_model

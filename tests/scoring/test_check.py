@@ -1,16 +1,18 @@
 import json
 import subprocess
 import sys
+from html.parser import HTMLParser
 
 import pytest
 import torch
 
 from draftsmith import UserError, check
 from draftsmith.cli import main
-from draftsmith.data.prompts import read_prompt_rows
+from draftsmith.data.prompts import read_prompts
+from draftsmith.verifier.sources import HookSource
 from tests.reference.decoder import PlainVerifier, speculate
-from tests.support.rows import chat, write_rows
-from tests.support.trained import train_on_own_answers
+from tests.support.rows import chat, read_rows, write_rows
+from tests.support.trained import reported, train_on_own_answers
 
 
 @pytest.fixture(scope="module")
@@ -55,11 +57,11 @@ def test_running_out_of_memory_is_explained(step, message, trained, tmp_path, mo
 
 
 def test_a_row_is_asked_wherever_it_has_an_answer_or_waits_for_one(tmp_path):
-    (row,) = read_prompt_rows(str(write_rows(tmp_path / "p", [chat("a", "given", "b", None, "c", category=7)])))
+    (row,) = read_prompts(str(write_rows(tmp_path / "p", [chat("a", "given", "b", None, "c", category=7)]))).rows
     assert (row.request_turns, row.category) == ([1, 3, 5], "7")
     texts = [message["content"][0]["text"] for message in row.request(["unused", "filled"]).messages]
     assert texts == ["a", "given", "b", "filled", "c"]
-    assert all(row.request_turns for row in read_prompt_rows("bundled:prompts"))
+    assert all(row.request_turns for row in read_prompts("bundled:prompts").rows)
 
 
 @pytest.mark.parametrize(
@@ -70,9 +72,62 @@ def test_a_row_is_asked_wherever_it_has_an_answer_or_waits_for_one(tmp_path):
         (chat("<image>", images=["no.png"]), "missing"),
     ],
 )
-def test_a_bad_prompt_is_named(row, message, trained, tmp_path):
-    with pytest.raises(UserError, match=f"line 2: {message}"):
-        check(trained.head, prompts=write_rows(tmp_path / "prompts.jsonl", [chat("a"), row]))
+def test_a_bad_prompt_is_skipped_and_named(row, message, trained, tmp_path):
+    verdict = check(trained.head, prompts=write_rows(tmp_path / "prompts.jsonl", [chat("a"), row]), max_tokens=8)
+    (skipped,) = verdict.skipped
+    assert f"line 2: {message}" in skipped
+    assert verdict.counters == check(trained.head, prompts=["a"], max_tokens=8).counters
+    with pytest.raises(UserError, match=f"None of the rows .* line 1: {message}"):
+        check(trained.head, prompts=write_rows(tmp_path / "bad.jsonl", [row]))
+
+
+def test_several_draft_lengths_take_one_pass_of_the_verifier(trained, verifier_folder, monkeypatch):
+    passes, answer = [], HookSource.answer
+    monkeypatch.setattr(HookSource, "answer", lambda *arguments: passes.append(1) or answer(*arguments))
+    rows = [row | {"messages": row["messages"][:1], "category": f"{len(row['images'])} images"} for row in trained.rows]
+    verdict = check(trained.head, prompts=rows, draft_tokens=[2, 5], max_tokens=11)
+    assert len(passes) == 1
+    plain = PlainVerifier(verifier_folder("qwen3_vl"))
+    for prediction, length in zip(verdict.predictions, (2, 5), strict=True):
+        assert reported(prediction.overall) == speculate(plain, trained.head, trained.rows, 11, length)
+    with_two_images = verdict.predictions[0].by_category["2 images"]
+    assert reported(with_two_images) == speculate(plain, trained.head, trained.rows[2::3], 11, 2)
+
+
+def test_a_temperature_is_seeded_and_changes_the_answers(trained):
+    greedy, sampled, again = (
+        check(trained.head, prompts=["red stone", "why"], max_tokens=12, temperature=t).counters for t in (0, 2, 2)
+    )
+    assert (greedy.temperature, sampled.temperature) == (None, 2)
+    assert sampled == again
+    assert sampled.acceptance_length < greedy.acceptance_length
+
+
+def test_the_page_and_the_figures_keep_a_users_text_as_text(trained, tmp_path, capsys):
+    nasty = '<script>alert("x")</script> <img src=a onerror=b> &amp; 中文'
+    prompts = write_rows(tmp_path / "prompts.jsonl", [chat(nasty, category=nasty), chat("red stone"), {"messages": []}])
+    main(["check", str(trained.head), f"--prompts={prompts}", "--max-tokens=16", f"--out={tmp_path}/why"])
+    assert "Skipped 1 row" in capsys.readouterr().out
+    figures = read_rows(tmp_path / "why" / "acceptance.jsonl")
+    assert [(line["place"][-6:], line["category"]) for line in figures] == [("line 1", nasty), ("line 2", "none")]
+
+    page = ParsedPage()
+    page.feed((tmp_path / "why" / "misses.html").read_text())
+    assert page.texts.count(nasty) == 2  # as a category, and as a question
+    assert not {"script", "img", "link", "a"} & {tag for tag, _ in page.tags}
+    assert any(own.get("title", "").startswith("drafted") for _, own in page.tags)
+
+
+class ParsedPage(HTMLParser):
+    def __init__(self):
+        super().__init__()
+        self.tags, self.texts = [], []
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.append((tag, dict(attributes)))
+
+    def handle_data(self, text):
+        self.texts.append(text)
 
 
 OFFLINE = """

@@ -146,8 +146,8 @@ def stop_after(step):
     inspect = Watchdog.inspect
 
     def signalled(self, *arguments):
-        ranks = self.ranks
-        if self.progress.step == step - (ranks.size > 1) and ranks.rank == ranks.size - 1:
+        rank, size = int(os.environ.get("RANK", "0")), int(os.environ.get("WORLD_SIZE", "1"))
+        if self.progress.step == step - (size > 1) and rank == size - 1:
             os.kill(os.getpid(), signal.SIGTERM)
         return inspect(self, *arguments)
 

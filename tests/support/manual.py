@@ -30,6 +30,8 @@ def commands(text):
 
 def own_words(command):
     """What reaches draftsmith's command line, or None for another program's command."""
+    if "train/sweep.py" in command:
+        return ["sweep", *command[command.index("train/sweep.py") + 1 :]]
     if {"train/eagle3.py", "train/slurm.sh", "train/slurm_served.sh"} & {*command}:
         return ["train", *command[max(n for n, word in enumerate(command) if word.startswith("train/")) + 1 :]]
     return command[command.index("draftsmith") + 1 :] if "draftsmith" in command else None

@@ -173,8 +173,8 @@ def lose_the_compiler():
 
 
 def test_a_fast_path_that_fails_in_the_middle_of_a_run(run, monkeypatch):
-    update, rates = TrainStep.update, []
-    monkeypatch.setattr(TrainStep, "update", lambda *args, **kwargs: rates.append(args) or update(*args, **kwargs))
+    begin, rates = TrainStep.begin, []
+    monkeypatch.setattr(TrainStep, "begin", lambda *args, **kwargs: rates.append(args) or begin(*args, **kwargs))
     compile_with(miscompiling(DECODER_LAYER, lambda results: crash() if len(rates) == 3 else results), monkeypatch)
     (warning,), taken = run("verifier.compile=true")
     assert warning.startswith(f"Warning: {VERIFIER} has failed")

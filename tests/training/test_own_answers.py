@@ -13,8 +13,8 @@ from draftsmith.errors import Stopped
 from draftsmith.regeneration import answering
 from draftsmith.training import own_answers
 from draftsmith.training.faults import Watchdog
+from draftsmith.training.parts import read_data, read_verifier_config
 from draftsmith.training.ranks import join_ranks
-from draftsmith.training.run import read_inputs
 from tests.reference.decoder import PlainVerifier
 from tests.regeneration.chat_server import ChatServer, last_text
 from tests.support.jobs import fork, stop_after
@@ -50,7 +50,7 @@ def recipe_of(verifier_folder, tmp_path):
 
 def answers(recipe):
     """The texts that a run of the recipe trains on."""
-    corpus = read_inputs(recipe, join_ranks(), {})[1].corpus
+    corpus = read_data(recipe, read_verifier_config(recipe), join_ranks(), {}).corpus
     decode = corpus.template.tokenizer.decode
     spans = (corpus[index].input_ids[a:b] for index in corpus.usable for a, b in corpus[index].answers)
     return [decode(span).removesuffix("<|im_end|>") for span in spans]

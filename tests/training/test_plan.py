@@ -10,7 +10,7 @@ from draftsmith.batch.packs import Sample, build_pack
 from draftsmith.batch.states import OutputHead, States
 from draftsmith.cli import main
 from draftsmith.heads.loss import Objective
-from draftsmith.training.plan import activation_bytes, estimate_memory
+from draftsmith.training.memory import activation_bytes, estimate_memory
 from draftsmith.training.states import USABLE_MEMORY
 from draftsmith.verifier.config import derive_spec, read_config
 from tests.support.heads import SMALL, random_head, with_flags

@@ -208,14 +208,14 @@ def test_other_families_are_sharded_too(family, verifier_folder, tmp_path):
 
 
 def break_rank_1():
-    update = TrainStep.update
+    begin = TrainStep.begin
 
-    def broken(self, batches, chains, learning_rate):
+    def broken(self, chains, learning_rate):
         if self.ranks.rank == 1 and learning_rate:
             raise ZeroDivisionError("only here")
-        return update(self, batches, chains, learning_rate)
+        return begin(self, chains, learning_rate)
 
-    TrainStep.update = broken
+    TrainStep.begin = broken
 
 
 def test_one_ranks_error_ends_the_job_without_a_launcher(words, tmp_path):

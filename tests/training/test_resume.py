@@ -153,8 +153,8 @@ def test_small_updates_survive_a_resume_though_the_export_is_bfloat16(recipe_of,
 
 def test_time_triggers_saves_and_max_hours_fits_the_schedule(recipe_of, stopped, tmp_path, monkeypatch):
     """By a clock on which an update takes a minute."""
-    minutes, update = [0], TrainStep.update
-    monkeypatch.setattr(TrainStep, "update", lambda *a, **k: minutes.append(minutes[-1] + (not k)) or update(*a, **k))
+    minutes, begin = [0], TrainStep.begin
+    monkeypatch.setattr(TrainStep, "begin", lambda *a, **k: minutes.append(minutes[-1] + (not k)) or begin(*a, **k))
     clock = type("Clock", (), {"monotonic": lambda: 60.0 * minutes[-1]})
     monkeypatch.setattr(schedule, "time", clock)
     monkeypatch.setattr(run, "time", clock)
@@ -289,7 +289,7 @@ def test_a_checkpoint_a_head_and_stored_states_of_format_1_still_open(tmp_path, 
     monkeypatch.chdir(shutil.copytree(FORMAT_1, tmp_path / "format-1"))
     wanted = json.loads(Path("expected.json").read_text())
     counters = check("run/head", "verifier", prompts="rows.jsonl", max_tokens=8).counters
-    assert counters.as_dict() == wanted["counters"]
+    assert {key: counters.as_dict()[key] for key in wanted["counters"]} == wanted["counters"]
     assert load_head("run/checkpoints/step-000002").spec == load_head("run/head").spec
 
     stored = json.loads(Path("run/run.json").read_text())["identity"]

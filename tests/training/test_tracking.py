@@ -48,6 +48,18 @@ def home(tmp_path):
     return {"HOME": str(tmp_path), "WANDB_BASE_URL": nowhere, "WANDB_ERROR_REPORTING": "false"}
 
 
+@pytest.mark.long
+def test_each_head_of_a_sweep_has_its_own_wandb_run(words, home, tmp_path):
+    grid = ["train.max_steps=2", "train.ttt_steps=2,3"]
+    fork([*words, *grid], tmp_path / "sweep", command=("sweep",), WANDB_MODE="offline", **home).succeed()
+    ids = set()
+    for folder in (tmp_path / "sweep" / f"ttt_steps-{steps}" for steps in (2, 3)):
+        ((run_id, history),) = wandb_runs(folder)
+        assert [row["loss"] for row in history] == [line["loss"] for line in read_metrics(folder)]
+        ids.add(run_id)
+    assert len(ids) == 2
+
+
 def test_wandb_records_a_run_and_its_resume(words, home, tmp_path):
     folder = tmp_path / "run"
     fork(words, folder, fault=partial(stop_after, 2), WANDB_MODE="offline", **home).wait()

@@ -1,11 +1,25 @@
+import json
+import re
+from pathlib import Path
+
 import pytest
 import torch
+from safetensors.torch import load_file
+from transformers import AutoTokenizer
 
-from draftsmith import UserError, check, export, load_head, train
+from draftsmith import UserError, check, export, load_head, load_recipe, train
+from draftsmith.engine.counters import Counters
+from draftsmith.errors import Stopped
+from draftsmith.formats.folder import read_folder
+from draftsmith.recipe.loading import read_settings
+from draftsmith.training import parts
+from draftsmith.training.checkpoints import PLANS_AS_FORMAT_1
 from draftsmith.training.faults import Watchdog
+from draftsmith.training.validation import Validator
 from tests.reference.decoder import PlainVerifier, speculate
 from tests.support.foreign import edit_tensors, save_as
-from tests.support.rows import random_rows, read_metrics, small_recipe, write_rows
+from tests.support.jobs import stop_after
+from tests.support.rows import chat, random_rows, read_metrics, small_recipe, write_rows
 from tests.support.trained import train_on_own_answers
 
 
@@ -26,6 +40,7 @@ def warm_start(source, verifier_folder, tmp_path):
             "validation.prompts=6",
             "validation.max_tokens=16",
             "train.max_steps=2",
+            "head.draft_vocab_size=50",
         ]
         data = write_rows(tmp_path / "rows.jsonl", random_rows(9, seed=4))
         return train(small_recipe(verifier_folder(family), data, *settings, f"head.init_from={head}", *overrides))
@@ -61,6 +76,65 @@ def test_a_head_with_embeddings_of_its_own_keeps_them(source, warm_start, verifi
     assert step_0(result) == wanted != source.counters
     assert torch.equal(load_head(result.head).own_embeddings, load_head(head).own_embeddings)
     assert check(result.head).findings == []
+
+
+@pytest.fixture
+def in_chinese(source, verifier_folder, tmp_path):
+    """The bytes of these answers are tokens that the source cannot draft."""
+    data = write_rows(tmp_path / "rows.jsonl", [chat(f"{n} why", "石头在北方的河里") for n in range(12)])
+    settings = read_settings(small_recipe(verifier_folder("qwen3"), data, f"head.init_from={source.head}"))
+    del settings["train"]["learning_rate"], settings["head"]["draft_vocab_size"]
+    return lambda *overrides: load_recipe(settings, ["train.max_steps=3", *overrides])
+
+
+def test_a_larger_vocabulary_keeps_the_old_rows_and_adds_the_new_datas_tokens(source, in_chinese, capsys):
+    recipe = in_chinese("head.draft_vocab_size=130")
+    before, result = load_head(source.head), train(recipe)
+    after, printed = load_head(result.head), capsys.readouterr().out
+    is_old = torch.isin(after.draft_ids, before.draft_ids)
+    assert (len(after.draft_ids), is_old.sum()) == (130, 100)
+    assert torch.equal(after.lm_head.weight[is_old], before.lm_head.weight)
+    verifier_rows = load_file(Path(recipe.verifier.name) / "model.safetensors")["lm_head.weight"]
+    assert torch.equal(after.lm_head.weight[~is_old], verifier_rows[after.draft_ids[~is_old]])
+    chinese = AutoTokenizer.from_pretrained(recipe.verifier.name).encode("石头在北方的河里", add_special_tokens=False)
+    assert set(chinese) - set(before.draft_ids.tolist()) and set(chinese) <= set(after.draft_ids.tolist())
+    assert "can never draft" not in printed
+
+    assert read_folder(result.head).record.training.parent.digest == read_folder(source.head).digest
+    assert load_recipe(result.head.parent / "recipe.yaml").train.learning_rate == 3e-4
+    assert train(load_recipe(result.head.parent / "recipe.yaml")) == result
+
+
+def test_low_coverage_is_flagged_before_training_with_a_size_that_mends_it(in_chinese, tmp_path, capsys):
+    train(in_chinese())
+    before_training = capsys.readouterr().out.partition("Training with")[0]
+    assert "Warning: the head can never draft" in before_training
+    mend = re.search(r"head\.draft_vocab_size=\d+", before_training)[0]
+    train(in_chinese(mend, f"output_dir={tmp_path}/mended"))
+    assert "can never draft" not in capsys.readouterr().out
+
+
+def test_a_head_that_accepts_nothing_is_not_recommended(in_chinese, monkeypatch, capsys):
+    monkeypatch.setattr(Validator, "count", lambda *arguments: {0: Counters(50, (0, 0, 0))})
+    train(in_chinese())
+    printed = capsys.readouterr().out
+    assert "Do not deploy" in printed and "Serve it" not in printed
+
+
+def test_a_warm_start_that_began_in_format_1_keeps_its_vocabulary_and_its_rate(in_chinese, tmp_path, monkeypatch):
+    recipe = in_chinese("head.draft_vocab_size=130", "train.warmup_share=0")
+    with monkeypatch.context() as patch, pytest.raises(Stopped):
+        patch.setattr(parts, "plans_as_format_1", lambda earlier: True)
+        patch.setattr(Watchdog, "inspect", Watchdog.inspect)
+        stop_after(1)
+        train(recipe)
+    for file in tmp_path.glob("run/checkpoints/*/checkpoint.json"):
+        saved = json.loads(file.read_text())
+        del saved["identity"][PLANS_AS_FORMAT_1]
+        file.write_text(json.dumps(saved))
+    result = train(recipe)
+    assert load_head(result.head).spec.draft_vocab_size == 100
+    assert result.history[-1]["learning_rate"] == pytest.approx(1e-3 / 3)
 
 
 def test_a_warm_start_that_cannot_hold_is_refused(source, warm_start):

@@ -25,6 +25,7 @@ from draftsmith.files import (
     cache_folder,
     digest,
     file_digest,
+    given_rows_folder,
     is_hub_id,
     read_json_or_empty,
     user_path,
@@ -87,7 +88,7 @@ class Source:
         return self._readers[part].place(within)
 
     def media_access(self, row: int) -> MediaAccess:
-        if self.given_image_root or self.hub_id:
+        if self.given_image_root or self.hub_id or self.path.parent == given_rows_folder():
             root = self.given_image_root or Path.cwd()
         elif self._is_data_set or self.path.is_file():
             root = self.path if self._is_data_set else self.path.parent

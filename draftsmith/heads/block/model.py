@@ -1,19 +1,22 @@
 """The DSpark and DFlash heads, as vLLM runs them: their shape and their model."""
 
 import random
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Literal, TypeVar
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
 from draftsmith.batch.fast_paths import FastPath, compiled
 from draftsmith.batch.packs import Blocks, Pack, tile_answers
 from draftsmith.batch.states import chunk_rows
 from draftsmith.heads.base import MLP, AttentionWeights, DraftStates, Head, RMSNorm, Shape
 from draftsmith.heads.block.attention import attend
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -143,16 +146,33 @@ class BlockLayer(nn.Module):
         self.mlp = MLP(spec.hidden_size, spec.intermediate_size)
 
     def key_value(self, normed: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
-        return self.self_attn.keys_and_values(F.linear(normed, self.self_attn.key_value_weight()), positions)
+        return _recomputed(
+            self.self_attn.keys_and_values, F.linear(normed, self.self_attn.key_value_weight()), positions
+        )
 
     def before_attention(self, hidden: Tensor, positions: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        attention, normed = self.self_attn, self.input_layernorm(hidden)
-        key, value = attention.keys_and_values(F.linear(normed, attention.key_value_weight()), positions)
-        return attention.queries(attention.q_proj(normed), positions), key, value
+        attention = self.self_attn
+        query, key_value = _project(hidden, self.input_layernorm, attention.q_proj.weight, attention.key_value_weight())
+        key, value = _recomputed(attention.keys_and_values, key_value, positions)
+        return _recomputed(attention.queries, query, positions), key, value
 
     def after_attention(self, residual: Tensor, attended: Tensor) -> Tensor:
-        hidden = residual + self.self_attn.o_proj(attended.flatten(1))
-        return hidden + self.mlp(self.post_attention_layernorm(hidden))
+        hidden, mlp = residual + self.self_attn.o_proj(attended.flatten(1)), self.mlp
+        gate, up = _project(hidden, self.post_attention_layernorm, mlp.gate_proj.weight, mlp.up_proj.weight)
+        return hidden + _recomputed(lambda gate, up: mlp.down_proj(F.silu(gate) * up), gate, up)
+
+
+def _project(hidden: Tensor, norm: RMSNorm, *weights: Tensor) -> list[Tensor]:
+    """Each matrix times the normed states. The norm is repeated for each, so that no product is ever recomputed."""
+    return [_recomputed(lambda hidden, weight: F.linear(norm(hidden), weight), hidden, weight) for weight in weights]
+
+
+def _recomputed(function: Callable[..., T], *inputs: Tensor) -> T:
+    """Keep only the inputs for the backward pass, which repeats the cheap operations of `function`.
+
+    It stops repeating as soon as it has what it needs, so a matrix product at the end runs only once.
+    """
+    return checkpoint(function, *inputs, use_reentrant=False, preserve_rng_state=False)
 
 
 class MarkovHead(nn.Module):

@@ -5,8 +5,7 @@ import torch
 
 from draftsmith.batch.packs import Sample, build_pack
 from draftsmith.batch.states import OutputHead, VerifierIO
-from draftsmith.heads.eagle3.first_weights import start_copying
-from draftsmith.heads.kinds import new_head
+from draftsmith.heads.kinds import new_head, start_copying
 from tests.support.heads import SMALL, with_flags
 
 SPEC = replace(

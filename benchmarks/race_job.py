@@ -1,0 +1,102 @@
+"""The race's job, which several benchmarks share: its recipe, and a head's score on its prompts."""
+
+import argparse
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from draftsmith import Recipe, load_head, load_recipe
+from draftsmith.data.prompts import read_prompts
+from draftsmith.data.split import Split
+from draftsmith.engine.client import Client
+from draftsmith.engine.server import started
+from draftsmith.engine.support import serve_arguments
+from draftsmith.evaluation.measure import build_requests, head_counters
+from draftsmith.training.batches import BatchLoader
+from draftsmith.training.initial import InitialHead
+from draftsmith.training.parts import choose_verifier, plan_head, read_data, read_verifier_config
+from draftsmith.training.ranks import join_ranks
+from draftsmith.training.schedule import UpdatePlan
+from draftsmith.training.states import open_states
+from draftsmith.training.validation import Validator, plan_prompt_sets
+
+MAX_TOKENS = 96
+
+
+def race_recipe(folder: Path, out: Path, rows: int | None, settings: dict[str, Any]) -> Recipe:
+    """All heads read the same aux states, which are captured once.
+
+    A run validates once, at its end, on prompts of the bundled sample. So the race's own prompts never choose a head.
+    """
+    shared = {
+        "data.train": {"path": str(folder / "train.jsonl"), "rows": rows},
+        "data.validation": "bundled:sample",
+        "head.aux_layers": [2, 15, 27],
+        "head.draft_vocab_size": 8192,
+        "train.states_dir": str(out / "states"),
+        "validation": {"every": 100_000, "prompts": 100, "max_tokens": MAX_TOKENS, "temperature": 0},
+        "output_dir": str(out),
+    }
+    return load_recipe("smollm2_135m", shared | settings)
+
+
+class Job(NamedTuple):
+    initial: InitialHead
+    split: Split
+    plan: UpdatePlan
+    loader: BatchLoader
+    validator: Validator
+
+
+def open_job(recipe: Recipe, *, for_training: bool) -> Job:
+    """The parts of a run, without its trainer."""
+    ranks, config = join_ranks(), read_verifier_config(recipe)
+    recipe, initial = plan_head(recipe, config, {}, print)
+    split = read_data(recipe, config, ranks, {})
+    plan = UpdatePlan(split.corpus, split.train, recipe)
+    prompt_sets = [] if for_training else plan_prompt_sets(recipe, config=config, split=split, ranks=ranks)
+    loader = open_states(
+        recipe,
+        verifier=choose_verifier(recipe, config, [initial.spec], split, ranks),
+        specs=[initial.spec],
+        prompt_sets=prompt_sets,
+        split=split,
+        plan=plan,
+        packs=list(range(len(plan.packs))) if for_training else [],
+        ranks=ranks,
+        servers=ExitStack(),
+    )
+    store = loader.reader.store
+    validator = Validator(prompt_sets, corpus=split.corpus, source=loader.source, store=store, ranks=ranks)
+    return Job(initial, split, plan, loader, validator)
+
+
+def score_by_replay(recipe: Recipe, head: Path, prompts: Path, draft_tokens: int) -> dict[str, Any]:
+    """The counters as training reports them, with each prompt's rounds and accepted drafts."""
+    on_prompts = {"data.validation": str(prompts), "validation.prompts": 1000, "validation.draft_tokens": draft_tokens}
+    validator = open_job(load_recipe(recipe, on_prompts), for_training=False).validator
+    scores, by_prompt = validator.score(load_head(head), step=0, say=lambda text: None)
+    return scores.validation.as_dict() | {"by_prompt": [by_prompt[key] for key in sorted(by_prompt)]}
+
+
+def score_in_vllm(recipe: Recipe, head: Path, prompts: Path, vllm: str, vllm_args: list[str]) -> dict[str, Any]:
+    """The counters of an Eagle3 head with 3 draft tokens."""
+    arguments = [*serve_arguments(recipe.verifier, str(head.resolve()), 3), *vllm_args]
+    with started(vllm, arguments, head.parent / "vllm.log") as server:
+        client = Client(server, {"max_tokens": MAX_TOKENS, "temperature": 0})
+        _, refused = build_requests(client, read_prompts(str(prompts)).rows, concurrency=16)
+        assert not refused, refused
+        return head_counters(client).as_dict()
+
+
+def job_parser(description: str | None) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("--out", type=Path, required=True)
+    parser.add_argument("--rows", type=int, help="train on the first so many only")
+    return parser
+
+
+def add_vllm_arguments(parser: argparse.ArgumentParser, default: str | None) -> None:
+    parser.add_argument("--vllm", default=default, help="the vllm executable that scores the heads")
+    parser.add_argument("--vllm-args", type=str.split, default="--dtype=float32 --enforce-eager --max-model-len=2048")

@@ -1,0 +1,93 @@
+"""How much data a source has, without a tokenizer or a download: counted if it is prepared, and otherwise estimated."""
+
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from huggingface_hub import HfApi
+
+from draftsmith.data.cache import last_tokenized
+from draftsmith.data.chat.conversation import parse_conversation, text_of
+from draftsmith.data.read.rows import NO_ANSWER, BadRow
+from draftsmith.data.read.sources import Source
+from draftsmith.downloads import UNLOADABLE
+from draftsmith.recipe.schema import Recipe, SourceSettings
+
+SAMPLED_ROWS = 200
+BYTES_PER_TOKEN, TOKENS_PER_MESSAGE, TOKENS_PER_IMAGE, USUAL_ANSWER_TOKENS = 4, 10, 1000, 400
+USUAL_ANSWER_SHARE = 0.75
+HUB_SECONDS = 10
+
+
+@dataclass(frozen=True)
+class Size:
+    rows: int
+    tokens: float
+    answer_tokens: float
+    basis: str | None  # what an estimate rests on; None if the tokens were counted
+    unanswered: float = 0  # how many of the rows are bare prompts
+    download_bytes: float | None = 0
+
+    def with_rows(self, rows: int) -> "Size":
+        share = rows / max(self.rows, 1)
+        scaled = {name: share * getattr(self, name) for name in ("tokens", "answer_tokens", "unanswered")}
+        return replace(self, rows=rows, download_bytes=self.download_bytes and share * self.download_bytes, **scaled)
+
+
+UNKNOWN = Size(100_000, 1e8, USUAL_ANSWER_SHARE * 1e8, "only an assumption, as the Hub gives no size", 0, None)
+
+
+def source_size(settings: SourceSettings, recipe: Recipe) -> Size:
+    source = Source.of(settings, recipe.data)
+    if (cached := last_tokenized(source, recipe.data, recipe.verifier)) is not None:
+        rows, tokens = len(np.unique(cached.column("row"))), int(cached.column("length").sum())
+        unanswered = int((cached.column("dropped") == NO_ANSWER).sum()) if settings.regenerate else 0
+        if not unanswered:
+            return Size(rows, tokens, int(cached.column("chains").sum()), basis=None)
+    if not source.hub_id:
+        return _from_sampled_rows(source, recipe.data.max_length)
+    size = _from_the_hub(settings, recipe.data.max_length) or UNKNOWN
+    return size.with_rows(min(size.rows, settings.rows or size.rows))
+
+
+def _from_sampled_rows(source: Source, max_length: int) -> Size:
+    sampled = range(0, len(source), max(1, len(source) // SAMPLED_ROWS))
+    totals = np.zeros(3)
+    for row in sampled:
+        with suppress(BadRow):
+            tokens, answers, is_unanswered = _row_size(source, row)
+            totals += min(tokens, max_length), answers * min(1, max_length / max(tokens, 1)), is_unanswered
+    tokens, answers, unanswered = totals.tolist()
+    basis = f"estimated from the bytes of {len(sampled):,} rows"
+    return Size(len(sampled), tokens, answers, basis, unanswered).with_rows(len(source))
+
+
+def _row_size(source: Source, row: int) -> tuple[float, float, bool]:
+    """The row's tokens, those of its answers, and whether the verifier has yet to write its answer."""
+    if "input_ids" in (fields := source[row]):
+        return len(fields["input_ids"]), USUAL_ANSWER_SHARE * len(fields["input_ids"]), False
+    conversation = parse_conversation(fields, source.media_access(row))
+    texts = [f"{text_of(message)}{message.get('reasoning', '')}" for message in conversation.messages]
+    sizes = [len(text.encode(errors="replace")) / BYTES_PER_TOKEN for text in texts]
+    answers = sum(sizes[turn] for turn in conversation.answers)
+    missing = USUAL_ANSWER_TOKENS * (not answers and bool(source.settings.regenerate))
+    tokens = sum(sizes) + TOKENS_PER_MESSAGE * len(sizes) + TOKENS_PER_IMAGE * len(conversation.media)
+    return tokens + missing, answers + missing, bool(missing)
+
+
+def _from_the_hub(settings: SourceSettings, max_length: int) -> Size | None:
+    """From the sizes that `datasets` writes into a data set's card."""
+    with suppress(*UNLOADABLE, LookupError, TypeError, AttributeError, ZeroDivisionError):
+        card: Any = HfApi().dataset_info(settings.path, timeout=HUB_SECONDS).card_data
+        configs = stated if isinstance(stated := card["dataset_info"], list) else [stated]
+        by_name = {one.get("config_name", "default"): one for one in configs}
+        config = by_name.get(settings.config or "default", configs[0])
+        split = {one["name"]: one for one in config["splits"]}[settings.split]
+        rows, has_images = int(split["num_examples"]), "'image'" in str(config.get("features"))
+        length = TOKENS_PER_IMAGE + USUAL_ANSWER_TOKENS if has_images else split["num_bytes"] / rows / BYTES_PER_TOKEN
+        length = min(length, max_length)
+        answers = min(USUAL_ANSWER_TOKENS, length) if has_images else USUAL_ANSWER_SHARE * length
+        download = config["download_size"] * split["num_bytes"] / sum(one["num_bytes"] for one in config["splits"])
+        return Size(rows, rows * length, rows * answers, "estimated from its card on the Hub", 0, download)
+    return None

@@ -1,0 +1,90 @@
+"""A head's model card, which shows only measured figures and nothing private."""
+
+import re
+from collections.abc import Iterable, Sequence
+from html import escape
+
+from huggingface_hub import ModelCardData
+
+from draftsmith.engine.counters import Counters, interval_text
+from draftsmith.formats.config import NORM_FLAGS
+from draftsmith.formats.folder import Record
+from draftsmith.heads.block.model import BlockSpec
+from draftsmith.heads.kinds import TITLES, Spec
+
+TAG = "draftsmith"
+
+
+def model_card(
+    spec: Spec, base_model: str, serve_line: str, record: Record, evaluation: str | None, license: str | None
+) -> str:
+    sources = record.training.data
+    data = ModelCardData(
+        base_model=base_model,
+        license=license,
+        datasets=[source.hub_id for source in sources if source.hub_id] or None,
+        tags=[spec.kind, "speculative-decoding", "vllm", TAG],
+    )
+    parts = [
+        f"---\n{data.to_yaml()}\n---",
+        f"# {TITLES[spec.kind]} head for {markdown_text(base_model)}",
+        "A draft head for speculative decoding. It is served beside that model, and does not change its answers.",
+        markdown_code(serve_line, "sh"),
+    ]
+    if record.oldest_vllm:
+        parts.append(f"It needs vLLM {markdown_text(record.oldest_vllm)} or newer.")
+    if record.verifier_has_min_p:
+        parts.append("That model samples with a min-p, which vLLM accepts beside a head only from 0.35 on.")
+    if record.custom_chat_template:
+        parts.append("It was trained with a chat template other than that model's own, which is not published here.")
+    if parent := record.training.parent:
+        name, digest = markdown_text(parent.hub_id or "another head"), markdown_text(parent.digest)
+        parts.append(f"It was fine-tuned from {name} (digest {digest}).")
+    if scores := [score for score in (record.validation, record.sampled_validation) if score]:
+        parts += _validation(scores)
+    if evaluation:
+        parts.append(evaluation)
+    if not (scores or evaluation):
+        parts.append("Its acceptance has not been measured.")
+    if sources:
+        rows = [(s.hub_id or "a file", f"{s.rows:,}", f"{s.tokens:,}", s.weight) for s in sources]
+        parts += ["## Data", markdown_table(["source", "rows", "tokens", "weight"], rows)]
+
+    shape = {"aux layers": ", ".join(map(str, spec.aux_layers)), "draft vocabulary": f"{spec.draft_vocab_size:,}"}
+    names = ("layers", "block_size", "markov_rank") if isinstance(spec, BlockSpec) else (*NORM_FLAGS, "qk_norm")
+    flags = {name: getattr(spec, name) for name in names}
+    settings = {key: value for key, value in record.training.settings.items() if value is not None}
+    parts += ["## Settings", markdown_table(["setting", "value"], (shape | flags | settings).items())]
+    return "\n\n".join(parts) + "\n"
+
+
+def _validation(scores: list[Counters]) -> list[str]:
+    rows = []
+    for score in scores:
+        name = f"temperature {score.temperature}" if score.temperature else "greedy"
+        rates = ", ".join(f"{rate:.1%}" for rate in score.rates)
+        rows.append((name, f"{score.acceptance_length:.3f}", interval_text(score.interval), rates, f"{score.drafts:,}"))
+    return [
+        "## Acceptance in training",
+        "Counted as vLLM counts, on the base model's own answers to held-out prompts.",
+        markdown_table(["decoding", "acceptance length", "95% interval", "accepted by position", "rounds"], rows),
+    ]
+
+
+def markdown_text(value: object) -> str:
+    """Escape a value, so that no user's text is read as markup, a link or a mention."""
+    return re.sub(r"([\\`*_\[\]|$~@:!])", r"\\\1", escape(" ".join(str(value).split()), quote=False))
+
+
+def markdown_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
+    lines = [
+        [markdown_text(cell) for cell in header],
+        ["---"] * len(header),
+        *([markdown_text(cell) for cell in row] for row in rows),
+    ]
+    return "\n".join(f"| {' | '.join(cells)} |" for cells in lines)
+
+
+def markdown_code(code: str, language: str) -> str:
+    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", code))])
+    return f"{fence}{language}\n{code}\n{fence}"

@@ -1,0 +1,94 @@
+"""Rows that a Python program holds in memory -> a file in the cache, which is then read as any other source."""
+
+import hashlib
+import io
+import json
+import shutil
+from base64 import b64encode
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from tempfile import TemporaryFile
+from typing import Annotated, Any, Protocol, get_args, runtime_checkable
+
+from pydantic import InstanceOf, SkipValidation
+
+from draftsmith.errors import UserError, first_line
+from draftsmith.files import cached_file, given_rows_folder
+from draftsmith.recipe.schema import Column
+
+
+@runtime_checkable
+class Table(Protocol):
+    """Such as a `datasets.Dataset`."""
+
+    def to_parquet(self, path_or_buf: Any, /) -> Any: ...
+
+
+Rows = Sequence[Mapping[str, Any]] | Table
+GivenPrompts = Annotated[str | Path | Sequence[str | Mapping[str, Any]] | InstanceOf[Table], SkipValidation]
+
+
+def with_rows_in_files(sources: Any) -> Any:
+    """The value of data.train or data.validation, with the path of a file wherever it has rows."""
+    if _are_rows(sources):
+        return rows_file(sources)
+    if isinstance(sources, list | tuple):
+        return [with_rows_in_files(source) for source in sources]
+    if isinstance(sources, Mapping) and _are_rows(sources.get("path")):
+        return {**sources, "path": rows_file(sources["path"])}
+    return sources
+
+
+def prompts_file(prompts: GivenPrompts) -> str:
+    """In a list, a string is a user's message."""
+    if isinstance(prompts, str | Path):
+        return str(prompts)
+    if isinstance(prompts, Sequence) and prompts:
+        return rows_file([{"turns": [row]} if isinstance(row, str) else row for row in prompts])
+    if isinstance(prompts, Sequence) or not isinstance(prompts, Table):
+        raise UserError(f"prompts: give a file, a list of texts or rows, or a Dataset, but got {prompts!r:.60}.")
+    return rows_file(prompts)
+
+
+def rows_file(rows: Rows) -> str:
+    """The file is named by its content, so the same rows resume the same run."""
+    with TemporaryFile() as scratch:
+        if isinstance(rows, Sequence):
+            scratch.writelines(_json_line(row, number) for number, row in enumerate(rows))
+        else:
+            rows.to_parquet(scratch)
+        scratch.seek(0)
+        name = hashlib.file_digest(scratch, "sha256").hexdigest()[:16]
+        scratch.seek(0)
+        path = given_rows_folder() / f"{name}.{'jsonl' if isinstance(rows, Sequence) else 'parquet'}"
+        return str(cached_file(path, lambda file: shutil.copyfileobj(scratch, file)))
+
+
+def _are_rows(value: Any) -> bool:
+    """A list of sources is a list of mappings too. There, each has a `path` and none of a row's fields."""
+    if not isinstance(value, list | tuple):
+        return isinstance(value, Table)
+    if not (value and isinstance(first := value[0], Mapping)):
+        return False
+    return "path" not in first or not first.keys().isdisjoint(get_args(Column))
+
+
+def _json_line(row: Any, number: int) -> bytes:
+    try:
+        return json.dumps(row, default=as_json).encode() + b"\n"
+    except (TypeError, ValueError) as error:
+        raise UserError(f"Cannot use the row at index {number}: {first_line(error)}") from None
+
+
+def as_json(value: Any) -> Any:
+    """For `json.dumps`: paths, arrays and their scalars, the bytes of a file, and PIL images."""
+    if isinstance(value, Path):
+        return str(value)
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    if hasattr(value, "getexif"):
+        value.convert("RGB" if value.mode == "CMYK" else value.mode).save(png := io.BytesIO(), "PNG")
+        return f"data:image/png;base64,{b64encode(png.getvalue()).decode()}"
+    if isinstance(value, bytes):
+        return f"data:application/octet-stream;base64,{b64encode(value).decode()}"
+    raise TypeError(f"it holds a {type(value).__name__}, which is no text, number, list, mapping or image")

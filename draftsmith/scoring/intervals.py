@@ -1,0 +1,69 @@
+"""95% intervals over prompts: how far a figure could move on other prompts of the same kind.
+
+An acceptance length is 1 + accepted drafts / rounds, a ratio of two sums over the prompts. The rounds of one answer
+are far from independent, so the unit is the prompt, and the ratio's error comes from the delta method.
+"""
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from statistics import NormalDist
+from typing import NamedTuple
+
+from draftsmith.engine.counters import Counters, Interval
+
+FEWEST_PROMPTS = 3
+
+
+class Tally(NamedTuple):
+    """What one prompt adds to an acceptance length."""
+
+    rounds: int
+    accepted: int
+
+    @classmethod
+    def of(cls, counters: Counters) -> "Tally":
+        return cls(counters.drafts, sum(counters.accepted_per_position))
+
+
+def total(by_prompt: Iterable[Counters], draft_tokens: int, temperature: float | None = None) -> Counters:
+    """The sum of the prompts' counters, with the interval of its acceptance length."""
+    by_prompt = list(by_prompt)
+    summed = sum(by_prompt, Counters.zero(draft_tokens, temperature))
+    around = _around(summed.acceptance_length, _margin(_errors([*map(Tally.of, by_prompt)])))
+    return replace(summed, interval=around and (max(around[0], 1.0), min(around[1], 1.0 + draft_tokens)))
+
+
+def paired_difference(first: Sequence[Tally], second: Sequence[Tally]) -> Interval | None:
+    """The interval of the first acceptance length minus the second, on the same prompts in the same order.
+
+    A prompt that is hard for one head is usually hard for the other, and pairing cancels that.
+    """
+    errors = [ours - theirs for ours, theirs in zip(_errors(first), _errors(second), strict=True)]
+    return _around(_ratio(first) - _ratio(second), _margin(errors))
+
+
+def t_quantile(degrees: int) -> float:
+    """The 97.5% point of Student's t, by its series in 1 / degrees. From 2 degrees on, it is within 1%."""
+    terms = NormalDist().inv_cdf(0.975), 2.3723, 2.8225, 2.5558, 1.5895
+    return sum(term / degrees**power for power, term in enumerate(terms))
+
+
+def _ratio(tallies: Sequence[Tally]) -> float:
+    return sum(tally.accepted for tally in tallies) / max(sum(tally.rounds for tally in tallies), 1)
+
+
+def _errors(tallies: Sequence[Tally]) -> list[float]:
+    """How far each prompt pulls the ratio."""
+    ratio, rounds = _ratio(tallies), max(sum(tally.rounds for tally in tallies), 1)
+    return [(tally.accepted - ratio * tally.rounds) / rounds for tally in tallies]
+
+
+def _margin(errors: Sequence[float]) -> float | None:
+    if (count := len(errors)) < FEWEST_PROMPTS:
+        return None
+    return t_quantile(count - 1) * math.sqrt(count / (count - 1) * math.fsum(error**2 for error in errors))
+
+
+def _around(value: float, margin: float | None) -> Interval | None:
+    return None if margin is None else (value - margin, value + margin)

@@ -1,0 +1,137 @@
+"""Why drafts miss: what became of each token of an answer, and the sums for prompts and categories."""
+
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, field
+from enum import StrEnum
+from typing import Any, NamedTuple, Self
+
+from draftsmith.engine.counters import TOO_RARE, Counters, interval_text
+from draftsmith.progress import Table
+from draftsmith.scoring.intervals import total
+from draftsmith.scoring.replay import replay_rounds, walk_rounds
+from draftsmith.verifier.answers import Answer
+
+MANY_OUTSIDE = 1 / 3  # of the misses
+
+
+class Mark(StrEnum):
+    """From the best to the worst."""
+
+    UNDRAFTED = "undrafted"  # the answer's first token, or the one after a round whose drafts were all accepted
+    ACCEPTED = "accepted"
+    MISSED = "missed"
+    OUTSIDE = "outside"  # missed, and not in the draft vocabulary, so that no training could have helped
+
+
+class MarkedToken(NamedTuple):
+    token: int
+    mark: Mark
+    draft: int | None = None  # what the head proposed in its place
+
+
+class Turn(NamedTuple):
+    """One request of a prompt, with the verifier's answer."""
+
+    question: str
+    tokens: list[MarkedToken]
+    counters: Counters
+
+    @classmethod
+    def of(cls, question: str, drafts: Sequence[Sequence[int]], answer: Answer, vocabulary: Collection[int]) -> Self:
+        tokens = [MarkedToken(answer.tokens[0], Mark.UNDRAFTED)]
+        for proposed, accepted in replay_rounds(drafts, answer):
+            tokens += [MarkedToken(token, Mark.ACCEPTED) for token in proposed[:accepted]]
+            if len(tokens) >= answer.length:
+                break
+            token = answer.tokens[len(tokens)]
+            if accepted == len(proposed):
+                tokens.append(MarkedToken(token, Mark.UNDRAFTED))
+            else:
+                tokens.append(
+                    MarkedToken(token, Mark.MISSED if token in vocabulary else Mark.OUTSIDE, proposed[accepted])
+                )
+        return cls(question, tokens[: answer.length], walk_rounds(drafts, answer))
+
+
+@dataclass(frozen=True)
+class Figures:
+    """Of one prompt, or of several."""
+
+    prompts: int
+    counters: Counters
+    misses: int  # the rounds that a wrong draft has ended, within the answers
+    misses_outside_vocabulary: int
+
+    @classmethod
+    def of(cls, prompts: Sequence[Sequence[Turn]], draft_tokens: int, temperature: float | None) -> Self:
+        by_prompt = [sum((turn.counters for turn in turns), Counters.zero(draft_tokens)) for turns in prompts]
+        marks = Counter(token.mark for turns in prompts for turn in turns for token in turn.tokens)
+        counters = total(by_prompt, draft_tokens, temperature)
+        return cls(len(prompts), counters, marks[Mark.MISSED] + marks[Mark.OUTSIDE], marks[Mark.OUTSIDE])
+
+    @property
+    def outside_share(self) -> float:
+        return self.misses_outside_vocabulary / max(self.misses, 1)
+
+    def as_dict(self) -> dict[str, Any]:
+        counts = {name: getattr(self, name) for name in ("prompts", "misses", "misses_outside_vocabulary")}
+        return self.counters.as_dict() | counts
+
+
+@dataclass(frozen=True)
+class ScoredPrompt:
+    place: str
+    category: str
+    figures: Figures
+    turns: list[Turn] = field(repr=False)
+
+
+@dataclass(frozen=True)
+class Prediction:
+    """What vLLM would count at one draft length."""
+
+    draft_tokens: int
+    overall: Figures
+    by_category: dict[str, Figures]
+    prompts: list[ScoredPrompt] = field(repr=False)
+
+    @classmethod
+    def of(cls, prompts: list[ScoredPrompt], draft_tokens: int, temperature: float | None) -> Self:
+        groups = defaultdict(list)
+        for prompt in prompts:
+            groups[prompt.category].append(prompt.turns)
+        by_category = {name: Figures.of(groups[name], draft_tokens, temperature) for name in sorted(groups)}
+        return cls(
+            draft_tokens, Figures.of([p.turns for p in prompts], draft_tokens, temperature), by_category, prompts
+        )
+
+    def as_dict(self) -> dict[str, Any]:
+        by_category = {name: figures.as_dict() for name, figures in self.by_category.items()}
+        return {"draft_tokens": self.draft_tokens, **self.overall.as_dict(), "by_category": by_category}
+
+
+def summary(predictions: Sequence[Prediction]) -> Table:
+    rows = []
+    for prediction in predictions:
+        categories = prediction.by_category.items() if len(prediction.by_category) > 1 else ()
+        for name, figures in [("all", prediction.overall), *categories]:
+            counters = figures.counters
+            length = f"{counters.acceptance_length:.3f}", interval_text(counters.interval)
+            misses = f"{figures.misses:,}", f"{figures.misses_outside_vocabulary:,} ({figures.outside_share:.0%})"
+            rows.append([str(prediction.draft_tokens), name, f"{figures.prompts:,}", *length, *misses])
+    header = ["draft tokens", "category", "prompts", "acceptance length", "95% interval", "misses"]
+    return Table("Predicted acceptance", [*header, "of those, outside the draft vocabulary"], rows)
+
+
+def hints(predictions: Sequence[Prediction]) -> Iterator[str]:
+    first = predictions[0]
+    for name, figures in first.by_category.items():
+        if figures.outside_share >= MANY_OUTSIDE:
+            where = f" in the category {name!r}" if len(first.by_category) > 1 else ""
+            yield (
+                f"{figures.outside_share:.0%} of the misses{where} are tokens that the head cannot draft. Fine-tune it "
+                "on such prompts, with head.init_from and a larger head.draft_vocab_size."
+            )
+    if not any(prediction.overall.counters.can_pay for prediction in predictions):
+        yield f"Do not deploy this head for such prompts. {TOO_RARE}"

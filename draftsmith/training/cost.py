@@ -1,0 +1,143 @@
+"""What a run will cost, and what its head may gain, from counts of arithmetic and bytes. All of it is an estimate."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, Self
+
+import torch
+from transformers import PreTrainedConfig
+
+from draftsmith.data.size import USUAL_ANSWER_TOKENS, Size
+from draftsmith.data.split import MAX_HELD_OUT_SHARE
+from draftsmith.heads.block.model import BlockSpec
+from draftsmith.heads.kinds import MARKOV_OUTPUT, Spec, meta_head
+from draftsmith.recipe.schema import Recipe
+from draftsmith.verifier.loading import decoder_layers, find_decoder, skeleton
+from draftsmith.verifier.sources import stored_bytes
+
+PACK_FILL = 0.97
+BYTES_PER_CACHED_TOKEN, BYTES_PER_ANSWER_TOKEN = 5, 12
+
+
+class Pace(NamedTuple):
+    """The slowest and the fastest that one H100 is assumed to work. A small model is held back by other limits."""
+
+    teraflops: tuple[int, int]
+    most_tokens_per_second: tuple[int, int]
+
+    def hours(self, flops: float, tokens: float) -> tuple[float, float]:
+        """The least and the most."""
+        most, least = (max(flops / (1e12 * rate), tokens / limit) / 3600 for rate, limit in zip(*self, strict=True))
+        return least, most
+
+
+TRAINING, ANSWERING = Pace((250, 500), (200_000, 800_000)), Pace((50, 200), (10_000, 40_000))
+ROUND_OVERHEAD = (0.1, 0.6)  # what a round takes beyond reading weights, as a share of one pass of the verifier
+
+
+@dataclass(frozen=True)
+class Work:
+    """How much a run has to do."""
+
+    tokens: float  # in one epoch
+    answer_tokens: float
+    updates: int
+    epochs: float  # train.max_steps can make it a fraction
+    rows_to_answer: float
+    tokens_to_write: float
+
+    @classmethod
+    def of(cls, recipe: Recipe, sizes: Sequence[Size], packs: int | None = None) -> Self:
+        """`packs` is the number of packs in an epoch, if it is known."""
+        held_out = min(recipe.validation.prompts / max(sum(size.rows for size in sizes), 1), MAX_HELD_OUT_SHARE)
+        kept, pairs = 1 if recipe.data.validation else 1 - held_out, list(zip(recipe.data.train, sizes, strict=True))
+        tokens = kept * sum(source.weight * size.tokens for source, size in pairs)
+        answer_tokens = kept * sum(source.weight * size.answer_tokens for source, size in pairs)
+        per_epoch = max(1, math.ceil((packs or tokens / recipe.pack_tokens / PACK_FILL) / recipe.packs_per_update))
+        updates = min(per_epoch * recipe.train.epochs, recipe.train.max_steps or math.inf)
+
+        rows = written = 0.0
+        for source, size in pairs:
+            rows += size.rows if source.regenerate is True else size.unanswered
+            written += size.answer_tokens if source.regenerate is True else size.unanswered * USUAL_ANSWER_TOKENS
+        return cls(tokens, answer_tokens, int(updates), updates / per_epoch, rows, written)
+
+    def state_bytes(self, recipe: Recipe, spec: Spec, dtype: torch.dtype) -> float:
+        """The size of the states that the run will store, which is 0 if the verifier runs in every epoch."""
+        size = min(self.epochs, 1) * stored_bytes(spec, dtype, int(self.tokens), int(self.answer_tokens))
+        fits = self.epochs > 1 and size <= 1e9 * recipe.train.state_budget_gb
+        return size if recipe.train.states_dir or fits else 0
+
+    def verifier_epochs(self, recipe: Recipe, spec: Spec, dtype: torch.dtype) -> float:
+        return min(self.epochs, 1) if self.state_bytes(recipe, spec, dtype) else self.epochs
+
+
+class Weights(NamedTuple):
+    """How many weights one token meets in each part."""
+
+    verifier_layers: float
+    verifier_output: int
+    fc: int
+    head_layers: int
+    head_output: int
+    markov_output: int
+
+    @classmethod
+    def of(cls, recipe: Recipe, config: PreTrainedConfig, spec: Spec) -> Self:
+        text, head = config.get_text_config(), {name: w.numel() for name, w in meta_head(spec).named_parameters()}
+        experts = _first_of(text, "num_experts", "num_local_experts", "n_routed_experts")
+        active = min(1, _first_of(text, "num_experts_per_tok", "top_k_experts", "moe_topk") / experts)
+        layers = decoder_layers(find_decoder(skeleton(recipe.verifier, config))).named_parameters()
+        return cls(
+            verifier_layers=sum(weight.numel() * (active if ".experts." in name else 1) for name, weight in layers),
+            verifier_output=spec.vocab_size * spec.hidden_size,
+            fc=head["fc.weight"],
+            head_layers=sum(count for name, count in head.items() if name.startswith("layer")),
+            head_output=head["lm_head.weight"],
+            markov_output=head.get(MARKOV_OUTPUT, 0),
+        )
+
+
+def _first_of(config: PreTrainedConfig, *names: str) -> int:
+    return next((value for name in names if isinstance(value := getattr(config, name, None), int) and value), 1)
+
+
+def training_hours(recipe: Recipe, spec: Spec, work: Work, weights: Weights) -> tuple[float, float]:
+    """A weight costs 2 operations for a token, 2 more for its input's gradient, and 2 more for its own."""
+    verifier = 2 * (work.tokens * weights.verifier_layers + work.answer_tokens * weights.verifier_output)
+    output = (4 if recipe.train.freeze_output_head else 6) * weights.head_output + 6 * weights.markov_output
+    drafts = 1 if isinstance(spec, BlockSpec) else recipe.train.ttt_steps  # for each token of an answer
+    per_answer_token = drafts * (6 * weights.head_layers + output) + 2 * weights.head_output
+    head = 4 * work.tokens * weights.fc + work.answer_tokens * per_answer_token
+    flops = verifier * work.verifier_epochs(recipe, spec, torch.bfloat16) + head * work.epochs
+    return TRAINING.hours(flops, work.tokens * work.epochs)
+
+
+def answering_hours(work: Work, weights: Weights) -> tuple[float, float]:
+    flops = 2 * work.tokens_to_write * (weights.verifier_layers + weights.verifier_output)
+    return ANSWERING.hours(flops, work.tokens_to_write)
+
+
+def disk_bytes(recipe: Recipe, spec: Spec, work: Work) -> dict[str, float]:
+    """The most that the run holds at one time, beside its downloads."""
+    counts = {name: weight.numel() for name, weight in meta_head(spec).named_parameters()}
+    frozen = counts["lm_head.weight"] * recipe.train.freeze_output_head
+    moments = 2 if recipe.train.optimizer == "adamw" else 1
+    checkpoint = 4 * (sum(counts.values()) + moments * (sum(counts.values()) - frozen))
+    return {
+        # The best checkpoint is kept too, and a new one is written before an old one goes.
+        "checkpoints": (recipe.train.keep_checkpoints + 2) * checkpoint + 2 * sum(counts.values()),
+        "states": work.state_bytes(recipe, spec, torch.bfloat16),
+        "cache": BYTES_PER_CACHED_TOKEN * work.tokens + BYTES_PER_ANSWER_TOKEN * work.tokens_to_write,
+    }
+
+
+def speed_up(acceptance_length: float, draft_tokens: int, spec: Spec, weights: Weights) -> tuple[float, float]:
+    """For a lightly loaded GPU, where a pass takes as long as reading its weights."""
+    one_pass = weights.head_layers + weights.head_output
+    drafting = (
+        one_pass + draft_tokens * weights.markov_output if isinstance(spec, BlockSpec) else draft_tokens * one_pass
+    )
+    cost = 1 + (weights.fc + drafting) / (weights.verifier_layers + weights.verifier_output)
+    return acceptance_length / (cost + ROUND_OVERHEAD[1]), acceptance_length / (cost + ROUND_OVERHEAD[0])

@@ -1,0 +1,155 @@
+"""`train --probe`: a few real updates on the first rows of the data, timed, and nothing kept."""
+
+import math
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from datetime import timedelta
+from itertools import islice
+from tempfile import TemporaryDirectory
+from typing import Any
+
+from draftsmith.data.corpus import Corpus
+from draftsmith.data.size import UNKNOWN, Size, source_size
+from draftsmith.devices import device_bytes, out_of_memory, peak_memory_gb
+from draftsmith.errors import UserError, counted
+from draftsmith.recipe.arguments import checked
+from draftsmith.recipe.loading import GivenRecipe, as_recipe, load_recipe
+from draftsmith.recipe.schema import Recipe
+from draftsmith.training.batches import BatchLoader
+from draftsmith.training.cost import Work
+from draftsmith.training.faults import PACK_TOO_LARGE, lost_ranks, report_fallbacks
+from draftsmith.training.parts import (
+    Learner,
+    build_learner,
+    choose_verifier,
+    plan_head,
+    read_data,
+    read_verifier_config,
+)
+from draftsmith.training.ranks import Ranks, join_ranks, require_compiler
+from draftsmith.training.schedule import UpdatePlan
+from draftsmith.training.states import open_states
+from draftsmith.training.step import choose_optimizer
+
+UPDATES = 5  # the first is not timed, because it warms up the device
+SPARE_ROWS = 1.5  # rows may be shorter than estimated, and some are held out
+
+
+@dataclass(frozen=True)
+class Probe:
+    tokens_per_second: float  # of all ranks together, while the verifier runs
+    peak_memory_gb: float  # of the rank that needs most
+    updates: int  # that the whole run would make
+    seconds: float  # that those would take
+
+
+@checked
+@lost_ranks()
+def probe(recipe: GivenRecipe) -> Probe:
+    """Measure the speed and the memory of a run, and work out how long it would take. `output_dir` is not touched."""
+    recipe, ranks = as_recipe(recipe), join_ranks()
+    choose_optimizer(recipe.train.optimizer, ranks.zero_stage)
+    require_compiler(ranks.device, recipe.train)
+    config = read_verifier_config(recipe)
+    recipe, initial = plan_head(recipe, config, {}, ranks.say)
+    sizes = ranks.on_main(lambda: [source_size(source, recipe) for source in recipe.data.train])
+
+    with ExitStack() as stack:
+        short = _shortened(recipe, sizes, stack.enter_context(TemporaryDirectory(prefix="draftsmith-probe-")))
+        split = read_data(short, config, ranks, {})
+        verifier = choose_verifier(short, config, [initial.spec], split, ranks)
+        plan = UpdatePlan(split.corpus, split.train, short)
+        packs = [number for update in plan.updates for number in update.packs]
+        parts: dict[str, Any] = {"split": split, "plan": plan, "ranks": ranks}
+        loader = open_states(
+            short, verifier=verifier, specs=[initial.spec], prompt_sets=[], packs=packs, servers=stack, **parts
+        )
+        learner = build_learner(
+            short, initial=initial, checkpoint=None, updates_made=0, number=0, loader=loader, say=_silent, **parts
+        )
+        capturing, training = _seconds_per_token(learner, loader, plan, recipe.train.learning_rate, ranks)
+    (memory,) = ranks.max(peak_memory_gb(ranks.device))
+    ranks.leave()
+
+    work = Work.of(recipe, [_measured(size, split.corpus, number) for number, size in enumerate(sizes)])
+    verifier_epochs = work.verifier_epochs(recipe, initial.spec, verifier.dtype)
+    seconds = work.tokens * (capturing * verifier_epochs + training * work.epochs)
+    result = Probe(1 / (capturing + training), memory, work.updates, seconds)
+    ranks.say(_describe(result, work, sizes, verifier_share=capturing / (capturing + training), ranks=ranks))
+    return result
+
+
+def _shortened(recipe: Recipe, sizes: list[Size], output_dir: str) -> Recipe:
+    """The recipe with just enough rows for the probe's updates, so that no other rows are tokenized or answered."""
+    tokens = sum(source.weight * size.tokens for source, size in zip(recipe.data.train, sizes, strict=True))
+    share = min(1, SPARE_ROWS * UPDATES * recipe.packs_per_update * recipe.pack_tokens / max(tokens, 1))
+    rows = {
+        f"data.train.{n}.rows": min(max(size.rows, 1), math.ceil(share * size.rows) + 20)
+        for n, size in enumerate(sizes)
+    }
+    settings = {
+        "train.max_steps": UPDATES,
+        "train.epochs": UPDATES,
+        "train.state_budget_gb": 0,
+        "train.states_dir": None,
+    }
+    # The few rows may have more than their share of faults, and the first weights do not change the speed.
+    settings |= {"data.max_bad_share": 1, "validation.prompts": 1, "data.validation": None, "head.start_copying": False}
+    return load_recipe(recipe, rows | settings | {"output_dir": output_dir})
+
+
+def _seconds_per_token(
+    learner: Learner, loader: BatchLoader, plan: UpdatePlan, learning_rate: float, ranks: Ranks
+) -> tuple[float, float]:
+    """Of the verifier, and of all the rest."""
+    step, stopwatch, capturing, training = learner.step, loader.stopwatch, 0.0, 0.0
+    with loader.load(*plan.visits(plan.updates, ranks.rank, ranks.size)) as batches:
+        for number, update in enumerate(plan.updates, start=1):
+            stopwatch.restart()
+            with out_of_memory(f"training, at step {number}", PACK_TOO_LARGE):
+                step.begin(update.chains, learning_rate * number / 100)  # as small as in a run's warm-up
+                for batch in islice(batches, step.packs_per_rank):
+                    step.add(batch.for_head(0))
+                metrics = step.finish()
+            stopwatch.lap("head")
+            if metrics.skipped:
+                raise UserError("The loss is not finite. A float16 verifier may need verifier.dtype=bfloat16.")
+            seconds = stopwatch.read()
+            verifier, whole = ranks.max(seconds["verifier"], sum(seconds.values()))
+            report_fallbacks(learner.fast_paths, ranks)
+            ranks.say(f"step {number}/{UPDATES}  loss {metrics.loss:.3f}  {update.tokens / whole:,.0f} tokens/s")
+            if number > 1:
+                capturing, training = capturing + verifier, training + whole - verifier
+    tokens = sum(update.tokens for update in plan.updates[1:])
+    return capturing / tokens, training / tokens
+
+
+def _measured(size: Size, corpus: Corpus, source: int) -> Size:
+    """An estimated size gives way to the tokens that the first rows have turned out to have."""
+    if not size.basis:
+        return size
+    samples, rows = corpus.samples_of(source), corpus.reports[source].rows
+    tokens, answers = int(corpus.lengths[samples].sum()), int(corpus.chains[samples].sum())
+    return replace(size.with_rows(rows), tokens=tokens, answer_tokens=answers).with_rows(size.rows)
+
+
+def _describe(result: Probe, work: Work, sizes: list[Size], *, verifier_share: float, ranks: Ranks) -> str:
+    on_gpus, duration = ranks.device.type != "cpu", timedelta(seconds=round(result.seconds))
+    room = f" of {device_bytes(ranks.device) / 1e9:.0f} GB" if on_gpus else ""
+    gpu_hours = f", or {ranks.size * result.seconds / 3600:,.2f} GPU hours" if on_gpus else ""
+    lines = [
+        f"\nSpeed        {result.tokens_per_second:,.0f} tokens/s on {ranks.size} x {ranks.device.type}, over "
+        f"{UPDATES - 1} updates; the verifier takes {verifier_share:.0%} of the time",
+        f"Memory       {result.peak_memory_gb:.1f} GB{room} at the peak",
+        f"Time         about {duration} for about {counted(work.updates, 'update')}{gpu_hours}",
+        "That time leaves out start-up, validation, checkpoints and regenerating. No run has been written.",
+    ]
+    if any(size.basis == UNKNOWN.basis for size in sizes):
+        lines.append(
+            f"It assumes {UNKNOWN.rows:,} rows for a source of unknown size. `draftsmith prepare` counts them."
+        )
+    return "\n".join(lines)
+
+
+def _silent(text: str) -> None:
+    """What is said while a head is built would be of the probe's few rows, and not of the run's."""

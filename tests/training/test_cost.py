@@ -1,0 +1,88 @@
+"""What `--dry-run` and `--probe` foretell, against what a run then does."""
+
+import re
+
+import pytest
+import torch
+from torch.utils.flop_counter import FlopCounterMode
+
+from draftsmith import load_recipe, probe, train
+from draftsmith.cli import main
+from draftsmith.data.size import source_size
+from draftsmith.training import cost
+from draftsmith.training.trainer import Trainer
+from draftsmith.verifier.config import derive_spec, read_config
+from tests.support.rows import chat, random_rows, small_settings, write_rows
+
+
+@pytest.fixture
+def words(verifier_folder, tmp_path):
+    data = write_rows(tmp_path / "rows.jsonl", random_rows(60))
+    return ["recipe=smollm2_135m", *small_settings(verifier_folder("qwen3"), data, tmp_path / "run")]
+
+
+def plan(words, capsys):
+    capsys.readouterr()
+    main(["train", "--dry-run", *words])
+    return {line[:13].strip(): line[13:] for line in capsys.readouterr().out.splitlines()}
+
+
+def test_a_dry_run_on_prepared_data_gives_the_updates_and_the_disk_of_the_run(words, tmp_path, capsys):
+    words += ["train.save_every=1", "train.keep_checkpoints=2"]
+    assert plan(words, capsys)["Updates"].startswith("about")
+    main(["prepare", *words])
+    lines, result = plan(words, capsys), train(load_recipe("smollm2_135m", words[1:]))
+    assert lines["Updates"].startswith(f"{len(result.history)}, each with 1 pack")
+    assert lines["Download"] == "0 MB for the verifier, and 0 MB for the data"
+    assert "Regenerating" not in lines
+
+    def size(folder):
+        return sum(file.stat().st_size for file in folder.iterdir())
+
+    # The last two checkpoints, the best one, and the one that is being written.
+    at_most = 4 * size(max((tmp_path / "run" / "checkpoints").glob("step-*"))) + size(result.head)
+    assert 1e6 * float(re.search(r"checkpoints ([\d.]+) MB", lines["Disk"])[1]) == pytest.approx(at_most, rel=0.15)
+
+
+@pytest.mark.parametrize("settings", [[], ["train.ttt_steps=6"], ["head.kind=dspark", "head.layers=2", "train.state_budget_gb=0"]])
+def test_the_hours_rest_on_the_operations_that_a_run_does(settings, words, monkeypatch):
+    settings = [*settings, "train.optimizer=adamw", "validation.prompts=1", "data.train.rows=12"]
+    recipe = load_recipe("smollm2_135m", [*words[1:], *settings])
+    counter, train_on = FlopCounterMode(display=False), Trainer._train_on
+    counted = []
+
+    def counting(*arguments):
+        with counter:
+            signalled = train_on(*arguments)
+        counted.append(sum(count for op, count in counter.get_flop_counts()["Global"].items() if "mm" in str(op)))
+        return signalled
+
+    monkeypatch.setattr(Trainer, "_train_on", counting)
+    train(recipe)
+    config, work = read_config(recipe.verifier), cost.Work.of(recipe, [source_size(recipe.data.train[0], recipe)])
+    spec = derive_spec(config, recipe.head)
+    monkeypatch.setattr(cost, "TRAINING", cost.Pace((1, 1), (torch.inf, torch.inf)))
+    hours, _ = cost.training_hours(recipe, spec, work, cost.Weights.of(recipe, config, spec))
+    assert hours * 3600 * 1e12 == pytest.approx(sum(counted), rel=0.2)
+
+
+def test_bare_prompts_are_budgeted_for_their_answers(words, tmp_path, capsys):
+    data = write_rows(tmp_path / "prompts.jsonl", [chat(f"{number} why") for number in range(30)])
+    assert "GPU hours in vLLM, for 30 rows" in plan([*words, f"data.train={data}"], capsys)["Regenerating"]
+
+
+def test_the_speed_up_stays_below_the_acceptance_length(reference_dir, tmp_path, capsys):
+    verifier, data = reference_dir / "verifiers/configs/Qwen3-8B", write_rows(tmp_path / "rows.jsonl", random_rows(9))
+    line = plan(["recipe=qwen3_8b", f"verifier.name={verifier}", f"data.train={data}"], capsys)["Speed-up"]
+    ranges = [tuple(map(float, found)) for found in re.findall(r"([\d.]+) to ([\d.]+) times at ([\d.]+\d|\d)", line)]
+    assert [length for _, _, length in ranges] == [1.5, 2, 2.5, 3]
+    assert all(length / 2 < low < high < length for low, high, length in ranges)
+
+
+def test_a_probe_foretells_the_updates_and_leaves_nothing(words, tmp_path, capsys):
+    recipe = load_recipe("smollm2_135m", words[1:])
+    measured = probe(recipe)
+    assert "tokens/s on 1 x cpu" in capsys.readouterr().out
+    assert [path.name for path in tmp_path.iterdir()] == ["rows.jsonl"]
+    assert min(measured.tokens_per_second, measured.peak_memory_gb, measured.seconds) > 0
+    assert measured.updates == pytest.approx(len(train(recipe).history), rel=0.2)
