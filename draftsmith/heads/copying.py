@@ -58,7 +58,7 @@ def copy_with_block_head(head: BlockHead, verifier_io: VerifierIO, input_ids: Te
 
     Only a block's first row knows the anchor, so this copies the first draft.
     """
-    spec, attention, width, size = head.spec, head.layers[0].self_attn, head.spec.hidden_size, head.spec.head_dim
+    spec, attention, width, size = head.spec, head.block_layers[0].self_attn, head.spec.hidden_size, head.spec.head_dim
     table, directions, whiten, to_output, variances = _token_space(head, verifier_io)
     tokens, slow, aux = _centred(verifier_io.embed(input_ids).cpu(), table), _slow_dimensions(size), aux.float()
     rarity = 1 / input_ids.bincount()[input_ids]

@@ -44,7 +44,7 @@ def activation_bytes(spec: Spec, tokens: int, steps: int) -> int:
     """What a step keeps for its backward pass under bfloat16 autocast."""
     attention = spec.head_dim * (spec.num_heads + spec.num_kv_heads)
     if isinstance(spec, BlockSpec):  # a layer computes one row of a block for each token, and its key and value
-        per_layer = 24 * spec.hidden_size + 8 * spec.intermediate_size + 8 * attention
+        per_layer = 8 * spec.hidden_size + 4 * spec.intermediate_size + 8 * attention
         per_layer += 18 * spec.head_dim * spec.num_kv_heads
         return tokens * ((2 * len(spec.aux_layers) + 18) * spec.hidden_size + spec.layers * per_layer)
     per_step = 36 * spec.hidden_size + 8 * spec.intermediate_size + (8 if spec.qk_norm else 4) * attention

@@ -44,7 +44,9 @@ def test_a_dry_run_on_prepared_data_gives_the_updates_and_the_disk_of_the_run(wo
     assert 1e6 * float(re.search(r"checkpoints ([\d.]+) MB", lines["Disk"])[1]) == pytest.approx(at_most, rel=0.15)
 
 
-@pytest.mark.parametrize("settings", [[], ["train.ttt_steps=6"], ["head.kind=dspark", "head.layers=2", "train.state_budget_gb=0"]])
+@pytest.mark.parametrize(
+    "settings", [[], ["train.ttt_steps=6"], ["head.kind=dspark", "head.layers=2", "train.state_budget_gb=0"]]
+)
 def test_the_hours_rest_on_the_operations_that_a_run_does(settings, words, monkeypatch):
     settings = [*settings, "train.optimizer=adamw", "validation.prompts=1", "data.train.rows=12"]
     recipe = load_recipe("smollm2_135m", [*words[1:], *settings])

@@ -95,7 +95,7 @@ class BlockHead(Head):
     def context(self, pack: Pack, aux: Tensor) -> list[tuple[Tensor, Tensor]]:
         """Each layer's keys and values for the pack's rows. No token goes in, and nothing else runs on these rows."""
         fused = self.fuse(aux)
-        return [layer.key_value(fused, pack.positions) for layer in self._layers]
+        return [layer.key_value(fused, pack.positions) for layer in self.block_layers]
 
     def fill(self, blocks: Blocks, context: list[tuple[Tensor, Tensor]], embeddings: Tensor) -> Tensor:
         """The states [steps, N, H] that `lm_head` reads. The last of `embeddings` is the mask's."""
@@ -104,7 +104,7 @@ class BlockHead(Head):
         positions = (blocks.positions[:, None] + torch.arange(blocks.size, device=tokens.device)).flatten()
         hidden = embeddings[tokens.flatten()].float()  # [N R, H]
         for layer, of_context, window, causal in zip(
-            self._layers, context, self.spec.windows, self.spec.causal, strict=True
+            self.block_layers, context, self.spec.windows, self.spec.causal, strict=True
         ):
             query, key, value = (part.unflatten(0, shape) for part in layer.before_attention(hidden, positions))
             attended = attend(query, (key, value), of_context, blocks, window=window, causal=causal)
@@ -119,7 +119,7 @@ class BlockHead(Head):
     def compile_parts(self, path: FastPath) -> None:
         """These parts treat every row alike, and the layers share their graphs."""
         self.fuse = compiled(self.fuse, path)  # type: ignore[method-assign]
-        for layer in self._layers:
+        for layer in self.block_layers:
             for name in ("key_value", "before_attention", "after_attention"):
                 setattr(layer, name, compiled(getattr(layer, name), path))
 
@@ -131,7 +131,7 @@ class BlockHead(Head):
         return embeddings if self.own_embeddings is None else self.own_embeddings[self.spec.embedded_ids(pack)]
 
     @property
-    def _layers(self) -> list["BlockLayer"]:
+    def block_layers(self) -> list["BlockLayer"]:
         return [layer for layer in self.layers if isinstance(layer, BlockLayer)]
 
 
