@@ -215,6 +215,7 @@ def test_a_url_alone_gives_the_acceptance_and_no_speed(setup, tmp_path):
 
 def test_the_winner_gets_a_serve_line_and_its_export_keeps_the_report(setup, tmp_path, capsys, monkeypatch):
     """The stand-in's timings are replaced, so that the machine's load cannot change the winner."""
+    setup["head"] = export(setup["head"], tmp_path / "whole").folder  # with every field, as training writes it
     seconds, timed = iter([2.0, 1.5, 1.0]), run.time_passes
     monkeypatch.setattr(run, "time_passes", lambda *given: [Pass(timed(*given)[0].replies, next(seconds))] * 3)
     with setup["prompts"].open("a") as file:
