@@ -16,7 +16,12 @@ from draftsmith.training.folder import read_metrics
 
 GRID = {"train.learning_rate": [1e-3, 3e-3], "train.ttt_steps": [3, 5]}
 # The first weights and the validation would take most of so short a run, and take little of a real one.
-SETTINGS = {"train.state_budget_gb": 0, "head.start_copying": False, "validation.prompts": 3, "validation.max_tokens": 8}
+SETTINGS = {
+    "train.state_budget_gb": 0,
+    "head.start_copying": False,
+    "validation.prompts": 3,
+    "validation.max_tokens": 8,
+}
 
 
 def seconds(action: Callable[[], object]) -> float:
@@ -40,7 +45,9 @@ def main() -> None:
         separate = sum(seconds(partial(train, run)) for run in runs)
         folders = [Path(run.output_dir) for run in runs]
         equal = sum(losses(folder) == losses(Path(together) / folder.name) for folder in folders)
-    print(f"\nThe sweep took {shared:.0f} s and the separate runs {separate:.0f} s, a ratio of {shared / separate:.2f}.")
+    print(
+        f"\nThe sweep took {shared:.0f} s and the separate runs {separate:.0f} s, a ratio of {shared / separate:.2f}."
+    )
     print(f"{equal} of {len(runs)} heads had exactly the same losses in both.")
 
 

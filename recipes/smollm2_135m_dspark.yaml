@@ -8,6 +8,7 @@ head:
   kind: dspark
   layers: 1
   draft_vocab_size: 4096
+  start_copying: true
 train:
   epochs: 4 # each epoch has other anchors
   tokens_per_update: 1024

@@ -5,8 +5,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from draftsmith.batch.states import VerifierIO
+from draftsmith.heads.block.first_weights import start_looking_back
 from draftsmith.heads.block.model import BlockHead, BlockSpec
-from draftsmith.heads.copying import copy_with_block_head, copy_with_eagle3
+from draftsmith.heads.eagle3.first_weights import start_copying
 from draftsmith.heads.eagle3.model import Eagle3Head, HeadSpec
 
 Spec = HeadSpec | BlockSpec
@@ -41,15 +42,14 @@ def new_head(spec: Spec, draft_ids: Tensor, verifier_io: VerifierIO) -> AnyHead:
     return head
 
 
-@torch.no_grad()
-def start_copying(head: AnyHead, verifier_io: VerifierIO, input_ids: Tensor, aux: Tensor) -> None:
-    """Give a new head the weights to copy from earlier text. `aux` holds the verifier's states for `input_ids`."""
+def fit_first_weights(head: AnyHead, verifier_io: VerifierIO, input_ids: Tensor, aux: Tensor) -> None:
+    """Have a new head read earlier text from the start. `aux` holds the verifier's states for `input_ids`."""
     finite = aux.isfinite().all(1)
     match head:
         case BlockHead():
-            copy_with_block_head(head, verifier_io, input_ids[finite], aux[finite])
+            start_looking_back(head, verifier_io, input_ids[finite], aux[finite])
         case Eagle3Head():
-            copy_with_eagle3(head, verifier_io, input_ids[finite], aux[finite])
+            start_copying(head, verifier_io, input_ids[finite], aux[finite])
 
 
 def first_markov_weights(spec: BlockSpec, embeddings: Tensor) -> dict[str, Tensor]:

@@ -18,10 +18,10 @@ from draftsmith.engine.support import engine_findings
 from draftsmith.files import user_path
 from draftsmith.formats.tensors import from_tensors
 from draftsmith.heads.block.model import BlockSpec
-from draftsmith.heads.copying import ROWS_PER_DIMENSION
-from draftsmith.heads.kinds import AnyHead, Spec, new_head, start_copying
+from draftsmith.heads.kinds import AnyHead, Spec, fit_first_weights, new_head
 from draftsmith.heads.loss import Objective
 from draftsmith.heads.proofs import prove_compiled_step
+from draftsmith.heads.regression import ROWS_PER_DIMENSION
 from draftsmith.progress import Say
 from draftsmith.recipe.schema import Recipe
 from draftsmith.training.batches import BatchLoader
@@ -123,7 +123,8 @@ def build_learner(
         head = new_head(spec, initial.draft_ids(split), source.io)
         if recipe.head.start_copying:
             say("Fitting the head's first weights to the states of the first packs")
-            start_copying(head, source.io, *_first_states(loader, number, plan, ROWS_PER_DIMENSION * spec.hidden_size))
+            input_ids, aux = _first_states(loader, number, plan, ROWS_PER_DIMENSION * spec.hidden_size)
+            fit_first_weights(head, source.io, input_ids, aux)
     for line in split.lines(head.draft_ids, kept=initial.kept_ids):
         say(line)
     head.lm_head.requires_grad_(not settings.freeze_output_head)
