@@ -1,6 +1,10 @@
 """speculators' own Eagle3 and DSpark models and losses, fed from our packs."""
 
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from speculators import SpeculatorsConfig, VerifierConfig
@@ -18,6 +22,7 @@ from draftsmith.heads.kinds import Spec
 # Its defaults for Eagle3.
 FLAGS = {"norm_before_residual": True, "norm_before_fc": True, "fc_norm": False, "norm_output": True, "qk_norm": False}
 MUON_WEIGHT_DECAY = 0.1
+DSPARK_STEP_DECAY = math.exp(-1 / 4)  # it has this as a `gamma` of 4
 
 
 def build_model(spec: Spec, draft_ids: torch.Tensor, verifier_io: VerifierIO) -> Eagle3DraftModel | DSparkDraftModel:
@@ -67,14 +72,16 @@ def build_model(spec: Spec, draft_ids: torch.Tensor, verifier_io: VerifierIO) ->
     return model.to(device)
 
 
-def inputs(pack: Pack, states: States) -> dict[str, Any]:
+def inputs(pack: Pack, states: States, teacher_temperature: float = 1) -> dict[str, Any]:
     """Row t has the states at t, token t + 1 and the teacher at t + 1. It is trained on the same rows as our head.
 
     For a block head nothing is shifted, and it draws as many anchors as the pack has blocks.
     """
     tokens, device, shift = len(pack.input_ids), pack.input_ids.device, int(pack.blocks is None)
     rows = pack.chain_rows + 1 - shift
-    final = states.final.new_zeros(tokens, states.final.shape[1]).index_copy(0, rows, states.final)
+    final = states.final.new_zeros(tokens, states.final.shape[1]).index_copy(
+        0, rows, states.final / teacher_temperature
+    )
     tensors = {
         "hidden_states": states.aux,
         "input_ids": pack.input_ids.roll(-shift),
@@ -85,6 +92,18 @@ def inputs(pack: Pack, states: States) -> dict[str, Any]:
     }
     anchors = {} if pack.blocks is None else {"max_anchors": len(pack.blocks.chains)}
     return {name: tensor[None] for name, tensor in tensors.items()} | anchors
+
+
+@contextmanager
+def trained_as_ours(pack: Pack, step_decay: float) -> Iterator[dict[str, Any]]:
+    """While this lasts, its DSpark takes the pack's anchors and draws none. The value is more inputs for `loss`."""
+    if pack.blocks is None:
+        yield {}
+        return
+    anchors = pack.blocks.last_rows + 1
+    fits = anchors < len(pack.input_ids) - pack.blocks.size  # it allows no anchor among a pack's last rows
+    with patch("speculators.models.dflash.core.select_anchors", return_value=(anchors * fits, fits)):
+        yield {"gamma": -1 / math.log(step_decay)}
 
 
 def loss(model: Eagle3DraftModel | DSparkDraftModel, given: dict[str, Any], steps: int) -> torch.Tensor:

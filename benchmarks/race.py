@@ -25,8 +25,8 @@ from draftsmith.scoring.intervals import Tally, paired_difference
 from draftsmith.training.optimizer import Muon
 from draftsmith.training.run import store_states
 
-THEIR_EAGLE3 = {f"head.{flag}": on for flag, on in peer.FLAGS.items()}
-THEIR_SETTINGS = {"train.learning_rate": 1e-3, "train.tokens_per_update": 2048}
+THEIR_EAGLE3 = {f"head.{flag}": on for flag, on in peer.FLAGS.items()} | {"train.teacher_temperature": 1}
+THEIR_SETTINGS = {"train.learning_rate": 1e-3, "train.tokens_per_update": 2048, "train.teacher_temperature": 1}
 DSPARK = {"head.kind": "dspark", "head.layers": 1}
 EAGLE3_SIDES = {
     "ours": {},
@@ -37,9 +37,9 @@ EAGLE3_SIDES = {
 }
 DSPARK_SIDES = {
     "ours-dspark": DSPARK,
-    "ours-dspark-without-copying": DSPARK | {"head.start_copying": False},
-    "speculators-dspark": DSPARK | THEIR_SETTINGS,
     "speculators-dspark-at-our-settings": DSPARK,
+    "speculators-dspark": DSPARK | THEIR_SETTINGS | {"train.step_decay": peer.DSPARK_STEP_DECAY},
+    "ours-dspark-without-copying": DSPARK | {"head.start_copying": False},
     "ours": {},
 }
 
@@ -72,7 +72,9 @@ def train_theirs(recipe: Recipe) -> float:
             for shared in islice(batches, plan.packs_per_update):
                 samples, pack, states, _ = shared.for_head(0)
                 if samples:
-                    (peer.loss(model, peer.inputs(pack, states), steps=3) / plan.packs_per_update).backward()
+                    with peer.trained_as_ours(pack, recipe.train.step_decay) as more:
+                        given = peer.inputs(pack, states, recipe.train.teacher_temperature) | more
+                        (peer.loss(model, given, steps=3) / plan.packs_per_update).backward()
             torch.nn.utils.clip_grad_norm_(weights.values(), 1.0)
             for matrix in matrices:
                 matrix.data *= 1 - peer.MUON_WEIGHT_DECAY * muon.param_groups[0]["lr"]
@@ -108,6 +110,8 @@ def main() -> None:
     parser.add_argument("--sides", nargs="+", choices=EAGLE3_SIDES | DSPARK_SIDES, help="default: all of the race")
     add_vllm_arguments(parser, default=None)
     options = parser.parse_args()
+    if options.dspark and options.vllm:
+        parser.error("--vllm is for the Eagle3 race. On a CPU, vLLM runs DSpark only in Triton's slow interpreter.")
 
     sides, draft_tokens = (DSPARK_SIDES, 7) if options.dspark else (EAGLE3_SIDES, 3)
     prompts, results = options.folder / "eval.jsonl", {}
@@ -120,9 +124,10 @@ def main() -> None:
             store_states(recipe)
             write_json(timing, {"training_seconds": (train_ours if side.startswith("ours") else train_theirs)(recipe)})
         results[side] = score_by_replay(recipe, folder / "head", prompts, draft_tokens) | read_json(timing)
-        if options.vllm and not options.dspark:
+        if options.vllm:
             counted = score_in_vllm(recipe, folder / "head", prompts, options.vllm, options.vllm_args)
             print(f"In vLLM, {side} accepts {counted['accepted_per_position']} of {counted['drafts']}")
+        print(f"{side}: {results[side]['acceptance_length']:.3f}", flush=True)
     for side, result in results.items():
         print(table_row(side, result, first=next(iter(results.values()))))
 

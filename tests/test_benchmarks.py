@@ -52,7 +52,7 @@ def test_the_step_benchmark_divides_the_right_figures(benchmarks, monkeypatch):
     assert result["ours"]["tokens_per_second"] == 24
 
 
-def test_the_step_benchmark_gives_both_dspark_heads_the_same_shape_and_number_of_anchors(benchmarks):
+def test_the_step_benchmark_gives_both_dspark_heads_the_same_shape_and_anchors(benchmarks):
     import peer
     import step
 
@@ -64,6 +64,12 @@ def test_the_step_benchmark_gives_both_dspark_heads_the_same_shape_and_number_of
     assert shapes[0] == shapes[1]
     assert given["max_anchors"] == len(pack.blocks.chains) > 0
     assert peer.loss(theirs, given, 7).isfinite()
+
+    anchors, drawn = pack.blocks.last_rows + 1, theirs._build_attention_mask
+    with peer.trained_as_ours(pack, step_decay=0.6) as more:
+        *_, taken, is_valid = drawn(given["loss_mask"], len(anchors), given["document_ids"], anchors.device)
+        assert peer.loss(theirs, given | more, 7) != peer.loss(theirs, given, 7)
+    assert taken[is_valid].tolist() == [anchor for anchor in anchors.tolist() if anchor < len(pack.input_ids) - 7]
 
 
 def test_the_ledger_counts_products_traffic_and_waits(benchmarks):

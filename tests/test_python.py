@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from pathlib import Path
 
 import datasets
 import numpy as np
@@ -9,8 +10,10 @@ import pytest
 
 import draftsmith
 from draftsmith import UserError, check, load_recipe, regenerate, train
+from draftsmith.data.prompts import read_prompts
+from draftsmith.recipe.rows import prompts_file
 from tests.support.processes import ROOT
-from tests.support.rows import chat, picture, random_rows, read_metrics, small_recipe, split_of, write_rows
+from tests.support.rows import chat, picture, random_rows, read_metrics, read_rows, small_recipe, split_of, write_rows
 
 
 @pytest.fixture
@@ -81,3 +84,17 @@ def test_a_type_checker_sees_the_public_names():
     printed = subprocess.run(command, cwd=ROOT, capture_output=True, text=True).stdout
     assert printed.count('Revealed type is "def (') == len(draftsmith.__all__)
     assert 'has no attribute "trian"' in printed
+
+
+def test_bare_lists_of_messages_are_rows_and_a_mistyped_source_is_not(settings):
+    (source,) = load_recipe(settings | {"data.train": [row["messages"] for row in random_rows(5)]}).data.train
+    assert len(read_rows(Path(source.path))) == 5
+    with pytest.raises(UserError, match="file"):
+        load_recipe(settings | {"data.train": [{"file": "a.jsonl", "weight": 2}]})
+    with pytest.raises(UserError, match=r"dataset\['train'\]"):
+        load_recipe(settings | {"data.train": datasets.DatasetDict(train=datasets.Dataset.from_list([chat("a")]))})
+
+
+def test_category_0_is_a_category():
+    rows = [{"prompt": "a", "category": 0}, {"prompt": "b"}]
+    assert [row.category for row in read_prompts(prompts_file(rows)).rows] == ["0", "none"]

@@ -44,7 +44,10 @@ def sweep(arguments: Namespace) -> None:
     from draftsmith.training.sweep import describe_groups, sharing_groups, sweep
 
     if arguments.dry_run:
-        print(describe_groups(sharing_groups(recipes)))
+        from draftsmith.training.dry_run import describe_memory_of_sweep
+
+        groups = sharing_groups(recipes)
+        print(describe_groups(groups), describe_memory_of_sweep(groups), sep="\n")
     else:
         sweep(settings, grid)
 
@@ -114,6 +117,7 @@ def regenerate(arguments: Namespace) -> None:
 
 
 def export(arguments: Namespace) -> None:
+    from draftsmith.engine.support import NEEDS_V2
     from draftsmith.formats.convert import export
 
     exported = export(**_options(arguments))
@@ -125,6 +129,8 @@ def export(arguments: Namespace) -> None:
         for finding in exported.sglang_findings:
             print(f"In SGLang, {finding}")
         print(f"To launch it in SGLang:\n\n{exported.sglang_command}\n")
+    if exported.kind != "eagle3":
+        print(NEEDS_V2)
     print(f"The head is in {exported.folder}. Serve it with vLLM {exported.oldest_vllm} or newer:")
     print(f"\n{exported.serve_command}")
 
@@ -189,9 +195,19 @@ def evaluate(arguments: Namespace) -> None:
     print(*tables(report), method(report), *conclusions(report), f"The report is in {arguments.out}.", sep="\n")
     winners = {advice["draft_tokens"]: advice for advice in report["advice"].values() if "serve_command" in advice}
     for length, advice in winners.items():
-        export = shlex.join(["draftsmith", "export", arguments.head, "--draft-tokens", str(length), "--out", "FOLDER"])
+        export = _export_command(arguments, length)
         print(f"\n`{export}` stores draft length {length} in a copy of the head. This line serves it now:")
         print(f"\n{advice['serve_command']}")
+
+
+def _export_command(arguments: Namespace, draft_tokens: int) -> str:
+    """The `export` that changes only the draft length of the head that `evaluate` was given."""
+    from draftsmith.formats.folder import read_folder
+
+    words = ["draftsmith", "export", arguments.head, "--draft-tokens", str(draft_tokens), "--out", "FOLDER"]
+    words += ["--format", "plain"] if read_folder(arguments.head).form == "plain" else []
+    words += ["--verifier", arguments.verifier] if "verifier" in arguments else []
+    return shlex.join(words + ["--trust-remote-code"] * ("trust_remote_code" in arguments))
 
 
 def _stop_servers_on_signals() -> None:

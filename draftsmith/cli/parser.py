@@ -66,7 +66,7 @@ def _parser() -> argparse.ArgumentParser:
     instead("--probe", action="store_true", help="time a few real updates, say how long the run would take, and stop")
 
     sweep = with_recipe("sweep", "train a head for each combination of values, as in train.learning_rate=1e-3,3e-3")
-    sweep.add_argument("--dry-run", action="store_true", help="list the runs, and stop")
+    sweep.add_argument("--dry-run", action="store_true", help="list the runs and their memory, and stop")
     summary = "show how runs differ in their settings and their acceptance"
     _compare_flags(subparsers.add_parser("compare", help=summary, description=summary))
 

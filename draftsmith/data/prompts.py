@@ -37,7 +37,8 @@ class PromptRow:
 
     @property
     def category(self) -> str:
-        return str(self.fields.get("category") or "none")
+        category = self.fields.get("category")
+        return "none" if category in (None, "") else str(category)
 
     @property
     def request_turns(self) -> list[int]:

@@ -1,5 +1,6 @@
 """How much data a source has, without a tokenizer or a download: counted if it is prepared, and otherwise estimated."""
 
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
@@ -25,7 +26,7 @@ class Size:
     rows: int
     tokens: float
     answer_tokens: float
-    basis: str | None  # what an estimate rests on; None if the tokens were counted
+    basis: str | None  # what an estimate rests on; None if the tokens were counted, but for those of bare prompts
     unanswered: float = 0  # how many of the rows are bare prompts
     download_bytes: float | None = 0
 
@@ -42,17 +43,18 @@ def source_size(settings: SourceSettings, recipe: Recipe) -> Size:
     source = Source.of(settings, recipe.data)
     if (cached := last_tokenized(source, recipe.data, recipe.verifier)) is not None:
         rows, tokens = len(np.unique(cached.column("row"))), int(cached.column("length").sum())
-        unanswered = int((cached.column("dropped") == NO_ANSWER).sum()) if settings.regenerate else 0
-        if not unanswered:
-            return Size(rows, tokens, int(cached.column("chains").sum()), basis=None)
+        bare = cached.column("row")[cached.column("dropped") == NO_ANSWER].tolist() if settings.regenerate else []
+        more = _from_sampled_rows(source, bare, recipe.data.max_length)
+        answer_tokens = int(cached.column("chains").sum()) + more.answer_tokens
+        return Size(rows, tokens + more.tokens, answer_tokens, basis=None, unanswered=len(bare))
     if not source.hub_id:
-        return _from_sampled_rows(source, recipe.data.max_length)
+        return _from_sampled_rows(source, range(len(source)), recipe.data.max_length)
     size = _from_the_hub(settings, recipe.data.max_length) or UNKNOWN
     return size.with_rows(min(size.rows, settings.rows or size.rows))
 
 
-def _from_sampled_rows(source: Source, max_length: int) -> Size:
-    sampled = range(0, len(source), max(1, len(source) // SAMPLED_ROWS))
+def _from_sampled_rows(source: Source, rows: Sequence[int], max_length: int) -> Size:
+    sampled = rows[:: max(1, len(rows) // SAMPLED_ROWS)]
     totals = np.zeros(3)
     for row in sampled:
         with suppress(BadRow):
@@ -60,7 +62,7 @@ def _from_sampled_rows(source: Source, max_length: int) -> Size:
             totals += min(tokens, max_length), answers * min(1, max_length / max(tokens, 1)), is_unanswered
     tokens, answers, unanswered = totals.tolist()
     basis = f"estimated from the bytes of {len(sampled):,} rows"
-    return Size(len(sampled), tokens, answers, basis, unanswered).with_rows(len(source))
+    return Size(len(sampled), tokens, answers, basis, unanswered).with_rows(len(rows))
 
 
 def _row_size(source: Source, row: int) -> tuple[float, float, bool]:

@@ -156,7 +156,7 @@ def evaluate(
 def _serve_line(files: HeadFiles, verifier: VerifierSettings, draft_tokens: int, vllm_args: Sequence[str]) -> str:
     """In the long form, because the short one takes the draft length from the head's config."""
     line = serve_command(files.location, "plain", verifier, files.record, draft_tokens, files.kind)
-    return f"{line} {shlex.join(without_secrets(vllm_args))}".strip()
+    return f"{line} {shlex.join([CONTEXT_THAT_FITS, *without_secrets(vllm_args)])}"
 
 
 def _request_options(files: HeadFiles, max_tokens: int, temperature: float) -> dict[str, Any]:

@@ -33,6 +33,8 @@ def model_card(
     ]
     if record.oldest_vllm:
         parts.append(f"It needs vLLM {markdown_text(record.oldest_vllm)} or newer.")
+    if isinstance(spec, BlockSpec):
+        parts.append("Before vLLM 0.35, it needs the V2 model runner: set `VLLM_USE_V2_MODEL_RUNNER=1`.")
     if record.verifier_has_min_p:
         parts.append("That model samples with a min-p, which vLLM accepts beside a head only from 0.35 on.")
     if record.custom_chat_template:
@@ -63,11 +65,13 @@ def _validation(scores: list[Counters]) -> list[str]:
     for score in scores:
         name = f"temperature {score.temperature}" if score.temperature else "greedy"
         rates = ", ".join(f"{rate:.1%}" for rate in score.rates)
-        rows.append((name, f"{score.acceptance_length:.3f}", interval_text(score.interval), rates, f"{score.drafts:,}"))
+        length = f"{score.acceptance_length:.3f}", interval_text(score.interval)
+        rows.append((name, len(score.rates), *length, rates, f"{score.drafts:,}"))
+    header = ["decoding", "draft tokens", "acceptance length", "95% interval", "accepted by position", "rounds"]
     return [
         "## Acceptance in training",
         "Counted as vLLM counts, on the base model's own answers to held-out prompts.",
-        markdown_table(["decoding", "acceptance length", "95% interval", "accepted by position", "rounds"], rows),
+        markdown_table(header, rows),
     ]
 
 

@@ -23,7 +23,7 @@ from draftsmith.errors import UserError
 from draftsmith.files import user_path
 from draftsmith.formats.check import check_files, file_findings, pairing_findings, require_importable
 from draftsmith.formats.config import read_spec, to_config, unsupported_kind
-from draftsmith.formats.folder import HeadFiles, Pairing, Record, Scores, read_folder, write_folder
+from draftsmith.formats.folder import HeadFiles, Pairing, Record, Scores, read_folder, write_folder, write_record
 from draftsmith.formats.tensors import EMBEDDINGS, OUTPUT_HEAD, from_tensors, published, read_tensors, rounded
 from draftsmith.heads.eagle3.model import HeadSpec
 from draftsmith.heads.kinds import AnyHead, Spec
@@ -42,6 +42,7 @@ class Exported:
     serve_command: str
     sglang_command: str | None = None  # for an Eagle3 head in the plain format
     sglang_findings: tuple[Finding, ...] = ()  # what `check --engine sglang` says of it
+    kind: str = "eagle3"
 
 
 def import_head(
@@ -104,7 +105,7 @@ def write_head(
 
 def _record_for(files: HeadFiles, spec: Spec, verifier: VerifierSettings, config: PreTrainedConfig) -> Record:
     """The record to export. Scores are dropped if the verifier, RoPE or `norm_output` changed."""
-    record, trained = files.record, read_spec(files, config)[0]
+    record, trained = files.record.replace(same_head_as=None), read_spec(files, config)[0]
     is_same_pair = all(vars(spec).get(name) == vars(trained).get(name) for name in ("rope", "norm_output"))
     # The weights under a name can change, so the name decides only if the weights cannot be compared.
     has_same_name = files.is_for(verifier.name)
@@ -160,10 +161,15 @@ def export(
         write_head(staged, spec, tensors, format, pairing, record)
         findings = check_files(read_folder(staged), settings, config)
         require_importable(findings)
+        mended = sorted(_faults(file_findings(files, config)) - _faults(findings))
+        is_same_head = format == files.form and files.is_for(verifier) and not (mended or dtype or rope_theta)
+        if draft_tokens and is_same_head and norm_output is None:
+            write_record(staged, record.replace(same_head_as=[*(files.record.same_head_as or []), files.digest]))
         staged.rename(out)
-    mended = sorted(_faults(file_findings(files, config)) - _faults(findings))
     line = serve_command(str(out.resolve()), format, settings, record, pairing.draft_tokens, spec.kind)
-    exported = Exported(out, oldest_vllm(spec, format, config, record.verifier_has_min_p), mended, findings, line)
+    exported = Exported(
+        out, oldest_vllm(spec, format, config, record.verifier_has_min_p), mended, findings, line, kind=spec.kind
+    )
     if format != "plain" or not isinstance(with_window, HeadSpec):
         return exported
     line = sglang_command(str(out.resolve()), with_window, settings, record, pairing.draft_tokens)

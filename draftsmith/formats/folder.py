@@ -3,8 +3,7 @@
 import hashlib
 import json
 import pickle
-from copy import deepcopy
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -90,6 +89,7 @@ class Record(Scores):
     chat_template: str | None = None  # the template's text, if it was not the verifier's own
     custom_chat_template: bool = False  # the head had a `chat_template`, and `push` has left it out
     training: Training = Training()
+    same_head_as: list[str] | None = None  # the digests of the heads from which this differs only in its draft length
 
     def replace(self, **changes: object) -> "Record":
         return Record.model_validate(dict(self) | changes)
@@ -228,17 +228,6 @@ class HeadFiles:
         for name in sorted(self.tensors):
             digest.update(self.tensors[name].flatten()[:65536].double().numpy().tobytes())
         return digest.hexdigest()[:16]
-
-    def with_draft_tokens(self, length: int) -> "HeadFiles":
-        """The files as they would be if they stored another draft length."""
-        config = deepcopy(self.config)
-        for method in (config.get("speculators_config") or {}).get("proposal_methods") or []:
-            method["speculative_tokens"] = length
-        if self.form == "plain":
-            config["draftsmith_draft_tokens"] = length
-            if self.kind == "eagle3" and length == DEFAULT_DRAFT_TOKENS:
-                del config["draftsmith_draft_tokens"]
-        return replace(self, config=config)
 
     def is_for(self, name: str | Path | None) -> bool:
         """Whether `name` is the verifier that the head names, however a path is spelled. None means that verifier."""

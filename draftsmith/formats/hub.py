@@ -19,7 +19,7 @@ from draftsmith.formats.card import TAG, model_card
 from draftsmith.formats.convert import import_head, write_head
 from draftsmith.formats.folder import HeadFiles, Record, read_folder
 from draftsmith.heads.kinds import TITLES
-from draftsmith.recipe.arguments import MAX_DRAFT_TOKENS, Kind, License, checked
+from draftsmith.recipe.arguments import Kind, License, checked
 
 # An earlier head's weight files. They are deleted, because a loader would prefer them to model.safetensors.
 OLD_WEIGHTS = ["model.safetensors.index.json", "model-*.safetensors", "pytorch_model*"]
@@ -143,8 +143,7 @@ def _evaluation_section(report: Path, files: HeadFiles, folder: Path) -> str:
     except (OSError, ValueError) as error:
         raise UserError(f"{report} is not the output of `draftsmith evaluate`: {first_line(error)}") from None
     # `export --draft-tokens` stores the length that the report advises, and leaves the head as it was measured.
-    digests = (files.with_draft_tokens(length).digest for length in range(1, MAX_DRAFT_TOKENS + 1))
-    if summary.get("head_digest") != files.digest and summary.get("head_digest") not in digests:
+    if summary.get("head_digest") not in [files.digest, *(files.record.same_head_as or [])]:
         raise UserError(f"The report in {report} is of another head. Evaluate this one, or leave out --report.")
     for plot in re.findall(r"\]\((\w+\.png)\)", text):
         shutil.copy(report / plot, folder)

@@ -31,6 +31,11 @@ def split_words(words: Sequence[str]) -> tuple[list[str], dict[str, list[Any]]]:
             grid[key] = [parse_value(key, one) for one in texts]
         else:
             raise UserError(f"'{word}' has an empty value. Write the values without spaces, as in train.epochs=1,2.")
+    # A swept value replaces all that lies under its key, so a word such as data.train.rows=9 must be set after it.
+    for word in [word for word in single if word.startswith(tuple(f"{key}." for key in grid))]:
+        key, _, text = word.partition("=")
+        single.remove(word)
+        grid[key] = [parse_value(key, text)]
     return single, grid
 
 

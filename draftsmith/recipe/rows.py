@@ -14,7 +14,7 @@ from pydantic import InstanceOf, SkipValidation
 
 from draftsmith.errors import UserError, first_line
 from draftsmith.files import cached_file, given_rows_folder
-from draftsmith.recipe.schema import Column
+from draftsmith.recipe.schema import Column, SourceSettings
 
 
 @runtime_checkable
@@ -32,6 +32,8 @@ def with_rows_in_files(sources: Any) -> Any:
     """The value of data.train or data.validation, with the path of a file wherever it has rows."""
     if _are_rows(sources):
         return rows_file(sources)
+    if isinstance(sources, Mapping) and "path" not in sources and any(isinstance(v, Table) for v in sources.values()):
+        raise UserError(f"This data set has splits. Give one of them, such as dataset[{next(iter(sources))!r}].")
     if isinstance(sources, list | tuple):
         return [with_rows_in_files(source) for source in sources]
     if isinstance(sources, Mapping) and _are_rows(sources.get("path")):
@@ -65,12 +67,14 @@ def rows_file(rows: Rows) -> str:
 
 
 def _are_rows(value: Any) -> bool:
-    """A list of sources is a list of mappings too. There, each has a `path` and none of a row's fields."""
+    """A list of sources is a list of mappings too. There, each has a source's keys and none of a row's fields."""
     if not isinstance(value, list | tuple):
         return isinstance(value, Table)
-    if not (value and isinstance(first := value[0], Mapping)):
+    if not value or not isinstance(first := value[0], Mapping | list | tuple):
         return False
-    return "path" not in first or not first.keys().isdisjoint(get_args(Column))
+    if not isinstance(first, Mapping):  # a row may be a bare list of messages
+        return bool(first) and isinstance(first[0], Mapping) and not first[0].keys().isdisjoint(("role", "from"))
+    return first.keys().isdisjoint(SourceSettings.model_fields) or not first.keys().isdisjoint(get_args(Column))
 
 
 def _json_line(row: Any, number: int) -> bytes:

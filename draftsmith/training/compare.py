@@ -123,7 +123,8 @@ def _obstacle(first: _Read, other: _Read) -> str | None:
     if unkept := [one.run.name for one in (first, other) if not one.by_prompt]:
         return f"{unkept[0]} has no figure for each prompt, as an older release has trained it. {same_prompts}"
     if first.by_prompt.keys() != other.by_prompt.keys():
-        return f"{pair} were scored on different prompts. {same_prompts}"
+        by_seed = " Runs with other seeds hold out the same prompts if they have one data.seed."
+        return f"{pair} were scored on different prompts. {same_prompts}{by_seed * (ours['seed'] != theirs['seed'])}"
     if ours["validation.max_tokens"] != theirs["validation.max_tokens"]:
         return f"{pair} were scored on answers of different lengths. {same_prompts}"
     if len(first.by_prompt) < FEWEST_PROMPTS:

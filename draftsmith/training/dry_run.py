@@ -1,6 +1,7 @@
 """`train --dry-run`: the head, the memory, the cost and the gain of a run, before any weights load."""
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 
 from huggingface_hub import try_to_load_from_cache
 from transformers import PreTrainedConfig
@@ -14,9 +15,10 @@ from draftsmith.errors import counted
 from draftsmith.heads.block.model import BlockSpec
 from draftsmith.heads.kinds import TITLES, Spec, meta_head
 from draftsmith.recipe.schema import Recipe
+from draftsmith.regeneration.cache import cached_answers
 from draftsmith.training import cost
 from draftsmith.training.initial import plan_initial_head
-from draftsmith.training.memory import estimate_memory
+from draftsmith.training.memory import estimate_memory, memory_for_heads
 from draftsmith.training.schedule import UpdatePlan
 from draftsmith.verifier.config import read_config
 from draftsmith.verifier.loading import quantization, weight_bytes
@@ -37,6 +39,9 @@ def describe_plan(recipe: Recipe) -> Iterator[str]:
         tokens = f"{size.tokens:,.0f} tokens"
         if size.basis:
             tokens = f"not prepared; about {_rounded(size.tokens)} tokens in {counted(size.rows, 'row')}, {size.basis}"
+        elif size.unanswered:
+            prompts = counted(round(size.unanswered), "bare prompt")
+            tokens = f"about {_rounded(size.tokens)} tokens, with the answers to {prompts}"
         rewritten = "; the verifier rewrites its answers first" if settings.regenerate is True else ""
         yield f"Data         {settings.path}: {tokens}{rewritten}"
     if any(size.basis for size in sizes):
@@ -44,6 +49,16 @@ def describe_plan(recipe: Recipe) -> Iterator[str]:
     yield from _cost(recipe, config, spec, sizes)
     yield from notes
     yield from (f"Warning: {finding.text}" for finding in engine_findings(spec, config))
+
+
+def describe_memory_of_sweep(groups: Sequence[Sequence[Recipe]]) -> str:
+    """The groups train one after another, so the largest one counts."""
+    sizes = []
+    for group in groups:
+        config = read_config(group[0].verifier)
+        specs = [plan_initial_head(recipe.head, recipe.verifier, config).spec for recipe in group]
+        sizes += [memory_for_heads(recipe, config, specs) for recipe in group]
+    return f"The sweep needs an estimated {max(sizes) / 1e9:.1f} GB on each GPU."
 
 
 def _shape(recipe: Recipe, config: PreTrainedConfig, spec: Spec) -> Iterator[str]:
@@ -106,11 +121,15 @@ def _cost(recipe: Recipe, config: PreTrainedConfig, spec: Spec, sizes: Sequence[
 
 def _counted_packs(recipe: Recipe, config: PreTrainedConfig, sizes: Sequence[Size]) -> int | None:
     """The packs of an epoch, if the data is prepared and the verifier will not rewrite it."""
-    if any(size.basis for size in sizes) or any(source.regenerate is True for source in recipe.data.train):
+    if any(size.basis or size.unanswered for size in sizes) or any(
+        source.regenerate is True for source in recipe.data.train
+    ):
         return None
     if any(source_size(source, recipe).basis for source in recipe.data.validation or [] if not source.regenerate):
         return None
-    corpus = load_corpus(recipe.data, recipe.verifier, data_template(recipe.data, recipe.verifier, config))
+    template = data_template(recipe.data, recipe.verifier, config)
+    answers = partial(cached_answers, recipe, config, template, lambda text: None)
+    corpus = load_corpus(recipe.data, recipe.verifier, template, own_answers=answers)
     split = split_corpus(corpus, recipe.data, prompts=recipe.validation.prompts, seed=recipe.data_seed)
     split.require_training_samples()
     return len(UpdatePlan(corpus, split.train, recipe).packs)

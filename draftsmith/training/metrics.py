@@ -67,6 +67,7 @@ class Trackers:
 
     def finish(self, *, failed: bool) -> None:
         self._each(lambda tracker: tracker.run.finish(int(failed)) if tracker.name == "wandb" else tracker.finish())
+        self.started.clear()
 
     def _each(self, action: Callable[[Any], None]) -> None:
         for tracker in list(self.started):

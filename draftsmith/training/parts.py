@@ -72,15 +72,22 @@ def plan_head(
     return settled, initial
 
 
-def read_data(recipe: Recipe, config: PreTrainedConfig, ranks: Ranks, earlier: dict[str, Any]) -> Split:
-    """The tokenized data. The verifier first answers the sources that ask for that."""
+def read_data(
+    recipe: Recipe, config: PreTrainedConfig, ranks: Ranks, earlier: dict[str, Any], *, is_sample: bool = False
+) -> Split:
+    """The tokenized data. The verifier first answers the sources that ask for that.
+
+    A sample of a few rows may have more than its share of unusable ones. The limit still holds for the rows that the
+    verifier fails to answer, because those failures are stored for later runs.
+    """
     ranks.say("Preparing the data")
     template, as_in_format_1 = data_template(recipe.data, recipe.verifier, config), reads_as_format_1(earlier)
     for warning in [] if as_in_format_1 else check_arguments(template):
         ranks.say(warning)
     names = earlier.get(OWN_ANSWERS, []) if earlier else None
     answers = OwnAnswers(recipe=recipe, config=config, template=template, ranks=ranks, earlier=names)
-    corpus = load_corpus(recipe.data, recipe.verifier, template, own_answers=answers, as_in_format_1=as_in_format_1)
+    data = recipe.data.model_copy(update={"max_bad_share": 1}) if is_sample else recipe.data
+    corpus = load_corpus(data, recipe.verifier, template, own_answers=answers, as_in_format_1=as_in_format_1)
     split = split_corpus(corpus, recipe.data, prompts=recipe.validation.prompts, seed=recipe.data_seed)
     split.require_training_samples()
     for report in corpus.reports:

@@ -56,7 +56,7 @@ def probe(recipe: GivenRecipe) -> Probe:
 
     with ExitStack() as stack:
         short = _shortened(recipe, sizes, stack.enter_context(TemporaryDirectory(prefix="draftsmith-probe-")))
-        split = read_data(short, config, ranks, {})
+        split = read_data(short, config, ranks, {}, is_sample=True)
         verifier = choose_verifier(short, config, [initial.spec], split, ranks)
         plan = UpdatePlan(split.corpus, split.train, short)
         packs = [number for update in plan.updates for number in update.packs]
@@ -92,9 +92,10 @@ def _shortened(recipe: Recipe, sizes: list[Size], output_dir: str) -> Recipe:
         "train.epochs": UPDATES,
         "train.state_budget_gb": 0,
         "train.states_dir": None,
+        "validation.prompts": 1,
+        "data.validation": None,
+        "head.start_copying": False,  # the first weights do not change the speed
     }
-    # The few rows may have more than their share of faults, and the first weights do not change the speed.
-    settings |= {"data.max_bad_share": 1, "validation.prompts": 1, "data.validation": None, "head.start_copying": False}
     return load_recipe(recipe, rows | settings | {"output_dir": output_dir})
 
 

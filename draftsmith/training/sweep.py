@@ -20,6 +20,7 @@ from draftsmith.training.ranks import join_ranks
 from draftsmith.training.run import Ending, train_together
 from draftsmith.training.states import remove_scratch_states
 
+TRACKERS_OF_SEVERAL_RUNS = {"wandb", "tensorboard"}
 # Heads that differ only in these settings see the same packs in the same order.
 OF_ONE_HEAD: dict[str, Any] = {
     **dict.fromkeys(("output_dir", "head", "export"), True),
@@ -38,6 +39,10 @@ def sweep(recipe: GivenRecipe, grid: Mapping[str, Annotated[Sequence[Any], Field
     output_dir, recipes = expand(recipe, grid)
     if any(one.push.repo_id for one in recipes):
         raise UserError("A sweep pushes nothing. Pass push.repo_id=null, and afterwards push the head that you choose.")
+    if others := sorted({name for one in recipes for name in one.tracking.to or []} - TRACKERS_OF_SEVERAL_RUNS):
+        raise UserError(
+            f"A sweep can record its runs only with wandb and tensorboard. Take {others[0]} out of tracking.to."
+        )
     ranks, folder, groups = join_ranks(), user_path(output_dir), sharing_groups(recipes)
     if ranks.zero_stage:
         raise UserError("A sweep runs on one process or under DDP. Launch it with train/ddp.yaml, not with DeepSpeed.")

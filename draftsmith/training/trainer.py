@@ -1,6 +1,7 @@
 """The training loop, in which one pass of the verifier feeds any number of heads. Read it from `fit` down."""
 
 import signal
+import time
 from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -37,7 +38,7 @@ class Trainer:
                 stack.callback(run.draw_curves)
             batches = stack.enter_context(self.loader.load(*plan.visits(updates, ranks.rank, ranks.size)))
             stop = stack.enter_context(StopRequest(self.loader.source.stop_waiting))
-            waiting = self._start_those_due(waiting)
+            waiting, began = self._start_those_due(waiting, waited=0), time.monotonic()
             meter = Meter("step", total, work=tokens, unit="tokens", say=ranks.say, bar=ranks.is_main)
             stack.enter_context(meter)
             for update in updates:
@@ -46,15 +47,16 @@ class Trainer:
                     break
                 if signalled:
                     self._stop(signalled)
-                waiting = self._start_those_due(waiting)
+                waiting = self._start_those_due(waiting, waited=time.monotonic() - began)
         for run in self.runs:
             if run.progress.step < total and not run.failure:
                 run.say(f"train.max_hours has ended the run after {run.progress.step:,} of {total:,} updates")
 
-    def _start_those_due(self, waiting: list[HeadRun]) -> list[HeadRun]:
-        """Returns the runs that go on waiting."""
+    def _start_those_due(self, waiting: list[HeadRun], *, waited: float) -> list[HeadRun]:
+        """Returns the runs that go on waiting. The seconds that a run has waited do not use up its time budget."""
         for run in waiting:
             if run.progress.step == self.step:
+                run.clock.origin += waited
                 run.start()
         return [run for run in waiting if run.progress.step > self.step]
 
@@ -86,7 +88,8 @@ class Trainer:
             try:
                 run.record(update, metrics, timing, must_save=bool(signalled))
             except Diverged as error:  # one bad learning rate must not cost a sweep its other heads
-                run.failure = error
+                run.failure = Diverged(str(error))  # without the traceback, which would keep the verifier in memory
+                run.trackers.finish(failed=True)
                 if len(self.runs) > 1:
                     run.say("Warning: this head has diverged, and the others go on without it.")
         return int(signalled)

@@ -15,6 +15,7 @@ from draftsmith.engine.client import Reply
 from draftsmith.engine.server import started
 from draftsmith.evaluation import run
 from draftsmith.evaluation.advice import advise, ratio_interval
+from draftsmith.evaluation.conditions import read_conditions
 from draftsmith.evaluation.measure import Pass, Request, speed_figures
 from draftsmith.formats.folder import read_folder
 from tests.support import heads
@@ -215,7 +216,6 @@ def test_a_url_alone_gives_the_acceptance_and_no_speed(setup, tmp_path):
 
 def test_the_winner_gets_a_serve_line_and_its_export_keeps_the_report(setup, tmp_path, capsys, monkeypatch):
     """The stand-in's timings are replaced, so that the machine's load cannot change the winner."""
-    setup["head"] = export(setup["head"], tmp_path / "whole").folder  # with every field, as training writes it
     seconds, timed = iter([2.0, 1.5, 1.0]), run.time_passes
     monkeypatch.setattr(run, "time_passes", lambda *given: [Pass(timed(*given)[0].replies, next(seconds))] * 3)
     with setup["prompts"].open("a") as file:
@@ -233,6 +233,16 @@ def test_the_winner_gets_a_serve_line_and_its_export_keeps_the_report(setup, tmp
     card = Path(push(tmp_path / "speculators", "me/head", **options)).read_text()
     assert "vLLM 1.2.3 on " in card and "CPU cores" in card and "--dtype float32" in card
     assert "sk-1" not in card and "/home/me" not in card
+    with pytest.raises(UserError, match="of another head"):
+        push(tmp_path / "plain", "me/head", **options)
+
+
+def test_a_report_shows_no_text_of_the_users_arguments(tmp_path):
+    (log := tmp_path / "log").write_text("device_config=cpu")
+    public = ["--enforce-eager", "-tp", "2", "--max-model-len=8k", "--kv-cache-dtype", "fp8"]
+    private = ["--served-model-name", "acme", "--api-key=123", "--kv-transfer-config", '{"password": "acme"}']
+    hidden = ["--served-model-name", "HIDDEN", "--api-key=HIDDEN", "--kv-transfer-config", "HIDDEN"]
+    assert read_conditions(log, public + private, None)["vllm_arguments"] == public + hidden
 
 
 @pytest.mark.parametrize(("release", "min_p"), [("0.34.0+cpu", 0), ("0.35.0", None), ("0.100.0rc1", None)])

@@ -54,3 +54,11 @@ def test_paths_become_distinct_names_within_the_sweeps_folder():
 def test_a_mistake_is_named(words, message):
     with pytest.raises(UserError, match=message):
         runs(*words)
+
+
+def test_a_setting_of_a_swept_source_holds_for_each_source():
+    recipes = runs("data.train.rows=500", "data.train=a.jsonl,b.jsonl").values()
+    assert [(source.path, source.rows) for r in recipes for source in r.data.train] == [
+        ("a.jsonl", 500),
+        ("b.jsonl", 500),
+    ]

@@ -73,6 +73,16 @@ def test_bare_prompts_are_budgeted_for_their_answers(words, tmp_path, capsys):
     assert "GPU hours in vLLM, for 30 rows" in plan([*words, f"data.train={data}"], capsys)["Regenerating"]
 
 
+def test_a_bare_prompt_keeps_the_count_of_the_other_rows_and_is_counted_once_it_has_an_answer(words, tmp_path, capsys):
+    data = write_rows(tmp_path / "mixed.jsonl", [*random_rows(30), chat("why red")])
+    words += [f"data.train={data}", "engine.max_tokens=4"]
+    main(["prepare", *words])
+    assert plan(words, capsys)["Data"].endswith("with the answers to 1 bare prompt")
+    updates = len(train(load_recipe("smollm2_135m", words[1:])).history)
+    lines = plan(words, capsys)
+    assert lines["Updates"].startswith(f"{updates}, each") and "Regenerating" not in lines
+
+
 def test_the_speed_up_stays_below_the_acceptance_length(reference_dir, tmp_path, capsys):
     verifier, data = reference_dir / "verifiers/configs/Qwen3-8B", write_rows(tmp_path / "rows.jsonl", random_rows(9))
     line = plan(["recipe=qwen3_8b", f"verifier.name={verifier}", f"data.train={data}"], capsys)["Speed-up"]

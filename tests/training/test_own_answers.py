@@ -6,7 +6,7 @@ import shutil
 
 import pytest
 
-from draftsmith import UserError, regenerate, train
+from draftsmith import UserError, probe, regenerate, train
 from draftsmith.cli import main
 from draftsmith.engine import client
 from draftsmith.errors import Stopped
@@ -130,6 +130,13 @@ def test_a_server_that_dies_loses_no_answer(recipe_of):
     with ChatServer() as server:
         assert answers(recipe_of(PROMPTS, f"engine.urls={server.url}")) == [f"re: q{n}" for n in range(20)]
     assert sorted(map(last_text, server.bodies)) == ["q3", "q4"]
+
+
+def test_a_probe_stores_no_failure_that_the_run_would_try_again(recipe_of):
+    with ChatServer(lambda body: 503) as server, pytest.raises(UserError, match="has not answered"):
+        probe(recipe_of(PROMPTS, f"engine.urls={server.url}"))
+    with ChatServer() as server:
+        assert answers(recipe_of(PROMPTS, f"engine.urls={server.url}")) == [f"re: q{n}" for n in range(20)]
 
 
 def test_a_large_job_without_vllm_says_what_it_lacks(recipe_of, monkeypatch, capsys):

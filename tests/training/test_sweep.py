@@ -1,4 +1,5 @@
 import signal
+import time
 from functools import partial
 
 import pytest
@@ -6,6 +7,7 @@ import pytest
 from draftsmith import UserError, load_recipe, sweep, train
 from draftsmith.cli import main
 from draftsmith.training.step import TrainStep
+from draftsmith.training.trainer import Trainer
 from draftsmith.verifier.hooks import Verifier
 from tests.support.jobs import assert_same_run, fork, launched_as, state_error, stop_after, zero
 from tests.support.rows import random_rows, read_metrics, small_settings, write_rows
@@ -62,7 +64,8 @@ def test_a_sweep_on_two_ranks_resumes_on_one_and_takes_in_a_new_value(words, tmp
 def test_runs_with_other_packs_train_one_after_another(words, tmp_path, capsys):
     arguments = ["sweep", "recipe=smollm2_135m", *words, "train.max_steps=1", "seed=0,1", "head.classic=true,false"]
     main([*arguments, "--dry-run"])
-    assert capsys.readouterr().out.count("2 heads on one pass of the verifier") == 2
+    printed = capsys.readouterr().out
+    assert printed.count("2 heads on one pass of the verifier") == 2 and "GB on each GPU" in printed
     assert not (tmp_path / "sweep").exists()
     main(arguments)
     assert len(list(tmp_path.glob("sweep/*/head/model.safetensors"))) == 4
@@ -84,7 +87,24 @@ def test_a_head_that_diverges_does_not_cost_the_others(words, monkeypatch, capsy
     assert "max_grad_norm-2.0 is left out of the comparison" in capsys.readouterr().out
 
 
-def test_a_sweep_pushes_nothing(words):
+def test_a_head_that_waits_for_a_new_one_keeps_its_time_budget(words, tmp_path, monkeypatch):
+    words, folder = [*words, "train.max_hours=1", "train.max_steps=4"], tmp_path / "sweep"
+    fork([*words, "train.ttt_steps=2,3"], folder, fault=partial(stop_after, 2), command=("sweep",)).wait()
+    passed, clock, train_on = [], time.monotonic, Trainer._train_on
+
+    def slow_at_first(trainer, *arguments):
+        passed.append(2000 * (trainer.step < 2))
+        return train_on(trainer, *arguments)
+
+    monkeypatch.setattr(time, "monotonic", lambda: clock() + sum(passed))
+    monkeypatch.setattr(Trainer, "_train_on", slow_at_first)
+    sweep(load_recipe("smollm2_135m", words), {"train.ttt_steps": [2, 3, 4]})
+    assert len(read_metrics(folder / "ttt_steps-4")) < len(read_metrics(folder / "ttt_steps-3")) == 4
+
+
+def test_a_sweep_refuses_a_push_and_a_tracker_of_one_run(words):
+    with pytest.raises(UserError, match="Take mlflow out"):
+        sweep(load_recipe("smollm2_135m", [*words, "tracking.to=[mlflow]"]), {"seed": [0, 1]})
     with pytest.raises(UserError, match="pushes nothing"):
         sweep(load_recipe("smollm2_135m", [*words, "push.repo_id=me/head"]), {"seed": [0, 1]})
 
