@@ -13,6 +13,7 @@ from draftsmith.data.chat.conversation import parse_conversation, text_of
 from draftsmith.data.read.rows import NO_ANSWER, BadRow
 from draftsmith.data.read.sources import Source
 from draftsmith.downloads import UNLOADABLE
+from draftsmith.errors import counted
 from draftsmith.recipe.schema import Recipe, SourceSettings
 
 SAMPLED_ROWS = 200
@@ -61,7 +62,7 @@ def _from_sampled_rows(source: Source, rows: Sequence[int], max_length: int) -> 
             tokens, answers, is_unanswered = _row_size(source, row)
             totals += min(tokens, max_length), answers * min(1, max_length / max(tokens, 1)), is_unanswered
     tokens, answers, unanswered = totals.tolist()
-    basis = f"estimated from the bytes of {len(sampled):,} rows"
+    basis = f"estimated from the bytes of {counted(len(sampled), 'row')}"
     return Size(len(sampled), tokens, answers, basis, unanswered).with_rows(len(rows))
 
 

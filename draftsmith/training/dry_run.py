@@ -155,4 +155,4 @@ def _range(values: tuple[float, float]) -> str:
 
 
 def _gb(size: float) -> str:
-    return f"{_rounded(size / 1e9)} GB" if size >= 1e8 else f"{_rounded(size / 1e6)} MB"
+    return f"{_rounded(size / 1e9)} GB" if size >= 1e8 else f"{_rounded(round(size / 1e6, 2))} MB"
