@@ -36,7 +36,7 @@ def losses(folder: Path) -> list[float]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--updates", type=int, default=16)
+    parser.add_argument("--updates", type=int, default=12)
     recipe = load_recipe("smollm2_135m", SETTINGS | {"train.max_steps": parser.parse_args().updates})
     with TemporaryDirectory() as alone, TemporaryDirectory() as together:
         # The sweep goes first, so that it pays for the imports and for tokenizing the data.

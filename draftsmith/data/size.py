@@ -83,7 +83,7 @@ def _from_the_hub(settings: SourceSettings, max_length: int) -> Size | None:
     """From the sizes that `datasets` writes into a data set's card."""
     with suppress(*UNLOADABLE, LookupError, TypeError, AttributeError, ZeroDivisionError):
         card: Any = HfApi().dataset_info(settings.path, timeout=HUB_SECONDS).card_data
-        configs = stated if isinstance(stated := card["dataset_info"], list) else [stated]
+        configs: list[Any] = stated if isinstance(stated := card["dataset_info"], list) else [stated]
         by_name = {one.get("config_name", "default"): one for one in configs}
         config = by_name.get(settings.config or "default", configs[0])
         split = {one["name"]: one for one in config["splits"]}[settings.split]

@@ -31,6 +31,7 @@ body { font: 15px/1.5 system-ui, sans-serif; color: #1c1c1c; background: #fff; m
   padding: 0 1rem; overflow-wrap: anywhere }
 .table { overflow-x: auto } table { border-collapse: collapse; overflow-wrap: break-word }
 th, td { padding: .25rem .7rem; border-bottom: 1px solid #ddd; text-align: left }
+td + td + td { white-space: nowrap }
 section { border-top: 1px solid #ddd; margin-top: 1.2rem } h3 { margin: .7rem 0 0 } h3 + p { margin: 0; color: #555 }
 .question, .answer { white-space: pre-wrap; margin: .6rem 0 }
 .question { background: #f3f3f3; padding: .5rem .7rem }
