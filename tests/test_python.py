@@ -78,9 +78,10 @@ def test_dir_shows_the_public_names():
 
 
 @pytest.mark.long
-def test_a_type_checker_sees_the_public_names():
+def test_a_type_checker_sees_the_public_names(tmp_path):
     program = "import draftsmith as d\n" + "".join(f"reveal_type(d.{name})\n" for name in draftsmith.__all__)
-    command = [sys.executable, "-m", "mypy", "-c", f"{program}d.trian"]
+    (tmp_path / "program.py").write_text(f"{program}d.trian")
+    command = [sys.executable, "-m", "mypy", tmp_path / "program.py"]
     printed = subprocess.run(command, cwd=ROOT, capture_output=True, text=True).stdout
     assert printed.count('Revealed type is "def (') == len(draftsmith.__all__)
     assert 'has no attribute "trian"' in printed
