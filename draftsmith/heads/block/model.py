@@ -109,12 +109,12 @@ class BlockHead(Head):
             query, key, value = (part.unflatten(0, shape) for part in layer.before_attention(hidden, positions))
             attended = attend(query, (key, value), of_context, blocks, window=window, causal=causal)
             hidden = layer.after_attention(hidden, attended.flatten(0, 1))
-        states = self.norm(hidden).to(query.dtype).unflatten(0, shape)
+        states = _recomputed(self.norm, hidden).to(query.dtype).unflatten(0, shape)
         return states[:, self.spec.first_drafting_row :].transpose(0, 1)
 
     def fuse(self, aux: Tensor) -> Tensor:
         in_autocast = torch.is_autocast_enabled(aux.device.type)  # there a float32 copy would be made for nothing
-        return self.hidden_norm(self.fc(aux if in_autocast else aux.float()))
+        return _recomputed(self.hidden_norm, self.fc(aux if in_autocast else aux.float()))
 
     def compile_parts(self, path: FastPath) -> None:
         """These parts treat every row alike, and the layers share their graphs."""
