@@ -63,9 +63,11 @@ class Split:
         problem = "Warning: the head can never draft {:.0%} of the {}, so it will accept little there."
         of_training = enumerate(by_source[: len(corpus.training_sources)])
         low = {number: share for number, share in of_training if share is not None and share < LOW_COVERAGE}
+        if low:
+            by_priority, samples = np.argsort(-self._priorities(kept), kind="stable"), corpus.by_source(self.train)
         for number, share in low.items():
-            counts = corpus.answer_token_counts(corpus.by_source(self.train)[number])
-            covered = counts[np.argsort(-self._priorities(kept), kind="stable")].cumsum()
+            counts = corpus.answer_token_counts(samples[number])
+            covered = counts[by_priority].cumsum()
             size = int(covered.searchsorted(GOOD_COVERAGE * counts.sum())) + 1
             yield problem.format(1 - share, f"answer tokens in {corpus.sources[number].name}")
             yield f"  Start a new run with head.draft_vocab_size={size} or more, to cover {GOOD_COVERAGE:.0%} of them."

@@ -25,15 +25,8 @@ MAX_RECIPE_BYTES = 1 << 20
 TEXT_KEYS = {
     *("output_dir", "verifier.name", "verifier.revision", "head.init_from", "train.states_dir"),
     *("data.train", "data.validation", "data.image_root", "data.chat_template"),
-    *(
-        "push.repo_id",
-        "push.base_model",
-        "push.license",
-        "tracking.project",
-        "engine.urls",
-        "engine.vllm",
-        "engine.args",
-    ),
+    *("push.repo_id", "push.base_model", "push.license", "tracking.project"),
+    *("engine.urls", "engine.vllm", "engine.args"),
 }
 # YAML 1.1 reads 0042 as the octal number 34, and 1:30 as 90. Quoted, they are read as a person would, or refused.
 MISREAD_NUMBER = r"[-+]?(0[\d_]+|\d[\d_]*(:\d+)+(\.\d*)?)"
