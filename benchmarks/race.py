@@ -27,7 +27,7 @@ from draftsmith.training.run import store_states
 
 THEIR_EAGLE3 = {f"head.{flag}": on for flag, on in peer.FLAGS.items()} | {"train.teacher_temperature": 1}
 THEIR_SETTINGS = {"train.learning_rate": 1e-3, "train.tokens_per_update": 2048, "train.teacher_temperature": 1}
-DSPARK = {"head.kind": "dspark", "head.layers": 1}
+DSPARK = {"head.kind": "dspark", "head.layers": 1, "train.weight_decay": 0, "train.muon_momentum": 0.95}
 EAGLE3_SIDES = {
     "ours": {},
     # The schedule falls to zero, so a short run is a better head than the start of a long one.

@@ -195,6 +195,8 @@ class TrainSettings(Section):
     optimizer: Literal["auto", "muon", "adamw"] = "auto"
     learning_rate: PositiveFloat = 1e-3
     warmup_share: Share = 0.05
+    weight_decay: NonNegativeFloat = 0.0
+    muon_momentum: Annotated[float, Field(ge=0, lt=1)] = 0.95
     max_grad_norm: PositiveFloat = 1.0
     compile: Switch = "auto"
     state_budget_gb: NonNegativeFloat = 20.0

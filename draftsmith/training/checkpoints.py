@@ -22,6 +22,7 @@ from draftsmith.formats.check import require_importable
 from draftsmith.formats.folder import Record, Scores
 from draftsmith.formats.tensors import read_tensors
 from draftsmith.heads.kinds import Spec
+from draftsmith.progress import Say
 from draftsmith.recipe.loading import setting_names
 from draftsmith.recipe.schema import Recipe
 from draftsmith.training.initial import InitialHead
@@ -37,6 +38,7 @@ NOT_COMPARED = (
     *("train.save_", "train.keep_checkpoints", "train.state", "train.max_hours", "train.optimizer", "train.compile"),
 )
 DERIVED_SHAPE = ("num_heads", "num_kv_heads", "head_dim", "intermediate_size", "rope")
+FORMAT_1_OPTIMIZER = {"weight_decay": 0.0, "muon_momentum": 0.95}
 CONTENT = "the content of "
 OWN_ANSWERS = "the names of the verifier's own answers in the cache"
 READS_AS_FORMAT_1 = "whether the data is read as in format 1"
@@ -162,6 +164,14 @@ def reads_as_format_1(earlier: dict[str, Any]) -> bool:
 def plans_as_format_1(earlier: dict[str, Any]) -> bool:
     """A run that has begun keeps the order of its packs, and a warm start its vocabulary and its default rate."""
     return bool(earlier) and earlier.get(PLANS_AS_FORMAT_1, True)
+
+
+def with_format_1_optimizer(recipe: Recipe, say: Say) -> Recipe:
+    """A bundled recipe may have gained these settings since the run began. The run keeps the values that it had."""
+    for name, value in FORMAT_1_OPTIMIZER.items():
+        if getattr(recipe.train, name) != value:
+            say(f"This run began before train.{name} was a setting, so it keeps the value {value}.")
+    return recipe.model_copy(update={"train": recipe.train.model_copy(update=FORMAT_1_OPTIMIZER)})
 
 
 def with_earlier_shape(initial: InitialHead, earlier: dict[str, Any], weights_digest: str) -> InitialHead:

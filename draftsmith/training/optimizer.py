@@ -6,7 +6,6 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-MOMENTUM = 0.95
 NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)  # Keller Jordan's coefficients for five iterations
 
 
@@ -17,8 +16,17 @@ class Muon(torch.optim.Optimizer):
     Every rank still keeps every momentum, which is cheap, and so a checkpoint does not depend on the world size.
     """
 
-    def __init__(self, matrices: Sequence[Tensor], dtype: torch.dtype, world_size: int = 1) -> None:
+    def __init__(
+        self,
+        matrices: Sequence[Tensor],
+        dtype: torch.dtype,
+        world_size: int = 1,
+        *,
+        momentum: float = 0.95,
+        weight_decay: float = 0.0,
+    ) -> None:
         super().__init__(matrices, {"lr": 0.0})
+        self.momentum, self.weight_decay = momentum, weight_decay
         self.dtype, self.world_size = dtype, world_size
         self.rank = dist.get_rank() if world_size > 1 else 0
         self.owners = share_out([matrix.shape for matrix in matrices], world_size)
@@ -31,6 +39,8 @@ class Muon(torch.optim.Optimizer):
         for matrix, owner, update in zip(group["params"], self.owners, updates, strict=True):
             if self.world_size > 1:
                 dist.broadcast(update, owner)
+            if self.weight_decay:
+                matrix.mul_(1 - group["lr"] * self.weight_decay)
             # This scale gives an update the size of AdamW's, so that one learning rate serves both.
             scale = 0.2 * max(matrix.shape) ** 0.5
             matrix.add_(update, alpha=-group["lr"] * scale)
@@ -41,10 +51,10 @@ class Muon(torch.optim.Optimizer):
         assert matrix.grad is not None
         if not state:
             state["momentum"] = torch.zeros_like(matrix)
-        momentum = state["momentum"].lerp_(matrix.grad, 1 - MOMENTUM)
+        momentum = state["momentum"].lerp_(matrix.grad, 1 - self.momentum)
         if owner != self.rank:
             return matrix.new_empty(matrix.shape, dtype=self.dtype)
-        nesterov = matrix.grad.lerp(momentum, MOMENTUM)
+        nesterov = matrix.grad.lerp(momentum, self.momentum)
         return _orthogonalise(nesterov.to(self.dtype)).contiguous()
 
 
@@ -69,12 +79,26 @@ def _orthogonalise(matrix: Tensor) -> Tensor:
     return x
 
 
-def build_optimizers(module: nn.Module, kind: str, dtype: torch.dtype, world_size: int) -> list[torch.optim.Optimizer]:
-    """AdamW alone, or Muon for the layers' matrices and AdamW for the norms and all that has a row for each token."""
+def build_optimizers(
+    module: nn.Module,
+    kind: str,
+    dtype: torch.dtype,
+    world_size: int,
+    *,
+    muon_momentum: float = 0.95,
+    weight_decay: float = 0.0,
+) -> list[torch.optim.Optimizer]:
+    """AdamW alone, or Muon for the layers' matrices and AdamW for the norms and all that has a row for each token.
+
+    With either optimizer, only the layers' matrices decay.
+    """
     trainable = {name: tensor for name, tensor in module.named_parameters() if tensor.requires_grad}
     by_token = [name for name in trainable if "lm_head" in name or "markov_head" in name]
-    for_muon = [name for name in trainable if kind == "muon" and trainable[name].ndim == 2 and name not in by_token]
-    matrices = [trainable.pop(name) for name in for_muon]
     fused = all(tensor.is_cuda for tensor in trainable.values())
+    of_layers = [name for name in trainable if trainable[name].ndim == 2 and name not in by_token]
+    matrices = [trainable.pop(name) for name in of_layers]
     adamw = torch.optim.AdamW(trainable.values(), lr=0.0, betas=(0.9, 0.95), weight_decay=0.0, fused=fused)
-    return [adamw, Muon(matrices, dtype, world_size)] if matrices else [adamw]
+    if kind == "muon":
+        return [adamw, Muon(matrices, dtype, world_size, momentum=muon_momentum, weight_decay=weight_decay)]
+    adamw.add_param_group({"params": matrices, "weight_decay": weight_decay})
+    return [adamw]

@@ -25,7 +25,13 @@ from draftsmith.heads.regression import ROWS_PER_DIMENSION
 from draftsmith.progress import Say
 from draftsmith.recipe.schema import Recipe
 from draftsmith.training.batches import BatchLoader
-from draftsmith.training.checkpoints import OWN_ANSWERS, Checkpoint, plans_as_format_1, reads_as_format_1
+from draftsmith.training.checkpoints import (
+    OWN_ANSWERS,
+    Checkpoint,
+    plans_as_format_1,
+    reads_as_format_1,
+    with_format_1_optimizer,
+)
 from draftsmith.training.faults import report_fallbacks
 from draftsmith.training.initial import InitialHead, plan_initial_head
 from draftsmith.training.own_answers import OwnAnswers
@@ -65,6 +71,8 @@ def plan_head(
     """
     initial = plan_initial_head(recipe.head, recipe.verifier, config, as_in_format_1=plans_as_format_1(earlier))
     settled = initial.settle(recipe)
+    if initial.as_in_format_1:
+        settled = with_format_1_optimizer(settled, say)
     for finding in engine_findings(initial.spec, config):
         say(f"Warning: {finding.text}")
     for line in initial.lines(recipe):
@@ -154,6 +162,8 @@ def build_learner(
     step = build_train_step(
         objective,
         optimizer=choose_optimizer(settings.optimizer, ranks.zero_stage),
+        muon_momentum=settings.muon_momentum,
+        weight_decay=settings.weight_decay,
         max_grad_norm=settings.max_grad_norm,
         packs_per_rank=per_rank(plan.packs_per_update, ranks.size),
         empty=loader.empty_batch().for_head(number),

@@ -41,10 +41,21 @@ def choose_optimizer(setting: str, zero_stage: int | None) -> str:
 
 
 def build_train_step(
-    objective: Objective, *, optimizer: str, max_grad_norm: float, packs_per_rank: int, empty: Batch, ranks: Ranks
+    objective: Objective,
+    *,
+    optimizer: str,
+    max_grad_norm: float,
+    packs_per_rank: int,
+    empty: Batch,
+    ranks: Ranks,
+    muon_momentum: float = 0.95,
+    weight_decay: float = 0.0,
 ) -> "TrainStep":
     """Wrap the objective in DDP or DeepSpeed, as the launcher asks, and allocate the optimizer's state."""
-    accelerator, optimizers = ranks.accelerator, build_optimizers(objective, optimizer, objective.dtype, ranks.size)
+    accelerator = ranks.accelerator
+    optimizers = build_optimizers(
+        objective, optimizer, objective.dtype, ranks.size, muon_momentum=muon_momentum, weight_decay=weight_decay
+    )
     accelerator.gradient_accumulation_steps = packs_per_rank
     if ranks.zero_stage:
         # DeepSpeed clips and steps inside `backward`, by its own config.

@@ -27,7 +27,7 @@ OF_ONE_HEAD: dict[str, Any] = {
     "validation": {"every", "max_tokens", "draft_tokens", "temperature"},
     "train": {
         *("ttt_steps", "step_decay", "teacher_temperature", "freeze_output_head"),
-        *("optimizer", "learning_rate", "warmup_share", "max_grad_norm", "compile"),
+        *("optimizer", "learning_rate", "warmup_share", "weight_decay", "muon_momentum", "max_grad_norm", "compile"),
     },
 }
 

@@ -38,6 +38,37 @@ def test_before_any_update_a_head_that_starts_copying_drafts_a_repeated_passage(
     assert share_right() > 0.3
 
 
+def test_before_any_update_each_kv_head_has_a_query_head_that_reads_its_own_token():
+    torch.manual_seed(0)
+    table, input_ids = torch.randn(2000, 192) + torch.randn(192), torch.randperm(2000)[:200]
+    verifier_io, aux = VerifierIO(table, OutputHead(table)), torch.randn(200, 576)
+    head, pack = new_head(SPEC, torch.arange(2000), verifier_io), build_pack([Sample(input_ids.tolist(), [(100, 200)])])
+    attend, errors = head.attend, []
+
+    def watched(query, keys, values, pack):
+        attended, own = attend(query, keys, values, pack), values[0][pack.chain_rows]
+        second_heads = attended.unflatten(1, (SPEC.num_kv_heads, -1))[:, :, 1]
+        errors.append((second_heads - own).norm() / own.norm())
+        return attended
+
+    head.attend = watched
+    head(pack, aux, table[input_ids], 1)
+    fit_first_weights(head, verifier_io, input_ids, aux)
+    head(pack, aux, table[input_ids], 1)
+    assert errors[0] > 0.5 and errors[1] < 0.1
+
+
+def test_fitted_aux_norms_give_a_huge_dimension_no_more_weight_than_any_other():
+    torch.manual_seed(0)
+    table, aux = torch.randn(2000, 192), torch.randn(500, 576)
+    aux[:, [7, 400]] += 50
+    verifier_io = VerifierIO(table, OutputHead(table))
+    head = new_head(SPEC, torch.arange(2000), verifier_io)
+    fit_first_weights(head, verifier_io, torch.arange(500), aux)
+    read = torch.cat([norm(state) for norm, state in zip(head.fc_norm, aux.chunk(3, dim=1), strict=True)], dim=1)
+    assert torch.allclose(read.square().mean(0), torch.ones(576), atol=1e-3)
+
+
 def test_before_any_update_a_block_head_with_fitted_weights_favours_the_latest_states():
     torch.manual_seed(0)
     spec = replace(

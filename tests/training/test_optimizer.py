@@ -3,15 +3,19 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from draftsmith.training.optimizer import Muon, share_out
+from draftsmith.training.optimizer import Muon, build_optimizers, share_out
 from draftsmith.training.schedule import schedule
 
 
+@pytest.mark.parametrize("settings", [{"weight_decay": 0}, {"weight_decay": 20, "momentum": 0.5}])
 @pytest.mark.parametrize("shape", [(24, 40), (40, 24)])
-def test_muon_moves_a_matrix_as_torchs_own_does(shape):
+def test_muon_moves_a_matrix_as_torchs_own_does(shape, settings):
     torch.manual_seed(0)
     ours, theirs = (torch.zeros(shape, requires_grad=True) for _ in range(2))
-    optimizers = Muon([ours], torch.float32), torch.optim.Muon([theirs], weight_decay=0, adjust_lr_fn="match_rms_adamw")
+    optimizers = (
+        Muon([ours], torch.float32, **settings),
+        torch.optim.Muon([theirs], adjust_lr_fn="match_rms_adamw", **settings),
+    )
     for _ in range(3):
         ours.grad = torch.randn(shape)
         theirs.grad = ours.grad.clone()
@@ -19,6 +23,25 @@ def test_muon_moves_a_matrix_as_torchs_own_does(shape):
             optimizer.param_groups[0]["lr"] = 0.01
             optimizer.step()
     assert (ours - theirs).norm() < 0.03 * theirs.norm()  # theirs rounds to bfloat16
+
+
+@pytest.mark.parametrize("kind", ["muon", "adamw"])
+def test_only_the_layers_matrices_decay(kind):
+    head = torch.nn.ModuleDict(
+        {
+            "fc": torch.nn.Linear(4, 4, bias=False),
+            "norm": torch.nn.RMSNorm(4),
+            "lm_head": torch.nn.Linear(4, 9, bias=False),
+        }
+    )
+    for weight in head.parameters():
+        weight.data.fill_(1)
+        weight.grad = torch.zeros_like(weight)
+    for optimizer in build_optimizers(head, kind, torch.float32, 1, weight_decay=2.5):
+        for group in optimizer.param_groups:
+            group["lr"] = 0.1
+        optimizer.step()
+    assert {name: layer.weight.unique().item() for name, layer in head.items()} == {"fc": 0.75, "norm": 1, "lm_head": 1}
 
 
 @given(st.lists(st.tuples(st.integers(1, 50), st.integers(1, 50)), min_size=1, max_size=12), st.integers(1, 9))

@@ -106,7 +106,7 @@ def count_orthogonalisations():
 
 def leave_all_matrices_to_every_rank():
     build = train_step.build_optimizers
-    train_step.build_optimizers = lambda module, kind, dtype, world_size: build(module, kind, dtype, 1)
+    train_step.build_optimizers = lambda module, kind, dtype, world_size, **rest: build(module, kind, dtype, 1, **rest)
 
 
 @pytest.mark.long

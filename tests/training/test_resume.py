@@ -278,6 +278,24 @@ def test_a_run_of_format_1_keeps_its_rows_though_more_of_its_files_can_now_be_re
     assert split_of(recipe).corpus.reports[0].kept == rows + 2
 
 
+def test_a_run_of_format_1_keeps_its_optimizer_though_its_recipe_has_gained_settings(tmp_path, monkeypatch, capsys):
+    for name, gained in {"old": [], "new": ["train.weight_decay=0.7", "train.muon_momentum=0.9"]}.items():
+        monkeypatch.chdir(shutil.copytree(FORMAT_1, tmp_path / name))
+        for _ in range(2):  # its new checkpoints must accept that recipe too
+            train(load_recipe("run/recipe.yaml", gained))
+    assert "before train.weight_decay was a setting, so it keeps the value 0.0" in capsys.readouterr().out
+    assert learned(tmp_path / "new" / "run") == learned(tmp_path / "old" / "run")
+
+
+@pytest.mark.parametrize("setting", ["train.weight_decay=0", "train.muon_momentum=0.5"])
+def test_the_optimizers_settings_reach_a_run_and_may_not_change_within_it(recipe_of, tmp_path, setting):
+    train(recipe_of("train.max_steps=3"))
+    with pytest.raises(UserError, match=setting.split("=")[0] + " was"):
+        train(recipe_of("train.max_steps=3", setting))
+    train(recipe_of("train.max_steps=3", setting, f"output_dir={tmp_path / 'other'}"))
+    assert learned(tmp_path / "other") != learned(tmp_path / "run")
+
+
 def test_the_recipe_of_a_format_1_run_follows_a_move_and_obeys_an_edit(tmp_path):
     file = shutil.copytree(FORMAT_1 / "run", tmp_path / "run") / "recipe.yaml"
     assert load_recipe(file).output_dir == str(tmp_path / "run")

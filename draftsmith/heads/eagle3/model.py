@@ -96,17 +96,17 @@ class Eagle3Head(Head):
 
     def fuse(self, aux: Tensor) -> tuple[Tensor, Tensor]:
         """The aux states [T, n H] -> the first state, as attention's input and as the residual."""
-        norms = self._aux_norms
+        norms = self.aux_norms
         weight = self.fc.weight * torch.cat([norm.weight for norm in norms]) if norms else self.fc.weight
         return self.layer.norm_and_residual(F.linear(self.normed_aux(aux), weight))
 
     def normed_aux(self, aux: Tensor) -> Tensor:
         """The norms' weights are left out, because `fuse` folds them into `fc`."""
-        norms = self._aux_norms
+        norms = self.aux_norms
         return norms[0].unweighted(aux.unflatten(1, (len(norms), -1))).flatten(1) if norms else aux.float()
 
     @property
-    def _aux_norms(self) -> list[Any]:
+    def aux_norms(self) -> list[Any]:
         return [self.input_norm] if self.spec.norm_before_fc else list(self.fc_norm)
 
     def finish_step(self, residual: Tensor, attended: Tensor) -> tuple[Tensor, Tensor, Tensor]:
