@@ -287,7 +287,7 @@ def test_a_run_of_format_1_keeps_its_optimizer_though_its_recipe_has_gained_sett
     assert learned(tmp_path / "new" / "run") == learned(tmp_path / "old" / "run")
 
 
-@pytest.mark.parametrize("setting", ["train.weight_decay=0", "train.muon_momentum=0.5"])
+@pytest.mark.parametrize("setting", ["train.weight_decay=0.7", "train.muon_momentum=0.5"])
 def test_the_optimizers_settings_reach_a_run_and_may_not_change_within_it(recipe_of, tmp_path, setting):
     train(recipe_of("train.max_steps=3"))
     with pytest.raises(UserError, match=setting.split("=")[0] + " was"):

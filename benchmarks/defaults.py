@@ -1,0 +1,75 @@
+"""python benchmarks/defaults.py FOLDER --out DIR: what each of the quickstart's settings is worth, on the race's data.
+
+Every row of the table is a run of a sweep that changes one setting of `recipe=smollm2_135m`. The runs are scored on
+prompts of the bundled sample, so the race's own prompts choose nothing. A finished run in DIR is used again.
+"""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from race_job import job_parser, race_recipe
+
+from draftsmith import Recipe, sweep
+from draftsmith.engine.counters import interval_text
+from draftsmith.scoring.intervals import Tally, paired_difference
+from draftsmith.training.compare import ComparedRun
+from draftsmith.training.folder import BY_PROMPT, read_metrics
+
+ALTERNATIVES: dict[str, Any] = {
+    "seed": 1,
+    "head.start_copying": False,
+    "head.classic": True,
+    "head.aux_layers": [2, 21, 27],
+    "train.optimizer": "adamw",
+    "train.learning_rate": 1e-3,
+    "train.weight_decay": 0.0,
+    "train.muon_momentum": 0.95,
+    "train.teacher_temperature": 1.0,
+    "train.step_decay": 0.8,
+    "train.freeze_output_head": False,
+}
+
+
+def swept(base: Recipe, key: str, value: Any) -> ComparedRun:
+    (run,) = sweep(base, {key: [value]}).runs
+    return run
+
+
+def as_typed(value: Any) -> str:
+    return value if isinstance(value, str) else json.dumps(value, separators=(",", ":"))
+
+
+def tallies(folder: Path) -> list[Tally]:
+    """Each prompt's rounds and accepted drafts. A run of the race validates only at its end."""
+    (by_prompt,) = (line[BY_PROMPT] for line in read_metrics(folder) if BY_PROMPT in line)
+    return [Tally(*by_prompt[prompt]) for prompt in sorted(by_prompt)]
+
+
+def table_row(label: str, run: ComparedRun, base: ComparedRun) -> str:
+    length, difference = run.counters.acceptance_length, ""
+    if run is not base:
+        gap = paired_difference(tallies(run.folder), tallies(base.folder))
+        difference = f"{length - base.counters.acceptance_length:+.3f} ({interval_text(gap, '+')})"
+    return f"| {label} | {length:.3f} ({interval_text(run.counters.interval)}) | {difference} |"
+
+
+def main() -> None:
+    parser = job_parser(__doc__)
+    parser.add_argument("--settings", nargs="+", choices=ALTERNATIVES, default=ALTERNATIVES, help="default: all")
+    parser.add_argument("--prompts", type=int, default=200, help="how many prompts score the heads")
+    options = parser.parse_args()
+    # With one data.seed, runs with other seeds have the same packs and the same prompts.
+    shared = {"data.seed": 0, "validation.prompts": options.prompts}
+    recipe = race_recipe(options.folder, options.out, options.rows, shared)
+
+    base = swept(recipe, "seed", recipe.seed)
+    runs = {key: swept(recipe, key, ALTERNATIVES[key]) for key in options.settings}
+    print("\n| setting | acceptance length | against the quickstart, paired |\n|---|---|---|")
+    print(table_row("the quickstart's", base, base))
+    for key, run in runs.items():
+        print(table_row(f"`{key}={as_typed(ALTERNATIVES[key])}`", run, base))
+
+
+if __name__ == "__main__":
+    main()
