@@ -1,4 +1,6 @@
 import json
+import re
+import shlex
 import subprocess
 import sys
 import time
@@ -235,6 +237,25 @@ def test_the_winner_gets_a_serve_line_and_its_export_keeps_the_report(setup, tmp
     assert "sk-1" not in card and "/home/me" not in card
     with pytest.raises(UserError, match="of another head"):
         push(tmp_path / "plain", "me/head", **options)
+
+
+def test_the_printed_export_changes_only_the_draft_length(setup, verifier_folder, tmp_path, capsys, monkeypatch):
+    seconds, timed = iter([2.0, 1.0]), run.time_passes
+    monkeypatch.setattr(run, "time_passes", lambda *given: [Pass(timed(*given)[0].replies, next(seconds))] * 3)
+    plain = export(setup["head"], tmp_path / "my head", format="plain").folder
+    main(
+        [
+            *words(setup | {"head": plain}),
+            "--draft-tokens=5",
+            "--concurrency=1",
+            f"--verifier={verifier_folder('qwen3')}",
+        ]
+    )
+    (command,) = re.findall("`draftsmith (export .*)`", capsys.readouterr().out)
+    main([str(tmp_path / "copy") if word == "FOLDER" else word for word in shlex.split(command)])
+    copy = read_folder(tmp_path / "copy")
+    assert (copy.form, copy.pairing.draft_tokens) == ("plain", 5)
+    assert (tmp_path / "copy" / "model.safetensors").read_bytes() == (plain / "model.safetensors").read_bytes()
 
 
 def test_a_report_shows_no_text_of_the_users_arguments(tmp_path):

@@ -8,13 +8,16 @@ import torch
 
 from draftsmith import UserError, check, export, load_head, push, train
 from draftsmith.batch.packs import Sample, build_pack, tile_answers
+from draftsmith.cli import main
 from draftsmith.formats.tensors import to_tensors
 from tests.support import heads
 from tests.support.blocks import DFLASH, DSPARK, speculators_block_head
+from tests.support.foreign import classic_head
 from tests.support.hub import running_hub
 from tests.support.rows import random_rows, read_metrics, small_recipe, write_rows
 
 SLIDING, FULL = "sliding_attention", "full_attention"
+V2_RUNNER = "VLLM_USE_V2_MODEL_RUNNER=1"
 
 
 def topics(verdict):
@@ -157,3 +160,12 @@ def test_a_block_head_is_pushed_with_its_card_and_only_over_its_own_kind(tmp_pat
     assert all(
         text in card for text in ("# DSpark head for", "- dspark", "| block\\_size | 4 |", "vllm serve OWNER/block")
     )
+    assert V2_RUNNER in card and V2_RUNNER not in hub.files["OWNER/eagle3"]["README.md"].decode()
+
+
+def test_export_names_the_runner_that_only_a_block_head_needs(verifier_folder, tmp_path, capsys):
+    speculators_block_head("dspark", verifier_folder("qwen3"), [FULL]).save_pretrained(tmp_path / "block")
+    heads.export(classic_head(), tmp_path / "eagle3", verifier_folder("qwen3"))
+    for name, needs_v2 in (("block", True), ("eagle3", False)):
+        main(["export", str(tmp_path / name), "--out", str(tmp_path / f"{name}-copy")])
+        assert (V2_RUNNER in capsys.readouterr().out) == needs_v2

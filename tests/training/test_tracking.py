@@ -41,6 +41,11 @@ def wandb_runs(folder):
         yield next(record.run.run_id for record in written if record.HasField("run")), history
 
 
+def exit_codes(folder):
+    (file,) = folder.glob("wandb/offline-run-*/*.wandb")
+    return [record.exit.exit_code for record in records(file) if record.HasField("exit")]
+
+
 @pytest.fixture
 def home(tmp_path):
     """Nothing that wandb does may leave this machine."""
@@ -58,6 +63,13 @@ def test_each_head_of_a_sweep_has_its_own_wandb_run(words, home, tmp_path):
         assert [row["loss"] for row in history] == [line["loss"] for line in read_metrics(folder)]
         ids.add(run_id)
     assert len(ids) == 2
+
+
+@pytest.mark.long
+def test_only_the_head_of_a_sweep_that_diverges_is_marked_as_failed(words, home, tmp_path):
+    grid = "train.learning_rate=1e-3,1e30"
+    fork([*words, grid], tmp_path / "sweep", command=("sweep",), WANDB_MODE="offline", **home).succeed()
+    assert [exit_codes(folder) for folder in sorted(tmp_path.glob("sweep/learning_rate-*"))] == [[0], [1]]
 
 
 def test_wandb_records_a_run_and_its_resume(words, home, tmp_path):
@@ -139,5 +151,4 @@ def test_wandbs_own_settings_hold_and_a_stopped_run_is_not_called_finished(words
     assert job.wait() == [143]
     assert "Weights & Biases: offline" in job.log.read_text()
     assert "records offline" not in job.log.read_text()
-    (file,) = tmp_path.glob("run/wandb/offline-run-*/*.wandb")
-    assert [record.exit.exit_code for record in records(file) if record.HasField("exit")] == [1]
+    assert exit_codes(tmp_path / "run") == [1]
