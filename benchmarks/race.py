@@ -22,8 +22,8 @@ from draftsmith.formats.convert import write_head
 from draftsmith.formats.folder import Pairing, Record
 from draftsmith.formats.tensors import read_tensors, rounded
 from draftsmith.scoring.intervals import Tally, paired_difference
+from draftsmith.training.capture import store_states
 from draftsmith.training.optimizer import Muon
-from draftsmith.training.run import store_states
 
 THEIR_EAGLE3 = {f"head.{flag}": on for flag, on in peer.FLAGS.items()} | {"train.teacher_temperature": 1}
 THEIR_SETTINGS = {"train.learning_rate": 1e-3, "train.tokens_per_update": 2048, "train.teacher_temperature": 1}

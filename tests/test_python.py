@@ -39,7 +39,7 @@ def test_a_dict_is_a_recipe_or_its_overrides():
 def test_rows_in_a_list_a_dataset_and_a_file_train_alike(settings, tmp_path):
     rows, histories = [{"messages": row["messages"]} for row in random_rows(20)], []
     for name, data in enumerate([write_rows(tmp_path / "rows.jsonl", rows), rows, datasets.Dataset.from_list(rows)]):
-        result = train(settings | {"data.train": data, "output_dir": tmp_path / str(name)})
+        result = train(settings, {"data.train": data, "output_dir": tmp_path / str(name)})
         assert result.history == read_metrics(tmp_path / str(name))
         histories.append([line["loss"] for line in result.history])
     assert histories[0] == histories[1] == histories[2] and len(histories[0]) == 2

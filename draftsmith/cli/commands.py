@@ -66,7 +66,7 @@ def compare(arguments: Namespace) -> None:
 def prepare(arguments: Namespace) -> None:
     recipe = _recipe(arguments.words)
     if arguments.states:
-        from draftsmith.training.run import store_states
+        from draftsmith.training.capture import store_states
 
         return store_states(recipe)
     from draftsmith.data.chat.template import check_arguments, data_template
@@ -168,9 +168,10 @@ def _print_predictions(verdict: "Verdict", out: str | None) -> None:
     if verdict.skipped:
         print(skipped_note(verdict.skipped))
     print(summary(verdict.predictions))
-    for counters in (prediction.overall.counters for prediction in verdict.predictions):
+    for prediction in verdict.predictions:
+        counters = prediction.overall.counters
         decoding = f"at temperature {counters.temperature}" if counters.temperature else "greedy"
-        print(f"Predicted for vLLM, {decoding}: {counters}")
+        print(f"Predicted for vLLM, {decoding}, with draft length {prediction.draft_tokens}: {counters}")
     for hint in hints(verdict.predictions):
         print(hint)
     if out:

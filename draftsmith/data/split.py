@@ -70,7 +70,10 @@ class Split:
             covered = counts[by_priority].cumsum()
             size = int(covered.searchsorted(GOOD_COVERAGE * counts.sum())) + 1
             yield problem.format(1 - share, f"answer tokens in {corpus.sources[number].name}")
-            yield f"  Start a new run with head.draft_vocab_size={size} or more, to cover {GOOD_COVERAGE:.0%} of them."
+            yield (
+                f"  Start a new run with head.draft_vocab_size={size} or more, "
+                f"to cover {GOOD_COVERAGE:.0%} of those that it trains on."
+            )
         if not low and held_out is not None and held_out < LOW_COVERAGE:
             yield problem.format(1 - held_out, "held-out answer tokens")
             yield "  The training answers hardly use those tokens. Add training data that is like the held-out prompts."

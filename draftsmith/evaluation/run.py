@@ -1,5 +1,6 @@
 """`evaluate`: a head's acceptance and speed-up, measured in vLLM beside the verifier alone."""
 
+import os
 import shlex
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -33,7 +34,7 @@ from draftsmith.evaluation.measure import (
 from draftsmith.evaluation.report import Report, write_report
 from draftsmith.files import BUNDLED_DATA, user_path
 from draftsmith.formats.check import check_files
-from draftsmith.formats.folder import HeadFiles, read_folder
+from draftsmith.formats.folder import RECORD, HeadFiles, read_folder
 from draftsmith.recipe.arguments import Count, Counts, Domains, DraftLengths, Temperature, checked
 from draftsmith.recipe.rows import GivenPrompts, prompts_file
 from draftsmith.recipe.schema import VerifierSettings
@@ -82,6 +83,8 @@ def evaluate(
     draft_tokens = draft_tokens or ((2, 3, 5) if files.kind == "eagle3" else (min(3, own_length), own_length))
     if url:  # before anything is timed
         draft_tokens = [len(head_counters(Client(Server(url), options)).accepted_per_position)]
+        if other := _other_head(Server(url), files):
+            say(f"Warning: the server names {other}, which is not this head. The report would credit the wrong head.")
         if media_arguments(files.record):
             say(media_options_note(files.record))
     else:
@@ -151,6 +154,13 @@ def evaluate(
                 advice["serve_command"] = _serve_line(files, settings, advice["draft_tokens"], vllm_args)
         write_report(report, out)  # every time, so that a later server's failure loses nothing
     return report
+
+
+def _other_head(server: Server, files: HeadFiles) -> str | None:
+    """A server that was started by the short serve line has its head's folder as its model's name."""
+    folder = Path(name := server.model())
+    is_a_head = os.access(folder / RECORD, os.R_OK)  # the long line names the verifier instead
+    return name if is_a_head and read_folder(folder).digest != files.digest else None
 
 
 def _serve_line(files: HeadFiles, verifier: VerifierSettings, draft_tokens: int, vllm_args: Sequence[str]) -> str:

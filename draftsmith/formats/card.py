@@ -7,8 +7,9 @@ from html import escape
 from huggingface_hub import ModelCardData
 
 from draftsmith.engine.counters import Counters, interval_text
+from draftsmith.errors import counted
 from draftsmith.formats.config import NORM_FLAGS
-from draftsmith.formats.folder import Record
+from draftsmith.formats.folder import Pairing, Record
 from draftsmith.heads.block.model import BlockSpec
 from draftsmith.heads.kinds import TITLES, Spec
 
@@ -16,9 +17,9 @@ TAG = "draftsmith"
 
 
 def model_card(
-    spec: Spec, base_model: str, serve_line: str, record: Record, evaluation: str | None, license: str | None
+    spec: Spec, pairing: Pairing, serve_line: str, record: Record, evaluation: str | None, license: str | None
 ) -> str:
-    sources = record.training.data
+    base_model, sources = pairing.verifier, record.training.data
     data = ModelCardData(
         base_model=base_model,
         license=license,
@@ -30,6 +31,7 @@ def model_card(
         f"# {TITLES[spec.kind]} head for {markdown_text(base_model)}",
         "A draft head for speculative decoding. It is served beside that model, and does not change its answers.",
         markdown_code(serve_line, "sh"),
+        f"With this line, the head drafts {counted(pairing.draft_tokens, 'token')} in each round.",
     ]
     if record.oldest_vllm:
         parts.append(f"It needs vLLM {markdown_text(record.oldest_vllm)} or newer.")

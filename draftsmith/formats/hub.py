@@ -69,7 +69,7 @@ def push(
     with TemporaryDirectory() as scratch:
         folder = Path(scratch)
         evaluation = _evaluation_section(user_path(report), files, folder) if report else None
-        (folder / CARD).write_text(model_card(spec, pairing.verifier, line, record, evaluation, license), "utf-8")
+        (folder / CARD).write_text(model_card(spec, pairing, line, record, evaluation, license), "utf-8")
         if dry_run:
             return str(_keep_card(folder, user_path(out or CARD_FOLDER)))
         write_head(folder, spec, tensors, files.form, pairing, record)

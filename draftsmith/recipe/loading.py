@@ -57,8 +57,8 @@ def load_recipe(recipe: GivenRecipe, overrides: Overrides = ()) -> Recipe:
     return validate_recipe(read_settings(recipe, overrides))
 
 
-def as_recipe(recipe: GivenRecipe) -> Recipe:
-    return recipe if isinstance(recipe, Recipe) else load_recipe(recipe)
+def as_recipe(recipe: GivenRecipe, overrides: Overrides = ()) -> Recipe:
+    return recipe if isinstance(recipe, Recipe) and not overrides else load_recipe(recipe, overrides)
 
 
 def read_settings(recipe: GivenRecipe, overrides: Overrides = ()) -> dict[str, Any]:

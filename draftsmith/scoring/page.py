@@ -16,12 +16,14 @@ WORST, BEST = 10, 5
 FEWEST_ROUNDS = 4  # a shorter answer is the worst or the best only by chance
 LONGEST_QUESTION = 1000
 LONGEST_CHARACTER = 4  # in tokens; a tokenizer may give each byte of a character its own
+UNDECODED = "\ufffd"  # what a tokenizer shows for an incomplete character
 LEGEND = {
     Mark.ACCEPTED: "accepted",
     Mark.MISSED: "missed",
     Mark.OUTSIDE: "missed, and outside the draft vocabulary",
     Mark.UNDRAFTED: "not drafted: the first token, or the one after a fully accepted round",
 }
+HOW_TO_READ = "Point at a miss to see the head's draft. A character made of several tokens has a stripe for each."
 HEAD = """<!doctype html>
 <html lang="en"><head><meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">
 <meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">
@@ -37,9 +39,10 @@ section { border-top: 1px solid #ddd; margin-top: 1.2rem } h3 { margin: .7rem 0 
 .question { background: #f3f3f3; padding: .5rem .7rem }
 .answer { font: 14px/1.8 ui-monospace, monospace }
 .answer span, .legend span { border-radius: 3px; margin-right: 1px } .legend span { margin-right: .6rem }
-.accepted { background: #c4ecc9 }
-.missed { background: #ffd2c2; border-bottom: 2px solid #c8401a }
-.outside { background: #d9c7ff; border-bottom: 2px dotted #4b1fb0 }
+:root { --undrafted: #fff; --accepted: #c4ecc9; --missed: #ffd2c2; --outside: #d9c7ff }
+.accepted { background: var(--accepted) }
+.missed { background: var(--missed); border-bottom: 2px solid #c8401a }
+.outside { background: var(--outside); border-bottom: 2px dotted #4b1fb0 }
 </style></head><body>
 <h1>Why drafts miss</h1>"""
 
@@ -67,7 +70,7 @@ def _page(predictions: Sequence[Prediction], tokenizer: Any, method: str) -> Ite
     for title, prompts in (("worst", worst), ("best", best[::-1])):
         if prompts:
             yield f"<h2>The {title} answers, with {counted(shown.draft_tokens, 'draft token')}</h2>"
-            yield f'<p class="legend">{legend}<br>Point at a missed token to see what the head drafted.</p>'
+            yield f'<p class="legend">{legend}<br>{HOW_TO_READ}</p>'
             yield from (_section(prompt, tokenizer) for prompt in prompts)
     yield "</body></html>\n"
 
@@ -87,25 +90,32 @@ def _section(prompt: ScoredPrompt, tokenizer: Any) -> str:
         question, half = turn.question, LONGEST_QUESTION // 2
         if len(question) > LONGEST_QUESTION:
             question = f"{question[:half]}\n[{len(question) - 2 * half:,} characters are left out]\n{question[-half:]}"
-        spans = "".join(_span(text, token, tokenizer) for text, token in pieces(turn.tokens, tokenizer))
+        spans = "".join(_span(text, tokens, tokenizer) for text, tokens in pieces(turn.tokens, tokenizer))
         parts.append(f'<div class="question" dir="auto">{escape(question)}</div>')
         parts.append(f'<div class="answer" dir="auto">{spans}</div>')
     return "".join(parts) + "</section>"
 
 
-def _span(text: str, token: MarkedToken, tokenizer: Any) -> str:
-    title = "" if token.draft is None else f' title="{escape(f"drafted: {tokenizer.decode([token.draft])!r}")}"'
-    return f'<span class="{token.mark}"{title}>{escape(text)}</span>'
+def _span(text: str, tokens: Sequence[MarkedToken], tokenizer: Any) -> str:
+    marks = [token.mark for token in tokens]
+    attributes = f'class="{max(marks, key=list(Mark).index)}"'
+    if len(set(marks)) > 1:
+        stripes = (f"var(--{mark}) 0 {end / len(marks):.0%}" for end, mark in enumerate(marks, start=1))
+        attributes += f' style="background: linear-gradient(to right, {", ".join(stripes)})"'
+    if drafts := [tokenizer.decode([token.draft]) for token in tokens if token.draft is not None]:
+        shown = ("a part of a character" if UNDECODED in draft else repr(draft) for draft in drafts)
+        attributes += f' title="drafted: {escape(", ".join(shown))}"'
+    return f"<span {attributes}>{escape(text)}</span>"
 
 
-def pieces(tokens: Sequence[MarkedToken], tokenizer: Any) -> Iterator[tuple[str, MarkedToken]]:
-    """Each token's text. Tokens that share a character become one piece, which gets the worst of their marks.
+def pieces(tokens: Sequence[MarkedToken], tokenizer: Any) -> Iterator[tuple[str, Sequence[MarkedToken]]]:
+    """Each token's text. Tokens that share a character become one piece.
 
     A piece is decoded after the piece before it, because some tokenizers drop the space at the start of a text.
     """
     ids, before, start = [token.token for token in tokens], 0, 0
     for end in range(1, len(ids) + 1):
         known, text = (tokenizer.decode(ids[before:stop], clean_up_tokenization_spaces=False) for stop in (start, end))
-        if not text.endswith("\ufffd") or end == len(ids) or end - start > 4 * LONGEST_CHARACTER:
-            yield text[len(known) :], max(tokens[start:end], key=lambda token: list(Mark).index(token.mark))
+        if not text.endswith(UNDECODED) or end == len(ids) or end - start > 4 * LONGEST_CHARACTER:
+            yield text[len(known) :], tokens[start:end]
             before, start = start, end

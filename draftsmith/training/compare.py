@@ -22,6 +22,7 @@ from draftsmith.training.folder import BY_PROMPT, read_metrics
 
 PLOT = "comparison.png"
 NOT_SHOWN = ("output_dir", "tracking.", "push.")
+MORE_PROMPTS = "Train again in another output_dir, with more validation.prompts or with prompts in data.validation."
 
 
 @dataclass(frozen=True)
@@ -128,7 +129,7 @@ def _obstacle(first: _Read, other: _Read) -> str | None:
     if ours["validation.max_tokens"] != theirs["validation.max_tokens"]:
         return f"{pair} were scored on answers of different lengths. {same_prompts}"
     if len(first.by_prompt) < FEWEST_PROMPTS:
-        return f"An interval needs at least {FEWEST_PROMPTS} held-out prompts. Raise validation.prompts."
+        return f"An interval needs at least {FEWEST_PROMPTS} held-out prompts. {MORE_PROMPTS}"
     return None
 
 
@@ -143,7 +144,7 @@ def _conclude(runs: list[ComparedRun], obstacle: str | None) -> tuple[bool, str]
     if close := [run.name for run in others if run.difference and run.difference[1] >= 0]:
         return False, (
             f"There is no clear winner: on these prompts, {first.name} cannot be told from {', '.join(close)}. "
-            "More validation.prompts would narrow the intervals."
+            f"More prompts would narrow the intervals. {MORE_PROMPTS}"
         )
     return True, f"{first.name} wins. The intervals allow for the choice of prompts, but not for the seed."
 

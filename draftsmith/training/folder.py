@@ -36,7 +36,9 @@ BY_PROMPT = "validation_by_prompt"  # in metrics.jsonl, for `compare` to pair tw
 UNPUBLISHED = {"compile", "state_budget_gb", "states_dir", "save_every", "save_minutes", "keep_checkpoints"}
 
 
-def unscored_record(recipe: Recipe, *, config: PreTrainedConfig, initial: InitialHead, corpus: Corpus) -> Record:
+def unscored_record(
+    recipe: Recipe, *, config: PreTrainedConfig, initial: InitialHead, corpus: Corpus, optimizer: str
+) -> Record:
     """The record of this run's heads, without their scores. It is published, so it holds no path."""
     data = [
         SourceUse(hub_id=source.hub_id, rows=report.kept, tokens=report.tokens, weight=settings.weight)
@@ -45,6 +47,7 @@ def unscored_record(recipe: Recipe, *, config: PreTrainedConfig, initial: Initia
     settings = {f"train.{key}": value for key, value in recipe.train.model_dump(exclude=UNPUBLISHED).items()}
     if initial.spec.kind != "eagle3":
         del settings["train.ttt_steps"]
+    settings |= {"train.optimizer": optimizer, "head.start_copying": recipe.head.start_copying and not initial.tensors}
     settings |= {"data.max_length": recipe.data.max_length, "seed": recipe.seed, "warm start": bool(initial.parent)}
     record = Record(
         verifier_fingerprint=fingerprint(recipe.verifier, config),

@@ -78,13 +78,15 @@ class InitialHead:
         if (kept := self.kept_ids) is None:
             return
         shape = "norms" if self.spec.kind == "eagle3" else "number of layers"
-        yield f"Starting from {recipe.head.init_from}, and keeping its vocabulary, aux layers and {shape}"
+        yield f"Starting from {recipe.head.init_from}, and keeping its draft tokens, aux layers and {shape}"
         if added := self.spec.draft_vocab_size - len(kept):
             yield f"  Its {len(kept):,} draft tokens are joined by the {added:,} commonest others of this data."
         elif (asked := _asked_size(recipe.head, self.spec)) and asked < len(kept):
             yield f"  head.draft_vocab_size is {asked:,}, but a warm start never drops any of its {len(kept):,} tokens."
         if self._takes_fine_tuning_rate(recipe):
             yield f"  The learning rate is {FINE_TUNING_RATE}, for fine-tuning. train.learning_rate sets another."
+        elif (rate := recipe.train.learning_rate) > FINE_TUNING_RATE and not self.as_in_format_1:
+            yield f"  The recipe sets train.learning_rate to {rate}. The default for fine-tuning is {FINE_TUNING_RATE}."
         yield from (f"  `check` says of that head: {finding}" for finding in self.findings)
 
     def _takes_fine_tuning_rate(self, recipe: Recipe) -> bool:

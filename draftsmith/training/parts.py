@@ -100,6 +100,11 @@ def read_data(
     split.require_training_samples()
     for report in corpus.reports:
         ranks.say("\n".join(report.lines()))
+    if len(split.held_out) < recipe.validation.prompts and not (recipe.data.validation or is_sample):
+        ranks.say(
+            f"Only {len(split.held_out):,} of the {recipe.validation.prompts:,} validation.prompts can be held out of "
+            "so little data. For more, give prompts in data.validation."
+        )
     return split
 
 

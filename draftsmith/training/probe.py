@@ -13,7 +13,7 @@ from draftsmith.data.size import UNKNOWN, Size, source_size
 from draftsmith.devices import device_bytes, out_of_memory, peak_memory_gb
 from draftsmith.errors import UserError, counted
 from draftsmith.recipe.arguments import checked
-from draftsmith.recipe.loading import GivenRecipe, as_recipe, load_recipe
+from draftsmith.recipe.loading import GivenRecipe, Overrides, as_recipe, load_recipe
 from draftsmith.recipe.schema import Recipe
 from draftsmith.training.batches import BatchLoader
 from draftsmith.training.cost import Work
@@ -45,9 +45,9 @@ class Probe:
 
 @checked
 @lost_ranks()
-def probe(recipe: GivenRecipe) -> Probe:
+def probe(recipe: GivenRecipe, overrides: Overrides = ()) -> Probe:
     """Measure the speed and the memory of a run, and work out how long it would take. `output_dir` is not touched."""
-    recipe, ranks = as_recipe(recipe), join_ranks()
+    recipe, ranks = as_recipe(recipe, overrides), join_ranks()
     choose_optimizer(recipe.train.optimizer, ranks.zero_stage)
     require_compiler(ranks.device, recipe.train)
     config = read_verifier_config(recipe)

@@ -11,9 +11,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from draftsmith.batch import flash
 from draftsmith.data.split import Split
-from draftsmith.devices import out_of_memory
 from draftsmith.engine.counters import TOO_RARE, Counters
 from draftsmith.engine.support import NEEDS_V2, serve_command
 from draftsmith.errors import Diverged, UserError, counted
@@ -21,10 +19,11 @@ from draftsmith.files import exclusive, user_path
 from draftsmith.formats.folder import Pairing
 from draftsmith.formats.hub import base_model_id, open_repository, push
 from draftsmith.heads.block.model import BlockSpec
-from draftsmith.progress import Meter, Say
+from draftsmith.progress import Say
 from draftsmith.recipe.arguments import checked
-from draftsmith.recipe.loading import GivenRecipe, as_recipe
+from draftsmith.recipe.loading import GivenRecipe, Overrides, as_recipe
 from draftsmith.recipe.schema import Recipe
+from draftsmith.scoring.intervals import FEWEST_PROMPTS
 from draftsmith.training.checkpoints import (
     PLANS_AS_FORMAT_1,
     Progress,
@@ -33,7 +32,7 @@ from draftsmith.training.checkpoints import (
     run_identity,
     with_earlier_shape,
 )
-from draftsmith.training.faults import PACK_TOO_LARGE, Watchdog, lost_ranks, report_fallbacks
+from draftsmith.training.faults import Watchdog, lost_ranks
 from draftsmith.training.folder import RunFolder, earlier_identity, read_metrics, unscored_record
 from draftsmith.training.head_run import HeadRun
 from draftsmith.training.initial import InitialHead, head_kind
@@ -47,8 +46,8 @@ from draftsmith.training.parts import (
     read_verifier_config,
 )
 from draftsmith.training.ranks import Ranks, join_ranks, require_compiler
-from draftsmith.training.schedule import LearningRateClock, UpdatePlan, per_rank
-from draftsmith.training.states import open_states, open_store, remove_scratch_states
+from draftsmith.training.schedule import LearningRateClock, UpdatePlan
+from draftsmith.training.states import open_states, remove_scratch_states
 from draftsmith.training.step import choose_optimizer
 from draftsmith.training.trainer import Trainer
 from draftsmith.training.validation import Validator, plan_prompt_sets
@@ -86,9 +85,9 @@ class PlannedRun(NamedTuple):
 
 @checked
 @lost_ranks()
-def train(recipe: GivenRecipe) -> Result:
+def train(recipe: GivenRecipe, overrides: Overrides = ()) -> Result:
     """Train a head as the recipe says, or resume the run in `output_dir`. The best head is left in its `head`."""
-    recipe, ranks = as_recipe(recipe), join_ranks()
+    recipe, ranks = as_recipe(recipe, overrides), join_ranks()
     if recipe.push.repo_id:
         base_model_id(recipe.verifier.reference, recipe.push.base_model, "push.base_model")
     with ExitStack() as locks:
@@ -170,7 +169,9 @@ def _open_run(
         identity=identity,
         spec=initial.spec,
         pairing=Pairing(recipe.verifier.reference, config.architectures or [], recipe.validation.draft_tokens),
-        record=ranks.on_main(partial(unscored_record, recipe, config=config, initial=initial, corpus=corpus)),
+        record=ranks.on_main(
+            partial(unscored_record, recipe, config=config, initial=initial, corpus=corpus, optimizer=optimizer)
+        ),
         export_dtype=checkpoint_dtype(config) if recipe.export.dtype == "auto" else torch.float32,
         keep_checkpoints=recipe.train.keep_checkpoints,
     )
@@ -269,8 +270,10 @@ def _begin(run: PlannedRun, learner: Learner, *, verifier_shards: int, updates: 
     ranks.on_main(partial(run.folder.begin, run.progress, recipe=recipe, launch=launch))
     run.progress.tracker_run = run.progress.tracker_run or uuid.uuid4().hex[:12]
 
-    if isinstance(spec, BlockSpec) and (length := recipe.validation.draft_tokens) != spec.draft_tokens:
-        say(f"Note: the head learns {spec.draft_tokens} drafts, and validation.draft_tokens has it serve {length}.")
+    is_block_head, served = isinstance(spec, BlockSpec), recipe.validation.draft_tokens
+    learned = spec.draft_tokens if isinstance(spec, BlockSpec) else recipe.train.ttt_steps
+    if served > learned or (is_block_head and served < learned):
+        say(f"Note: the head learns {counted(learned, 'draft')}, and validation.draft_tokens has it serve {served}.")
     say(
         f"Training with {optimizer} on {ranks.size} x {ranks.device.type}{f' under {wrapper}' if wrapper else ''}. "
         f"Each update has {counted(recipe.packs_per_update, 'pack')} of up to {recipe.pack_tokens:,} tokens."
@@ -299,6 +302,8 @@ def _ending(run: PlannedRun, split: Split, ranks: Ranks) -> Ending:
         lines.append(f"  {split.corpus.sources[number - 1].name}: {counters}")
     if sampled := best.sampled_validation:
         lines.append(f"Sampled at temperature {sampled.temperature}: {sampled}")
+    if len(split.held_out) < FEWEST_PROMPTS:
+        lines.append("So few prompts say little. Score the head on more of them with `draftsmith check --prompts`.")
     if folder.spec.kind != "eagle3":
         lines.append(NEEDS_V2)
     if best.validation.can_pay:
@@ -310,38 +315,3 @@ def _ending(run: PlannedRun, split: Split, ranks: Ranks) -> Ending:
     line = serve_command(head, "speculators", run.recipe.verifier, best, draft_tokens, folder.spec.kind)
     history = ranks.on_main(partial(read_metrics, folder.path))
     return Ending(Result(folder.head, best.validation, sampled, line, history), "\n".join([*lines, "", line]))
-
-
-@lost_ranks()
-def store_states(recipe: Recipe) -> None:
-    """`prepare --states`: fill `train.states_dir` with all that a run of this recipe needs from the verifier."""
-    if not recipe.train.states_dir:
-        raise UserError("Say where the states go: train.states_dir=FOLDER. Give `train` the same setting.")
-    ranks, config = join_ranks(), read_verifier_config(recipe)
-    recipe, initial = plan_head(recipe, config, {}, ranks.say)
-    split = read_data(recipe, config, ranks, {})
-    verifier = choose_verifier(recipe, config, [initial.spec], split, ranks)
-    plan, store = UpdatePlan(split.corpus, split.train, recipe), open_store(recipe, verifier.origin)
-    missing = ranks.on_main(lambda: [number for number, key in enumerate(plan.keys) if key not in store])
-
-    own = plan.share(missing, per_rank(len(missing), ranks.size), ranks.rank, ranks.size)
-    tokens = int(plan.tokens[missing].sum())
-    with ExitStack() as servers:
-        loader = open_states(
-            recipe,
-            verifier=verifier,
-            specs=[initial.spec],
-            prompt_sets=plan_prompt_sets(recipe, config=config, split=split, ranks=ranks),
-            split=split,
-            plan=plan,
-            packs=missing,
-            ranks=ranks,
-            servers=servers,
-        )
-        meter = Meter("pack", len(own), work=tokens, unit="tokens", say=ranks.say, bar=ranks.is_main)
-        with loader.load(own) as batches, meter, out_of_memory("capturing states", PACK_TOO_LARGE):
-            for done, batch in enumerate(batches, start=1):
-                meter.advance(done, len(batch.states.aux) * ranks.size)
-        report_fallbacks([flash.KERNEL, *loader.source.fast_paths], ranks)  # this also waits for the slowest rank
-    ranks.leave()
-    ranks.say(f"The states of {counted(len(plan.packs), 'pack')} are in {store.folder}")

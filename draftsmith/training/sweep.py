@@ -66,7 +66,7 @@ def sweep(recipe: GivenRecipe, grid: Mapping[str, Annotated[Sequence[Any], Field
     ranks.leave()
 
     leader = next(ending for ending in endings if ending.result.head.parent == comparison.runs[0].folder)
-    ranks.say(f"\n{comparison.runs[0].name} has the highest acceptance.{leader.text}\n\n{comparison}")
+    ranks.say(f"\nThe first run of the comparison below is {comparison.runs[0].name}.{leader.text}\n\n{comparison}")
     return comparison
 
 

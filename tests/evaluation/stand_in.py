@@ -16,6 +16,7 @@ parser = argparse.ArgumentParser()
 for flag in ("--host", "--port", "--speculative-config", "--fault", "--trace", "--bodies"):
     parser.add_argument(flag)
 parser.add_argument("--head-delay", type=float, default=0)
+parser.add_argument("--served-model-name", default="m")
 parser.add_argument("--release", default="1.2.3")
 options, _ = parser.parse_known_args()
 drafts = json.loads(options.speculative_config or "{}").get("num_speculative_tokens", 0)
@@ -41,7 +42,7 @@ class Handler(BaseHTTPRequestHandler):
             ]
         pages = {
             "/version": json.dumps({"version": options.release}),
-            "/v1/models": '{"data": [{"id": "m"}]}',
+            "/v1/models": json.dumps({"data": [{"id": options.served_model_name}]}),
             "/metrics": "\n".join(lines),
         }
         self.reply(pages.get(self.path, "") + "\n")

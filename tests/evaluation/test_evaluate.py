@@ -205,6 +205,16 @@ def test_two_equal_servers_are_seldom_told_apart():
     assert 0.93 < np.mean([low <= 1 <= high for low, high in intervals]) < 0.97
 
 
+@pytest.mark.parametrize(("served", "is_warned"), [("head", False), ("other", True), ("verifier", False)])
+def test_a_server_that_names_another_head_gets_a_warning(served, is_warned, setup, verifier_folder, tmp_path):
+    other = heads.export(heads.random_head(classic_head().spec, seed=1), tmp_path / "other")
+    name, said = {"head": setup["head"], "other": other, "verifier": verifier_folder("qwen3")}[served], []
+    arguments = ["--speculative-config", '{"num_speculative_tokens": 2}', "--served-model-name", str(name)]
+    with started(setup["vllm"], arguments, tmp_path / "log") as server:
+        evaluate(**setup, url=server.url, say=said.append)
+    assert any(f"{name}, which is not this head" in line for line in said) == is_warned
+
+
 def test_a_url_alone_gives_the_acceptance_and_no_speed(setup, tmp_path):
     with started(setup["vllm"], ["--speculative-config", '{"num_speculative_tokens": 4}'], tmp_path / "log") as head:
         report = evaluate(**setup, url=head.url, hardware="1 x L40S")
@@ -234,6 +244,7 @@ def test_the_winner_gets_a_serve_line_and_its_export_keeps_the_report(setup, tmp
     options = {"base_model": "a/b", "report": setup["out"], "dry_run": True, "out": tmp_path / "card"}
     card = Path(push(tmp_path / "speculators", "me/head", **options)).read_text()
     assert "vLLM 1.2.3 on " in card and "CPU cores" in card and "--dtype float32" in card
+    assert "the head drafts 5 tokens" in card
     assert "sk-1" not in card and "/home/me" not in card
     with pytest.raises(UserError, match="of another head"):
         push(tmp_path / "plain", "me/head", **options)

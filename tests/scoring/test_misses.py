@@ -3,7 +3,7 @@ from hypothesis import strategies as st
 from transformers import AutoTokenizer
 
 from draftsmith.scoring.misses import Figures, Mark, MarkedToken, Turn
-from draftsmith.scoring.page import pieces
+from draftsmith.scoring.page import _span, pieces
 from draftsmith.verifier.answers import Answer
 
 
@@ -26,7 +26,17 @@ def test_the_pieces_of_an_answer_spell_its_text(verifier_folder):
     def holds(text):
         tokens = [MarkedToken(token, Mark.ACCEPTED) for token in tokenizer.encode(text, add_special_tokens=False)]
         tokens[-1] = tokens[-1]._replace(mark=Mark.MISSED)
-        shown = [(piece, token.mark) for piece, token in pieces(tokens, tokenizer)]
+        shown = [(piece, own[-1].mark) for piece, own in pieces(tokens, tokenizer)]
         assert shown == [*((character, "accepted") for character in text[:-1]), (text[-1], "missed")]
 
     holds()
+
+
+def test_a_character_of_several_tokens_shows_the_mark_of_each(verifier_folder):
+    tokenizer = AutoTokenizer.from_pretrained(verifier_folder("qwen3"))
+    first, second, third = tokenizer.encode("中", add_special_tokens=False)
+    tokens = [MarkedToken(first, Mark.ACCEPTED), MarkedToken(second, Mark.ACCEPTED)]
+    (piece,) = pieces([*tokens, MarkedToken(third, Mark.MISSED, draft=second)], tokenizer)
+    span = _span(*piece, tokenizer)
+    assert "var(--accepted) 0 33%, var(--accepted) 0 67%, var(--missed) 0 100%" in span
+    assert span.endswith('title="drafted: a part of a character">中</span>')

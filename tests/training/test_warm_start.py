@@ -114,6 +114,20 @@ def test_low_coverage_is_flagged_before_training_with_a_size_that_mends_it(in_ch
     assert "can never draft" not in capsys.readouterr().out
 
 
+def test_a_run_says_where_its_settings_work_against_it(in_chinese, capsys):
+    doubts = ["Only 1 of the 3 validation.prompts", "So few prompts", "learns 2 drafts", "learning_rate to 0.003"]
+    result = train(in_chinese("train.ttt_steps=2", "train.learning_rate=3e-3", "head.start_copying=true"))
+    printed = capsys.readouterr().out
+    assert [doubt for doubt in doubts if doubt not in printed] == []
+    published = read_folder(result.head).record.training.settings
+    assert (published["train.optimizer"], published["head.start_copying"]) == ("muon", False)
+
+    prompts = [chat(f"{n} how", "a") for n in range(3)]
+    train(in_chinese(), {"data.validation": prompts, "output_dir": result.head.parent.with_name("again")})
+    printed = capsys.readouterr().out
+    assert [doubt for doubt in doubts if doubt in printed] == [] and "Note:" not in printed
+
+
 def test_a_head_that_accepts_nothing_is_not_recommended(in_chinese, monkeypatch, capsys):
     monkeypatch.setattr(Validator, "count", lambda *arguments: {0: Counters(50, (0, 0, 0))})
     train(in_chinese())

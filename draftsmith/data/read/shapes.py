@@ -48,7 +48,8 @@ def standard_row(
         row = as_chat_log(row) if is_log(row) else with_usual_columns(row, columns or {}, text_only=text_only)
     shape = next((shape for key, shape in SHAPES.items() if _holds(row, key)), None)
     if shape is None:
-        raise BadRow(UNKNOWN_SHAPE, f"its columns are {', '.join(list(row)[:10])}; say what they hold in `columns`")
+        mend = "rename them as docs/data.md shows, or in a recipe say what they hold in the source's `columns`"
+        raise BadRow(UNKNOWN_SHAPE, f"its columns are {', '.join(list(row)[:10])}; {mend}")
     has_video, row = bool(row.get("video") or row.get("videos")), row | shape(row)
     if "messages" not in row:
         return row
