@@ -16,18 +16,18 @@ from draftsmith.scoring.intervals import Tally, paired_difference
 from draftsmith.training.compare import ComparedRun
 from draftsmith.training.folder import BY_PROMPT, read_metrics
 
-ALTERNATIVES: dict[str, Any] = {
-    "seed": 1,
-    "head.start_copying": False,
-    "head.classic": True,
-    "head.aux_layers": [2, 21, 27],
-    "train.optimizer": "adamw",
-    "train.learning_rate": 1e-3,
-    "train.weight_decay": 0.0,
-    "train.muon_momentum": 0.95,
-    "train.teacher_temperature": 1.0,
-    "train.step_decay": 0.8,
-    "train.freeze_output_head": False,
+ALTERNATIVES: dict[str, list[Any]] = {
+    "seed": [1],
+    "head.start_copying": [False],
+    "head.classic": [True],
+    "head.aux_layers": [[2, 21, 27]],
+    "train.optimizer": ["adamw"],
+    "train.learning_rate": [1e-3],
+    "train.weight_decay": [0.0, 3.0],
+    "train.muon_momentum": [0.95],
+    "train.teacher_temperature": [1.0],
+    "train.step_decay": [0.8],
+    "train.freeze_output_head": [False],
 }
 
 
@@ -64,11 +64,12 @@ def main() -> None:
     recipe = race_recipe(options.folder, options.out, options.rows, shared)
 
     base = swept(recipe, "seed", recipe.seed)
-    runs = {key: swept(recipe, key, ALTERNATIVES[key]) for key in options.settings}
+    changes = [(key, value) for key in options.settings for value in ALTERNATIVES[key]]
+    runs = {f"`{key}={as_typed(value)}`": swept(recipe, key, value) for key, value in changes}
     print("\n| setting | acceptance length | against the quickstart, paired |\n|---|---|---|")
     print(table_row("the quickstart's", base, base))
-    for key, run in runs.items():
-        print(table_row(f"`{key}={as_typed(ALTERNATIVES[key])}`", run, base))
+    for label, run in runs.items():
+        print(table_row(label, run, base))
 
 
 if __name__ == "__main__":

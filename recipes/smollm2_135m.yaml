@@ -11,8 +11,8 @@ train:
   epochs: 2
   tokens_per_update: 1024
   learning_rate: 3.0e-3
-  weight_decay: 0.7
-  muon_momentum: 0.9
+  weight_decay: 1.5 # for up to about 500 updates; a longer run needs less
+  muon_momentum: 0.85
   teacher_temperature: 0.6
   step_decay: 0.6
 validation:
