@@ -24,7 +24,7 @@ MAX_TOKENS = 96
 
 
 def race_recipe(folder: Path, out: Path, rows: int | None, settings: dict[str, Any]) -> Recipe:
-    """All heads read the same aux states, which are captured once.
+    """Heads with the same aux layers share their states, which are captured once.
 
     A run validates once, at its end, on prompts of the bundled sample. So the race's own prompts never choose a head.
     """
