@@ -85,7 +85,17 @@ def build_train_step(
         step.add(empty)
     step.finish()
     step.set_updates_made(0)
+    if ranks.zero_stage:
+        _link_zero_state(module.optimizer)
     return step
+
+
+def _link_zero_state(zero: Any) -> None:
+    """DeepSpeed links the weights to their moments once its first group has stepped, when the others have none yet."""
+    from deepspeed.utils import lazy_init_hp_params_optimizer_state
+
+    for weights, partition in zip(zero.bit16_groups, zero.single_partition_of_fp32_groups, strict=True):
+        lazy_init_hp_params_optimizer_state(weights, partition, zero.optimizer.state)
 
 
 @dataclass
