@@ -60,8 +60,8 @@ def train_theirs(recipe: Recipe) -> float:
     weights = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
     for_muon = [name for name, weight in weights.items() if weight.ndim == 2 and "markov" not in name]
     matrices, rate = [weights[name] for name in for_muon], recipe.train.learning_rate
-    # torch's Muon, which it uses, is forty times slower on a CPU. Ours is the same but for the weight decay.
-    muon = Muon(matrices, torch.float32)
+    # torch's Muon, which it uses, is forty times slower on a CPU. Ours makes the same update.
+    muon = Muon(matrices, torch.float32, weight_decay=peer.MUON_WEIGHT_DECAY)
     muon.param_groups[0]["lr"] = rate
     adamw = torch.optim.AdamW([weight for name, weight in weights.items() if name not in for_muon], rate)
     updates = len(plan.updates)
@@ -77,8 +77,6 @@ def train_theirs(recipe: Recipe) -> float:
                         given = peer.inputs(pack, states, recipe.train.teacher_temperature) | more
                         (peer.loss(model, given, steps=3) / plan.packs_per_update).backward()
             torch.nn.utils.clip_grad_norm_(weights.values(), 1.0)
-            for matrix in matrices:
-                matrix.data *= 1 - peer.MUON_WEIGHT_DECAY * muon.param_groups[0]["lr"]
             for each in (muon, adamw, *schedules):
                 each.step()
             model.zero_grad()

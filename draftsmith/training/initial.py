@@ -43,6 +43,10 @@ class InitialHead:
         """The draft vocabulary that a warm start brings along."""
         return draft_ids_of(self.tensors) if self.tensors else None
 
+    def trained_drafts(self, recipe: Recipe) -> int:
+        """How many drafts of a round the head learns."""
+        return self.spec.draft_tokens if isinstance(self.spec, BlockSpec) else recipe.train.ttt_steps
+
     def draft_ids(self, split: Split) -> Tensor:
         kept, size = self.kept_ids, self.spec.draft_vocab_size
         return kept if kept is not None and len(kept) == size else split.most_frequent_tokens(size, kept)

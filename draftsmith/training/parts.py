@@ -17,7 +17,6 @@ from draftsmith.devices import compute_dtype, out_of_memory
 from draftsmith.engine.support import engine_findings
 from draftsmith.files import user_path
 from draftsmith.formats.tensors import from_tensors
-from draftsmith.heads.block.model import BlockSpec
 from draftsmith.heads.kinds import AnyHead, Spec, fit_first_weights, new_head
 from draftsmith.heads.loss import Objective
 from draftsmith.heads.proofs import prove_compiled_step
@@ -152,7 +151,7 @@ def build_learner(
     objective = Objective(
         head.to(ranks.device),
         source.io.output_head,
-        steps=spec.draft_tokens if isinstance(spec, BlockSpec) else settings.ttt_steps,
+        steps=initial.trained_drafts(recipe),
         step_decay=settings.step_decay,
         temperature=settings.teacher_temperature,
         dtype=dtype,

@@ -270,9 +270,8 @@ def _begin(run: PlannedRun, learner: Learner, *, verifier_shards: int, updates: 
     ranks.on_main(partial(run.folder.begin, run.progress, recipe=recipe, launch=launch))
     run.progress.tracker_run = run.progress.tracker_run or uuid.uuid4().hex[:12]
 
-    is_block_head, served = isinstance(spec, BlockSpec), recipe.validation.draft_tokens
-    learned = spec.draft_tokens if isinstance(spec, BlockSpec) else recipe.train.ttt_steps
-    if served > learned or (is_block_head and served < learned):
+    learned, served = run.initial.trained_drafts(recipe), recipe.validation.draft_tokens
+    if served > learned or (isinstance(spec, BlockSpec) and served < learned):
         say(f"Note: the head learns {counted(learned, 'draft')}, and validation.draft_tokens has it serve {served}.")
     say(
         f"Training with {optimizer} on {ranks.size} x {ranks.device.type}{f' under {wrapper}' if wrapper else ''}. "
