@@ -7,19 +7,28 @@ from transformers import PreTrainedConfig
 from draftsmith.engine.support import Finding, Format, fatal, inherited_window, mendable, warning
 from draftsmith.errors import UserError
 from draftsmith.formats.folder import HeadFiles, Pairing
-from draftsmith.formats.layer_config import AUX_IDS, layer_fields, layer_sizes, parse_layer, serving_fields
-from draftsmith.heads.base import ROPE_KEYS
+from draftsmith.formats.layer_config import (
+    AUX_IDS,
+    aux_order_findings,
+    layer_fields,
+    layer_sizes,
+    parse_layer,
+    serving_fields,
+    unusual_fields,
+    unusual_findings,
+)
 from draftsmith.heads.block.model import BlockSpec
 from draftsmith.recipe.arguments import MAX_DRAFT_TOKENS
 from draftsmith.verifier.config import head_rope
 
 PLAIN_ARCHITECTURES = {"dspark": "Qwen3DSparkModel", "dflash": "DFlashDraftModel"}
 SPECULATORS_ARCHITECTURES = {"dspark": "DSparkDraftModel", "dflash": "DFlashDraftModel"}
-# Fields whose other values make a head that draftsmith cannot run.
-USUAL = {
-    **{"hidden_act": "silu", "attention_bias": False, "logit_scale": 1, "partial_rotary_factor": 1},
-    **{"use_aux_hidden_state": True, "quantization_config": None, "markov_head_type": "vanilla", "is_neox_style": True},
-    **{"attention_sink_bias": False, "add_swa_attention_sink_bias": False, "attention_value_scale": 1},
+USUAL_FOR_BLOCK_HEADS = {
+    "markov_head_type": "vanilla",
+    "is_neox_style": True,
+    "attention_sink_bias": False,
+    "add_swa_attention_sink_bias": False,
+    "attention_value_scale": 1,
     "dspark_draft_topk": None,
 }
 UNSTATED_THETA = 1e6
@@ -139,10 +148,7 @@ def _causal(
 def _findings(
     spec: BlockSpec, files: HeadFiles, fields: dict[str, Any], verifier: PreTrainedConfig | None
 ) -> list[Finding]:
-    usual, findings = USUAL | {"target_hidden_size": spec.hidden_size}, []
-    found = [f"{key}={fields[key]}" for key, value in usual.items() if fields.get(key) not in (None, value)]
-    if (rope_type := fields.get("rope_type", "default")) not in (*ROPE_KEYS, "mrope"):
-        found.append(f"rope_type={rope_type}")
+    found = unusual_fields(fields, USUAL_FOR_BLOCK_HEADS, spec.hidden_size)
     is_inherited_too = verifier and inherited_window(verifier) and None in spec.windows
     if (window := min(filter(None, spec.windows), default=None)) and (
         window <= max(spec.block_size, MAX_DRAFT_TOKENS + 1) or is_inherited_too
@@ -150,16 +156,12 @@ def _findings(
         found.append(f"sliding_window={window}")
     if files.has_mask_embedding:
         found.append("its mask_embedding.pt")
-    if found:
-        text = f"vLLM will obey {', '.join(found)}. draftsmith cannot run or convert such a head; serve it as it is."
-        findings.append(warning("config", text, blocks_import=True))
+    findings = list(unusual_findings(found))
 
     if "mrope_section" in fields:
         text = "vLLM gives a block head plain positions, and its V1 runner refuses the M-RoPE keys."
         findings.append(warning("RoPE", f"{text} An export has plain RoPE."))
-    if list(spec.aux_layers) != sorted(set(spec.aux_layers)):
-        text = f"vLLM joins the states in ascending order without repeats, not as {list(spec.aux_layers)}."
-        findings.append(fatal("aux layers", f"{text} Train the head again."))
+    findings += aux_order_findings(spec.aux_layers)
     if not 0 <= spec.mask_token_id < spec.vocab_size:
         findings.append(fatal("mask token", f"Its id, {spec.mask_token_id}, is outside the vocabulary."))
     if spec.draft_tokens < 1:

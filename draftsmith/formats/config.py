@@ -22,8 +22,16 @@ from draftsmith.engine.support import (
 from draftsmith.errors import UserError
 from draftsmith.formats.block_config import read_block_spec, to_block_config
 from draftsmith.formats.folder import HeadFiles, Pairing
-from draftsmith.formats.layer_config import AUX_IDS, layer_fields, layer_sizes, parse_layer, serving_fields
-from draftsmith.heads.base import ROPE_KEYS
+from draftsmith.formats.layer_config import (
+    AUX_IDS,
+    aux_order_findings,
+    layer_fields,
+    layer_sizes,
+    parse_layer,
+    serving_fields,
+    unusual_fields,
+    unusual_findings,
+)
 from draftsmith.heads.block.model import BlockSpec
 from draftsmith.heads.eagle3.model import HeadSpec
 from draftsmith.heads.kinds import Spec
@@ -37,11 +45,7 @@ ARCHITECTURES = {
     *("Eagle3Qwen2_5vlForCausalLM", "Eagle3Qwen3vlForCausalLM", "Eagle3MiniMaxM2ForCausalLM"),
 }
 LATENT_ARCHITECTURES = {"Eagle3DeepseekV2ForCausalLM", "Eagle3DeepseekV3ForCausalLM"}
-# Fields whose other values make a head that draftsmith cannot run.
-USUAL = {
-    **{"num_hidden_layers": 1, "hidden_act": "silu", "attention_bias": False, "mlp_bias": False, "logit_scale": 1},
-    **{"partial_rotary_factor": 1, "use_aux_hidden_state": True, "quantization_config": None},
-}
+USUAL_FOR_EAGLE3 = {"num_hidden_layers": 1, "mlp_bias": False}
 UNSTATED_THETA = 10000.0
 
 
@@ -174,16 +178,10 @@ def _window(parsed: PreTrainedConfig) -> int | None:
 def _unusual(fields: dict[str, Any], parsed: PreTrainedConfig) -> Iterator[Finding]:
     """Findings on the fields that vLLM obeys and that draftsmith's head does not have."""
     rope = getattr(parsed, "rope_parameters", None) or {}
-    fields = fields | rope
-    usual = USUAL | {"target_hidden_size": parsed.hidden_size}
-    found = [f"{key}={fields[key]}" for key, value in usual.items() if fields.get(key) not in (None, value)]
-    if rope.get("rope_type", "default") not in (*ROPE_KEYS, "mrope"):
-        found.append(f"rope_type={rope['rope_type']}")
+    found = unusual_fields(fields | rope, USUAL_FOR_EAGLE3, parsed.hidden_size)
     if (window := _window(parsed)) and window <= MAX_DRAFT_TOKENS:
         found.append(f"sliding_window={window}")
-    if found:
-        text = f"vLLM will obey {', '.join(found)}. draftsmith cannot run or convert such a head; serve it as it is."
-        yield warning("config", text, blocks_import=True)
+    yield from unusual_findings(found)
     if "mrope_section" in rope:
         text = "vLLM's V2 runner gives a head plain positions, so one trained with M-RoPE accepts less after an image."
         yield warning("RoPE", f"{text} Fine-tune it with head.init_from. An export has plain RoPE, as V2 serves it.")
@@ -245,9 +243,7 @@ def _aux_layers(
         findings.append(mendable("aux layers", f"vLLM ignores aux_hidden_states_layer_ids, and will not read {ids}."))
     if nested.get("use_aux_hidden_state") is False:
         return tuple(sorted(set(ids)))  # the head reads none of them
-    if ids != sorted(set(ids)):
-        text = f"vLLM joins the states in ascending order without repeats, not as {ids}. Train the head again."
-        findings.append(fatal("aux layers", text))
+    findings += aux_order_findings(ids)
     if (expected := layer.get("num_aux_hidden_states") or len(inputs) or 3) != len(ids):
         findings.append(mendable("aux layers", f"vLLM will not start: it expects {expected} states, not {len(ids)}."))
     return tuple(ids)

@@ -1,14 +1,16 @@
 """The fields of a config.json that every kind of head has: its decoder layer's, and how it is served."""
 
+from collections.abc import Iterator, Sequence
 from copy import deepcopy
 from typing import Any
 
 from huggingface_hub.errors import StrictDataclassError
 from transformers import AutoConfig, PreTrainedConfig
 
+from draftsmith.engine.support import Finding, fatal, warning
 from draftsmith.errors import UserError
 from draftsmith.formats.folder import Pairing
-from draftsmith.heads.base import Shape
+from draftsmith.heads.base import ROPE_KEYS, Shape
 
 AUX_IDS = "eagle_aux_hidden_state_layer_ids"
 # Our name -> the name in a Llama config.
@@ -21,6 +23,15 @@ LAYER_FIELDS = {
     "vocab_size": "vocab_size",
     "max_positions": "max_position_embeddings",
     "rms_norm_eps": "rms_norm_eps",
+}
+# Fields whose other values make a head that draftsmith cannot run. Each kind of head has a few more.
+USUAL_FIELDS = {
+    "hidden_act": "silu",
+    "attention_bias": False,
+    "logit_scale": 1,
+    "partial_rotary_factor": 1,
+    "use_aux_hidden_state": True,
+    "quantization_config": None,
 }
 
 
@@ -57,3 +68,24 @@ def parse_layer(layer: dict[str, Any], location: str) -> PreTrainedConfig:
 def layer_sizes(parsed: PreTrainedConfig) -> dict[str, Any]:
     sizes = {ours: getattr(parsed, theirs, None) for ours, theirs in LAYER_FIELDS.items()}
     return sizes | {"head_dim": sizes["head_dim"] or parsed.hidden_size // parsed.num_attention_heads}
+
+
+def unusual_fields(fields: dict[str, Any], usual_for_kind: dict[str, Any], hidden_size: int) -> list[str]:
+    """The fields that vLLM obeys and that draftsmith's heads do not have, each as `name=value`."""
+    usual = USUAL_FIELDS | usual_for_kind | {"target_hidden_size": hidden_size}
+    found = [f"{key}={fields[key]}" for key, value in usual.items() if fields.get(key) not in (None, value)]
+    if (rope_type := fields.get("rope_type", "default")) not in (*ROPE_KEYS, "mrope"):
+        found.append(f"rope_type={rope_type}")
+    return found
+
+
+def unusual_findings(unusual: list[str]) -> Iterator[Finding]:
+    if unusual:
+        text = f"vLLM will obey {', '.join(unusual)}. draftsmith cannot run or convert such a head; serve it as it is."
+        yield warning("config", text, blocks_import=True)
+
+
+def aux_order_findings(ids: Sequence[int]) -> Iterator[Finding]:
+    if list(ids) != sorted(set(ids)):
+        text = f"vLLM joins the states in ascending order without repeats, not as {list(ids)}. Train the head again."
+        yield fatal("aux layers", text)
