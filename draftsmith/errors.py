@@ -32,7 +32,10 @@ def first_line(error: BaseException) -> str:
         return f"{'.'.join(map(str, problem['loc'])) or 'its content'}: {problem['msg']}"
     # The Hub's errors can open with a line that holds only their request's id, and give the reason further down.
     text = re.sub(r" ?\(Request ID: [^)]*\)", "", str(error))
-    line, reason = next(iter(text.strip().splitlines()), type(error).__name__), getattr(error, "server_message", None)
+    line, *rest = text.strip().splitlines() or [type(error).__name__]
+    reason = getattr(error, "server_message", None)
+    if rest and rest[0].startswith("- "):  # as when the Hub refuses a card, with a list of its faults under a heading
+        reason = rest[0].removeprefix("- ")
     return f"{line} {' '.join(reason.split())}" if reason and reason not in line else line
 
 

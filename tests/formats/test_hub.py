@@ -75,6 +75,14 @@ def test_a_dry_run_writes_the_card_that_a_push_would_upload(hub, trained, tmp_pa
     assert (tmp_path / "README.md").read_text() == "mine"
 
 
+def test_a_licence_that_the_hub_does_not_know_is_named_as_the_cause(hub, trained):
+    with pytest.raises(UserError, match=r'Invalid metadata in README.md. "license" must be one of \[apache-2.0, mit\]'):
+        push(trained.head, "me/head", base_model="owner/base", license="apache2")
+    assert hub.commits == 0
+    push(trained.head, "me/head", base_model="owner/base", license="mit")
+    assert hub.commits == 1
+
+
 def test_a_head_for_a_local_verifier_needs_its_hub_id(hub, trained):
     with pytest.raises(UserError, match="--base-model=owner/name"):
         push(trained.head, "me/head")

@@ -9,6 +9,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from threading import Thread
 
 COMMIT = "c" * 40
+UNKNOWN_LICENCE = r"\nlicense: (?!apache-2.0\n|mit\n)"
 
 
 class Hub(ThreadingHTTPServer):
@@ -68,6 +69,8 @@ class Handler(BaseHTTPRequestHandler):
             exists = repo_id in hub.private
             hub.private.setdefault(repo_id, asked.get("visibility") == "private" or asked.get("private", False))
             return self.reply({"url": f"{hub.url}/{repo_id}"}, 409 if exists else 200)
+        if path == "/api/validate-yaml" and re.search(UNKNOWN_LICENCE, json.loads(body)["content"]):
+            return self.reply({"errors": [{"message": '"license" must be one of [apache-2.0, mit]'}]}, 400)
         if "/preupload/" in path:
             names = [file["path"] for file in json.loads(body)["files"]]
             modes = {name: "lfs" if name.endswith((".safetensors", ".png")) else "regular" for name in names}
