@@ -48,8 +48,8 @@ def build_train_step(
     packs_per_rank: int,
     empty: Batch,
     ranks: Ranks,
-    muon_momentum: float = 0.95,
-    weight_decay: float = 0.0,
+    muon_momentum: float,
+    weight_decay: float,
 ) -> "TrainStep":
     """Wrap the objective in DDP or DeepSpeed, as the launcher asks, and allocate the optimizer's state."""
     accelerator = ranks.accelerator
