@@ -1,14 +1,15 @@
 """python benchmarks/defaults.py FOLDER --out DIR: what each of the quickstart's settings is worth, on the race's data.
 
-Every row of the table is a run of a sweep that changes one setting of `recipe=smollm2_135m`. The runs are scored on
-prompts of the bundled sample, so the race's own prompts choose nothing. A finished run in DIR is used again.
+Every row of the table is a run of a sweep that changes one setting of `recipe=smollm2_135m`. The row `race` changes
+all that our side of race.py does. The runs are scored on prompts of the bundled sample, so the race's own prompts
+choose nothing. A finished run in DIR is used again.
 """
 
 import json
 from pathlib import Path
 from typing import Any
 
-from race_job import job_parser, race_recipe
+from race_job import OUR_SETTINGS, job_parser, race_recipe
 
 from draftsmith import Recipe, sweep
 from draftsmith.engine.counters import interval_text
@@ -31,8 +32,8 @@ ALTERNATIVES: dict[str, list[Any]] = {
 }
 
 
-def swept(base: Recipe, key: str, value: Any) -> ComparedRun:
-    (run,) = sweep(base, {key: [value]}).runs
+def swept(base: Recipe, changes: dict[str, Any]) -> ComparedRun:
+    (run,) = sweep(base, {key: [value] for key, value in changes.items()}).runs
     return run
 
 
@@ -56,16 +57,19 @@ def table_row(label: str, run: ComparedRun, base: ComparedRun) -> str:
 
 def main() -> None:
     parser = job_parser(__doc__)
-    parser.add_argument("--settings", nargs="+", choices=ALTERNATIVES, default=ALTERNATIVES, help="default: all")
+    choices = [*ALTERNATIVES, "race"]
+    parser.add_argument("--settings", nargs="+", choices=choices, default=choices, help="default: all")
     parser.add_argument("--prompts", type=int, default=200, help="how many prompts score the heads")
     options = parser.parse_args()
     # With one data.seed, runs with other seeds have the same packs and the same prompts.
     shared = {"data.seed": 0, "validation.prompts": options.prompts}
     recipe = race_recipe(options.folder, options.out, options.rows, shared)
 
-    base = swept(recipe, "seed", recipe.seed)
-    changes = [(key, value) for key in options.settings for value in ALTERNATIVES[key]]
-    runs = {f"`{key}={as_typed(value)}`": swept(recipe, key, value) for key, value in changes}
+    base = swept(recipe, {"seed": recipe.seed})
+    changes = [(key, value) for key in options.settings for value in ALTERNATIVES.get(key, [])]
+    runs = {f"`{key}={as_typed(value)}`": swept(recipe, {key: value}) for key, value in changes}
+    if "race" in options.settings:
+        runs["the race's"] = swept(recipe, OUR_SETTINGS)
     print("\n| setting | acceptance length | against the quickstart, paired |\n|---|---|---|")
     print(table_row("the quickstart's", base, base))
     for label, run in runs.items():

@@ -12,7 +12,16 @@ from typing import Any
 
 import peer
 import torch
-from race_job import add_vllm_arguments, job_parser, open_job, race_recipe, score_by_replay, score_in_vllm
+from race_job import (
+    OUR_SETTINGS,
+    OUR_STATES,
+    add_vllm_arguments,
+    job_parser,
+    open_job,
+    race_recipe,
+    score_by_replay,
+    score_in_vllm,
+)
 from transformers import get_linear_schedule_with_warmup
 
 from draftsmith import Recipe, train
@@ -28,11 +37,10 @@ from draftsmith.training.optimizer import Muon
 THEIR_EAGLE3 = {f"head.{flag}": on for flag, on in peer.FLAGS.items()} | {"train.teacher_temperature": 1}
 THEIR_SETTINGS = {"train.learning_rate": 1e-3, "train.tokens_per_update": 2048, "train.teacher_temperature": 1}
 DSPARK = {"head.kind": "dspark", "head.layers": 1, "train.weight_decay": 0, "train.muon_momentum": 0.95}
-OUR_AUX_LAYERS = {"head.aux_layers": [2, 21, 27]}  # the winner of defaults.py, on the bundled sample's prompts
 EAGLE3_SIDES = {
-    "ours": OUR_AUX_LAYERS,
+    "ours": OUR_SETTINGS,
     # The schedule falls to zero, so a short run is a better head than the start of a long one.
-    "ours-short": OUR_AUX_LAYERS | {"train.max_steps": 120},
+    "ours-short": OUR_STATES | {"train.max_steps": 120},
     "speculators": THEIR_EAGLE3 | THEIR_SETTINGS,
     "speculators-at-our-settings": THEIR_EAGLE3,
 }
@@ -41,7 +49,7 @@ DSPARK_SIDES = {
     "speculators-dspark-at-our-settings": DSPARK,
     "speculators-dspark": DSPARK | THEIR_SETTINGS | {"train.step_decay": peer.DSPARK_STEP_DECAY},
     "ours-dspark-without-copying": DSPARK | {"head.start_copying": False},
-    "ours": OUR_AUX_LAYERS,
+    "ours": OUR_SETTINGS,
 }
 
 

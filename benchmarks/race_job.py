@@ -21,6 +21,15 @@ from draftsmith.training.states import open_states
 from draftsmith.training.validation import Validator, plan_prompt_sets
 
 MAX_TOKENS = 96
+# How our side differs from the quickstart. All of it was chosen on the bundled sample's prompts.
+OUR_STATES = {"head.aux_layers": [1, 18, 21, 24, 29], "data.max_length": 512}  # the longest row has 359 tokens
+OUR_SETTINGS = OUR_STATES | {
+    "train.tokens_per_update": 512,
+    # These three suit twice as many updates of half the size.
+    "train.learning_rate": 2.2e-3,
+    "train.muon_momentum": 0.9,
+    "train.weight_decay": 0.8,
+}
 
 
 def race_recipe(folder: Path, out: Path, rows: int | None, settings: dict[str, Any]) -> Recipe:
@@ -74,6 +83,7 @@ def open_job(recipe: Recipe, *, for_training: bool) -> Job:
 def score_by_replay(recipe: Recipe, head: Path, prompts: Path, draft_tokens: int) -> dict[str, Any]:
     """The counters as training reports them, with each prompt's rounds and accepted drafts."""
     on_prompts = {"data.validation": str(prompts), "validation.prompts": 1000, "validation.draft_tokens": draft_tokens}
+    on_prompts["data.max_length"] = 1024  # every side is scored on all prompts, however short its own packs are
     validator = open_job(load_recipe(recipe, on_prompts), for_training=False).validator
     scores, by_prompt = validator.score(load_head(head), step=0, say=lambda text: None)
     return scores.validation.as_dict() | {"by_prompt": [by_prompt[key] for key in sorted(by_prompt)]}
