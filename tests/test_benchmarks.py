@@ -75,12 +75,14 @@ def test_the_step_benchmark_gives_both_dspark_heads_the_same_shape_and_anchors(b
 @pytest.mark.slow
 def test_the_table_of_defaults_pairs_each_setting_with_the_quickstart(reference_dir, tmp_path):
     command = [sys.executable, ROOT / "benchmarks" / "defaults.py", reference_dir / "race", "--out", tmp_path]
-    command += ["--rows=20", "--prompts=4", "--settings", "head.start_copying"]
-    rows = subprocess.check_output(command, text=True).splitlines()[-2:]
-    (base, base_length, blank), (label, length, difference) = (row.strip("|").split("|") for row in rows)
-    assert (base, blank.strip(), label) == (" the quickstart's ", "", " `head.start_copying=false` ")
-    gap = float(length.split()[0]) - float(base_length.split()[0])
-    assert float(difference.split()[0]) == pytest.approx(gap, abs=0.002) and gap != 0
+    command += ["--rows=20", "--prompts=4", "--settings", "head.start_copying", "race"]
+    rows = subprocess.check_output(command, text=True).splitlines()[-3:]
+    (base, base_length, blank), *others = (row.strip("|").split("|") for row in rows)
+    assert (base, blank.strip()) == (" the quickstart's ", "")
+    assert [label for label, _, _ in others] == [" `head.start_copying=false` ", " the race's "]
+    for _, length, difference in others:
+        gap = float(length.split()[0]) - float(base_length.split()[0])
+        assert float(difference.split()[0]) == pytest.approx(gap, abs=0.002) and gap != 0
 
 
 def test_the_ledger_counts_products_traffic_and_waits(benchmarks):
