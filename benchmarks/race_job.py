@@ -33,7 +33,7 @@ OUR_SETTINGS = OUR_STATES | {
 
 
 def race_recipe(folder: Path, out: Path, rows: int | None, settings: dict[str, Any]) -> Recipe:
-    """Heads with the same aux layers share their states, which are captured once.
+    """Heads with the same aux layers and the same pack size share their states, which are captured once.
 
     A run validates once, at its end, on prompts of the bundled sample. So the race's own prompts never choose a head.
     """
