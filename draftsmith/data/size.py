@@ -1,15 +1,17 @@
-"""How much data a source has, without a tokenizer or a download: counted if it is prepared, and otherwise estimated."""
+"""How much data a source has, without downloading it: counted if it is prepared, and otherwise estimated."""
 
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from huggingface_hub import HfApi
 
 from draftsmith.data.cache import last_tokenized
-from draftsmith.data.chat.conversation import parse_conversation, text_of
+from draftsmith.data.chat.answers import AnswerWriter
+from draftsmith.data.chat.conversation import Conversation, parse_conversation, says_something, text_of
+from draftsmith.data.chat.tokens import prompt_sample, tokenize
 from draftsmith.data.read.rows import NO_ANSWER, BadRow
 from draftsmith.data.read.sources import Source
 from draftsmith.downloads import UNLOADABLE
@@ -40,43 +42,65 @@ class Size:
 UNKNOWN = Size(100_000, 1e8, USUAL_ANSWER_SHARE * 1e8, "only an assumption, as the Hub gives no size", 0, None)
 
 
-def source_size(settings: SourceSettings, recipe: Recipe) -> Size:
+class RowSize(NamedTuple):
+    tokens: float
+    answer_tokens: float
+    is_unanswered: bool = False  # the verifier has yet to write its answer
+
+
+def source_size(settings: SourceSettings, recipe: Recipe, writer: AnswerWriter | None = None) -> Size:
+    """With the verifier's `writer`, some rows are tokenized. Their bytes alone can be off by a factor of 2."""
     source = Source.of(settings, recipe.data)
     if (cached := last_tokenized(source, recipe.data, recipe.verifier)) is not None:
         rows, tokens = len(np.unique(cached.column("row"))), int(cached.column("length").sum())
         bare = cached.column("row")[cached.column("dropped") == NO_ANSWER].tolist() if settings.regenerate else []
-        more = _from_sampled_rows(source, bare, recipe.data.max_length)
+        more = _from_sampled_rows(source, bare, recipe.data.max_length, writer)
         answer_tokens = int(cached.column("chains").sum()) + more.answer_tokens
         return Size(rows, tokens + more.tokens, answer_tokens, basis=None, unanswered=len(bare))
     if not source.hub_id:
-        return _from_sampled_rows(source, range(len(source)), recipe.data.max_length)
+        return _from_sampled_rows(source, range(len(source)), recipe.data.max_length, writer)
     size = _from_the_hub(settings, recipe.data.max_length) or UNKNOWN
     return size.with_rows(min(size.rows, settings.rows or size.rows))
 
 
-def _from_sampled_rows(source: Source, rows: Sequence[int], max_length: int) -> Size:
+def _from_sampled_rows(source: Source, rows: Sequence[int], max_length: int, writer: AnswerWriter | None) -> Size:
     sampled = rows[:: max(1, len(rows) // SAMPLED_ROWS)]
     totals = np.zeros(3)
     for row in sampled:
         with suppress(BadRow):
-            tokens, answers, is_unanswered = _row_size(source, row)
-            totals += min(tokens, max_length), answers * min(1, max_length / max(tokens, 1)), is_unanswered
+            totals += _row_size(source, row, max_length, writer)
     tokens, answers, unanswered = totals.tolist()
-    basis = f"estimated from the bytes of {counted(len(sampled), 'row')}"
+    basis = f"estimated from the {'tokens' if writer else 'bytes'} of {counted(len(sampled), 'row')}"
     return Size(len(sampled), tokens, answers, basis, unanswered).with_rows(len(rows))
 
 
-def _row_size(source: Source, row: int) -> tuple[float, float, bool]:
-    """The row's tokens, those of its answers, and whether the verifier has yet to write its answer."""
+def _row_size(source: Source, row: int, max_length: int, writer: AnswerWriter | None) -> RowSize:
     if "input_ids" in (fields := source[row]):
-        return len(fields["input_ids"]), USUAL_ANSWER_SHARE * len(fields["input_ids"]), False
+        return _cut(len(fields["input_ids"]), USUAL_ANSWER_SHARE * len(fields["input_ids"]), max_length)
     conversation = parse_conversation(fields, source.media_access(row))
+    is_unanswered = bool(source.settings.regenerate) and not any(map(says_something, conversation.answers.values()))
+    if writer is None or conversation.media:  # counting an image's tokens could mean downloading it
+        tokens, answers = _from_bytes(conversation)
+    elif is_unanswered:
+        request = conversation.before(min(conversation.answers, default=len(conversation.messages)))
+        tokens, answers = len(prompt_sample(request, [], writer.template).input_ids), 0
+    else:
+        samples = tokenize(conversation, [], writer, max_length).samples  # a row may give several
+        return RowSize(sum(len(sample.input_ids) for sample in samples), sum(sample.chains for sample in samples))
+    missing = USUAL_ANSWER_TOKENS * is_unanswered
+    return _cut(tokens + missing, answers + missing, max_length)._replace(is_unanswered=is_unanswered)
+
+
+def _from_bytes(conversation: Conversation) -> tuple[float, float]:
+    """About how many tokens the conversation has, and how many of them are in its answers."""
     texts = [f"{text_of(message)}{message.get('reasoning', '')}" for message in conversation.messages]
     sizes = [len(text.encode(errors="replace")) / BYTES_PER_TOKEN for text in texts]
-    answers = sum(sizes[turn] for turn in conversation.answers)
-    missing = USUAL_ANSWER_TOKENS * (not answers and bool(source.settings.regenerate))
     tokens = sum(sizes) + TOKENS_PER_MESSAGE * len(sizes) + TOKENS_PER_IMAGE * len(conversation.media)
-    return tokens + missing, answers + missing, bool(missing)
+    return tokens, sum(sizes[turn] for turn in conversation.answers)
+
+
+def _cut(tokens: float, answer_tokens: float, max_length: int) -> RowSize:
+    return RowSize(min(tokens, max_length), answer_tokens * min(1, max_length / max(tokens, 1)))
 
 
 def _from_the_hub(settings: SourceSettings, max_length: int) -> Size | None:

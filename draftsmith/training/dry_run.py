@@ -1,17 +1,19 @@
 """`train --dry-run`: the head, the memory, the cost and the gain of a run, before any weights load."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from functools import partial
 
 from huggingface_hub import try_to_load_from_cache
 from transformers import PreTrainedConfig
 
+from draftsmith.data.chat.answers import AnswerWriter
 from draftsmith.data.chat.template import data_template
 from draftsmith.data.corpus import load_corpus
 from draftsmith.data.size import Size, source_size
 from draftsmith.data.split import split_corpus
 from draftsmith.engine.support import engine_findings, has_latent_attention, kv_shape
-from draftsmith.errors import counted
+from draftsmith.errors import UserError, counted
 from draftsmith.heads.block.model import BlockSpec
 from draftsmith.heads.kinds import TITLES, Spec, meta_head
 from draftsmith.recipe.schema import Recipe
@@ -34,7 +36,8 @@ def describe_plan(recipe: Recipe) -> Iterator[str]:
     spec, notes, recipe = initial.spec, list(initial.lines(recipe)), initial.settle(recipe)
     yield from _shape(recipe, config, spec)
     yield from _memory(recipe, config, spec)
-    sizes = [source_size(settings, recipe) for settings in recipe.data.train]
+    writer = _answer_writer(recipe, config)
+    sizes = [source_size(settings, recipe, writer) for settings in recipe.data.train]
     for settings, size in zip(recipe.data.train, sizes, strict=True):
         tokens = f"{size.tokens:,.0f} tokens"
         if size.basis:
@@ -59,6 +62,13 @@ def describe_memory_of_sweep(groups: Sequence[Sequence[Recipe]]) -> str:
         specs = [plan_initial_head(recipe.head, recipe.verifier, config).spec for recipe in group]
         sizes += [memory_for_heads(recipe, config, specs) for recipe in group]
     return f"The sweep needs an estimated {max(sizes) / 1e9:.1f} GB on each GPU."
+
+
+def _answer_writer(recipe: Recipe, config: PreTrainedConfig) -> AnswerWriter | None:
+    """None if the tokenizer cannot be loaded. A dry run must work with only the verifier's config at hand."""
+    with suppress(UserError):
+        return AnswerWriter(data_template(recipe.data, recipe.verifier, config))
+    return None
 
 
 def _shape(recipe: Recipe, config: PreTrainedConfig, spec: Spec) -> Iterator[str]:

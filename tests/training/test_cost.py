@@ -1,6 +1,7 @@
 """What `--dry-run` and `--probe` foretell, against what a run then does."""
 
 import re
+import shutil
 
 import pytest
 import torch
@@ -66,6 +67,28 @@ def test_the_hours_rest_on_the_operations_that_a_run_does(settings, words, monke
     monkeypatch.setattr(cost, "TRAINING", cost.Pace((1, 1), (torch.inf, torch.inf)))
     hours, _ = cost.training_hours(recipe, spec, work, cost.Weights.of(recipe, config, spec))
     assert hours * 3600 * 1e12 == pytest.approx(sum(counted), rel=0.2)
+
+
+def budgeted_tokens(words, capsys):
+    return int(re.search(r"([\d,]+) tokens", plan(words, capsys)["Data"])[1].replace(",", ""))
+
+
+@pytest.mark.parametrize("answer", ["yes", "河流很长石头很重" * 2, "1234567 + 89 = 1234656"])
+def test_unprepared_rows_are_estimated_by_their_tokens_in_any_script(answer, words, tmp_path, capsys):
+    data = write_rows(tmp_path / "many.jsonl", [chat(f"{number} why", answer) for number in range(700)])
+    words += [f"data.train={data}"]
+    assert "estimated from the tokens of" in plan(words, capsys)["Data"]
+    estimate = budgeted_tokens(words, capsys)
+    main(["prepare", *words])
+    assert estimate == pytest.approx(budgeted_tokens(words, capsys), rel=0.05)
+
+
+def test_without_a_tokenizer_rows_are_estimated_by_their_bytes(words, verifier_folder, tmp_path, capsys):
+    (tmp_path / "config-only").mkdir()
+    shutil.copy(verifier_folder("qwen3") / "config.json", tmp_path / "config-only")
+    data = write_rows(tmp_path / "one.jsonl", [chat("q" * 40, "a" * 200)])
+    line = plan([*words, f"verifier.name={tmp_path}/config-only", f"data.train={data}"], capsys)["Data"]
+    assert line.endswith("about 80 tokens in 1 row, estimated from the bytes of 1 row")
 
 
 def test_bare_prompts_are_budgeted_for_their_answers(words, tmp_path, capsys):
