@@ -14,11 +14,11 @@ OFFLINE_MEND = "If this machine cannot reach the Hub, fill its cache with `hf do
 
 
 @contextmanager
-def loading(what: str, mend: str = "") -> Iterator[None]:
+def loading(what: str, mend: str = "", errors: tuple[type[Exception], ...] = UNLOADABLE) -> Iterator[None]:
     """Turn a library's failure to load `what` into a message. `mend` is the advice if no better one is known."""
     try:
         yield
-    except UNLOADABLE as error:
+    except errors as error:
         if _had_no_reply(error) or _had_no_reply(error.__cause__):
             mend = OFFLINE_MEND
         elif "trust_remote_code" in str(error):

@@ -1,6 +1,6 @@
 """How much data a source has, without downloading it: counted if it is prepared, and otherwise estimated."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -10,8 +10,8 @@ from huggingface_hub import HfApi
 
 from draftsmith.data.cache import last_tokenized
 from draftsmith.data.chat.answers import AnswerWriter
-from draftsmith.data.chat.conversation import Conversation, parse_conversation, says_something, text_of
-from draftsmith.data.chat.tokens import prompt_sample, tokenize
+from draftsmith.data.chat.conversation import parse_conversation, says_something, text_of
+from draftsmith.data.chat.tokens import estimate_tokens, tokenize
 from draftsmith.data.read.rows import NO_ANSWER, BadRow
 from draftsmith.data.read.sources import Source
 from draftsmith.downloads import UNLOADABLE
@@ -22,6 +22,7 @@ SAMPLED_ROWS = 200
 BYTES_PER_TOKEN, TOKENS_PER_MESSAGE, TOKENS_PER_IMAGE, USUAL_ANSWER_TOKENS = 4, 10, 1000, 400
 USUAL_ANSWER_SHARE = 0.75
 HUB_SECONDS = 10
+LoadWriter = Callable[[], AnswerWriter | None]  # gives None where the verifier's tokenizer is not at hand
 
 
 @dataclass(frozen=True)
@@ -48,55 +49,52 @@ class RowSize(NamedTuple):
     is_unanswered: bool = False  # the verifier has yet to write its answer
 
 
-def source_size(settings: SourceSettings, recipe: Recipe, writer: AnswerWriter | None = None) -> Size:
-    """With the verifier's `writer`, some rows are tokenized. Their bytes alone can be off by a factor of 2."""
+def source_size(settings: SourceSettings, recipe: Recipe, load_writer: LoadWriter = lambda: None) -> Size:
+    """With the verifier's tokenizer, some rows are tokenized. Their bytes alone can be off by a factor of 2."""
     source = Source.of(settings, recipe.data)
     if (cached := last_tokenized(source, recipe.data, recipe.verifier)) is not None:
         rows, tokens = len(np.unique(cached.column("row"))), int(cached.column("length").sum())
         bare = cached.column("row")[cached.column("dropped") == NO_ANSWER].tolist() if settings.regenerate else []
-        more = _from_sampled_rows(source, bare, recipe.data.max_length, writer)
+        more = _from_sampled_rows(source, bare, recipe.data.max_length, load_writer)
         answer_tokens = int(cached.column("chains").sum()) + more.answer_tokens
         return Size(rows, tokens + more.tokens, answer_tokens, basis=None, unanswered=len(bare))
     if not source.hub_id:
-        return _from_sampled_rows(source, range(len(source)), recipe.data.max_length, writer)
+        return _from_sampled_rows(source, range(len(source)), recipe.data.max_length, load_writer)
     size = _from_the_hub(settings, recipe.data.max_length) or UNKNOWN
     return size.with_rows(min(size.rows, settings.rows or size.rows))
 
 
-def _from_sampled_rows(source: Source, rows: Sequence[int], max_length: int, writer: AnswerWriter | None) -> Size:
+def _from_sampled_rows(source: Source, rows: Sequence[int], max_length: int, load_writer: LoadWriter) -> Size:
     sampled = rows[:: max(1, len(rows) // SAMPLED_ROWS)]
-    totals = np.zeros(3)
+    totals, writer = np.zeros(3), load_writer() if sampled else None
     for row in sampled:
         with suppress(BadRow):
             totals += _row_size(source, row, max_length, writer)
     tokens, answers, unanswered = totals.tolist()
-    basis = f"estimated from the {'tokens' if writer else 'bytes'} of {counted(len(sampled), 'row')}"
+    basis = f"estimated from {'' if writer else 'the bytes of '}{counted(len(sampled), 'row')}"
     return Size(len(sampled), tokens, answers, basis, unanswered).with_rows(len(rows))
 
 
 def _row_size(source: Source, row: int, max_length: int, writer: AnswerWriter | None) -> RowSize:
     if "input_ids" in (fields := source[row]):
         return _cut(len(fields["input_ids"]), USUAL_ANSWER_SHARE * len(fields["input_ids"]), max_length)
-    conversation = parse_conversation(fields, source.media_access(row))
-    is_unanswered = bool(source.settings.regenerate) and not any(map(says_something, conversation.answers.values()))
-    if writer is None or conversation.media:  # counting an image's tokens could mean downloading it
-        tokens, answers = _from_bytes(conversation)
-    elif is_unanswered:
-        request = conversation.before(min(conversation.answers, default=len(conversation.messages)))
-        tokens, answers = len(prompt_sample(request, [], writer.template).input_ids), 0
-    else:
+    conversation, regenerate = parse_conversation(fields, source.media_access(row)), source.settings.regenerate
+    is_unanswered = bool(regenerate) and not any(map(says_something, conversation.answers.values()))
+    # Only a row that will be trained on as it stands can be counted. Counting an image could mean downloading it.
+    if writer and not (is_unanswered or regenerate is True or conversation.media):
         samples = tokenize(conversation, [], writer, max_length).samples  # a row may give several
         return RowSize(sum(len(sample.input_ids) for sample in samples), sum(sample.chains for sample in samples))
-    missing = USUAL_ANSWER_TOKENS * is_unanswered
-    return _cut(tokens + missing, answers + missing, max_length)._replace(is_unanswered=is_unanswered)
 
-
-def _from_bytes(conversation: Conversation) -> tuple[float, float]:
-    """About how many tokens the conversation has, and how many of them are in its answers."""
     texts = [f"{text_of(message)}{message.get('reasoning', '')}" for message in conversation.messages]
-    sizes = [len(text.encode(errors="replace")) / BYTES_PER_TOKEN for text in texts]
-    tokens = sum(sizes) + TOKENS_PER_MESSAGE * len(sizes) + TOKENS_PER_IMAGE * len(conversation.media)
-    return tokens, sum(sizes[turn] for turn in conversation.answers)
+    sizes = [_text_tokens(text, writer) for text in texts]
+    missing = USUAL_ANSWER_TOKENS * is_unanswered
+    tokens = sum(sizes) + TOKENS_PER_MESSAGE * len(sizes) + TOKENS_PER_IMAGE * len(conversation.media) + missing
+    answer_tokens = sum(sizes[turn] for turn in conversation.answers) + missing
+    return _cut(tokens, answer_tokens, max_length)._replace(is_unanswered=is_unanswered)
+
+
+def _text_tokens(text: str, writer: AnswerWriter | None) -> float:
+    return estimate_tokens(text, writer.template) if writer else len(text.encode(errors="replace")) / BYTES_PER_TOKEN
 
 
 def _cut(tokens: float, answer_tokens: float, max_length: int) -> RowSize:

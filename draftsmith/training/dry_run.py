@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from functools import partial
+from functools import cache, partial
 
 from huggingface_hub import try_to_load_from_cache
 from transformers import PreTrainedConfig
@@ -36,8 +36,8 @@ def describe_plan(recipe: Recipe) -> Iterator[str]:
     spec, notes, recipe = initial.spec, list(initial.lines(recipe)), initial.settle(recipe)
     yield from _shape(recipe, config, spec)
     yield from _memory(recipe, config, spec)
-    writer = _answer_writer(recipe, config)
-    sizes = [source_size(settings, recipe, writer) for settings in recipe.data.train]
+    load_writer = cache(partial(_answer_writer, recipe, config))
+    sizes = [source_size(settings, recipe, load_writer) for settings in recipe.data.train]
     for settings, size in zip(recipe.data.train, sizes, strict=True):
         tokens = f"{size.tokens:,.0f} tokens"
         if size.basis:

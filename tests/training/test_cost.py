@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
-from draftsmith import load_recipe, probe, train
+from draftsmith import UserError, load_recipe, probe, train
 from draftsmith.cli import main
 from draftsmith.data.size import source_size
 from draftsmith.training import cost
@@ -77,7 +77,7 @@ def budgeted_tokens(words, capsys):
 def test_unprepared_rows_are_estimated_by_their_tokens_in_any_script(answer, words, tmp_path, capsys):
     data = write_rows(tmp_path / "many.jsonl", [chat(f"{number} why", answer) for number in range(700)])
     words += [f"data.train={data}"]
-    assert "estimated from the tokens of" in plan(words, capsys)["Data"]
+    assert "estimated from 234 rows" in plan(words, capsys)["Data"]
     estimate = budgeted_tokens(words, capsys)
     main(["prepare", *words])
     assert estimate == pytest.approx(budgeted_tokens(words, capsys), rel=0.05)
@@ -89,6 +89,35 @@ def test_without_a_tokenizer_rows_are_estimated_by_their_bytes(words, verifier_f
     data = write_rows(tmp_path / "one.jsonl", [chat("q" * 40, "a" * 200)])
     line = plan([*words, f"verifier.name={tmp_path}/config-only", f"data.train={data}"], capsys)["Data"]
     assert line.endswith("about 80 tokens in 1 row, estimated from the bytes of 1 row")
+
+
+@pytest.mark.parametrize(("file", "text"), [("tokenizer.json", "{}"), ("tokenizer_config.json", "[]")])
+def test_a_damaged_tokenizer_stops_a_run_with_a_message_but_not_a_dry_run(
+    file, text, words, verifier_folder, tmp_path, capsys
+):
+    verifier = shutil.copytree(verifier_folder("qwen3"), tmp_path / "damaged")
+    (verifier / file).write_text(text)
+    words += [f"verifier.name={verifier}"]
+    assert "from the bytes of 60 rows" in plan(words, capsys)["Data"]
+    with pytest.raises(UserError, match="Cannot load the tokenizer"):
+        train("smollm2_135m", words[1:])
+
+
+def test_a_row_that_will_be_rewritten_counts_though_the_template_refuses_its_old_answer(words, tmp_path, capsys):
+    (tmp_path / "plain.jinja").write_text(
+        "{% for m in messages %}{{ m.role }}: {{ m.content }}<|im_end|>{% endfor %}"
+        "{% if add_generation_prompt %}assistant: {% endif %}"
+    )
+    row = chat("q" * 30, "a" * 50)
+    row["messages"][1]["tool_calls"] = [{"type": "function", "function": {"name": "look", "arguments": "{}"}}]
+    words += [f"data.train={write_rows(tmp_path / 'calls.jsonl', [row])}", f"data.chat_template={tmp_path}/plain.jinja"]
+    assert budgeted_tokens(words, capsys) == 0
+    assert budgeted_tokens([*words, "data.train.0.regenerate=true"], capsys) == 100  # with 10 for each message
+
+
+def test_every_turn_of_a_bare_prompt_is_budgeted(words, tmp_path, capsys):
+    data = write_rows(tmp_path / "turns.jsonl", [chat("q" * 10, "", "q" * 500, "")])
+    assert budgeted_tokens([*words, f"data.train={data}", "data.max_length=1024"], capsys) == 950
 
 
 def test_bare_prompts_are_budgeted_for_their_answers(words, tmp_path, capsys):

@@ -161,7 +161,8 @@ class Template:
 def load_template(
     verifier: VerifierSettings, config: PreTrainedConfig, arguments: dict[str, Any], custom: str | None = None
 ) -> Template:
-    with loading(f"the tokenizer or processor of '{verifier.name}'"):
+    # tokenizers raises a bare Exception for a file that it cannot parse.
+    with loading(f"the tokenizer or processor of '{verifier.name}'", errors=(Exception,)):
         kind = AutoProcessor if takes_images(config) and _has_processor(verifier) else AutoTokenizer
         loaded = kind.from_pretrained(verifier.name, **verifier.hub_arguments)
     sees = hasattr(loaded, "image_processor") and hasattr(loaded, "image_token")

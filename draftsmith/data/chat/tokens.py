@@ -74,7 +74,7 @@ def _turn_by_turn(
         if not template.media_ids.isdisjoint(answer):
             raise BadRow("a placeholder without an image", f"in the answer of message {turn + 1}")
         input_ids = (prompt + answer)[:max_length]
-        lost += len(prompt) + len(answer) - len(input_ids) + _estimate_tokens(text[limit:], template)
+        lost += len(prompt) + len(answer) - len(input_ids) + estimate_tokens(text[limit:], template)
         if len(answer) >= 2:
             answers = [(len(prompt), len(input_ids))]
             if samples and prompt[: len(samples[-1].input_ids)] == samples[-1].input_ids:
@@ -84,7 +84,7 @@ def _turn_by_turn(
     if not (samples or waiting):
         raise BadRow(NO_ANSWER)
     unreached = "".join(map(_own_words, waiting.values()))
-    return Tokenized(samples, lost + len(waiting) + _estimate_tokens(unreached, template))
+    return Tokenized(samples, lost + len(waiting) + estimate_tokens(unreached, template))
 
 
 def _first_turns(
@@ -197,7 +197,7 @@ def _own_words(answer: Message) -> str:
     return answer.get("reasoning", "") + text_of(answer) + str(answer.get("tool_calls", ""))
 
 
-def _estimate_tokens(text: str, template: Template) -> int:
+def estimate_tokens(text: str, template: Template) -> int:
     counted = len(template.encode(text[:COUNTED_CHARACTERS])) if text else 0
     return round(counted * max(1, len(text) / COUNTED_CHARACTERS))
 
