@@ -8,6 +8,7 @@ import torch
 from hypothesis import HealthCheck, settings
 
 from draftsmith.batch import flash
+from tests.stand_in_gpu import full_size, libraries
 from tests.support.verifiers import save_verifier
 
 settings.register_profile(
@@ -47,6 +48,16 @@ def flash_kernel_holds():
     yield
     fault, flash.KERNEL.fault, flash.KERNEL.on = flash.KERNEL.fault, None, True
     assert fault is None
+
+
+@pytest.fixture
+def computes_at_full_size():
+    """True on a real GPU. The stand-in would take hours, so for this test it skips the large arithmetic."""
+    if libraries.is_installed():
+        with full_size.without_arithmetic():
+            yield False
+    else:
+        yield True
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -100,6 +100,7 @@ def load_model(
                 device_map={"": device},
                 ignore_mismatched_sizes=True,
                 output_loading_info=True,
+                use_kernels=False,  # on CUDA, kernels from the Hub would replace the layers that are tested
                 **settings.hub_arguments,
             )
         except SafetensorError as error:

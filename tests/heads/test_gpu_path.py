@@ -1,4 +1,4 @@
-"""What CUDA runs. Without a GPU: a plain stand-in for its kernel, fake CUDA tensors, and the compiler's front end."""
+"""What CUDA runs: its attention and the compiled step in float32 on the CPU, and then on a CUDA device."""
 
 from dataclasses import replace
 from functools import partial
@@ -51,12 +51,8 @@ def test_the_verifier_captures_the_same_through_that_kernel(family, verifier_fol
         torch.testing.assert_close(captured(verifier_folder(family), "cpu"), wanted, atol=1e-4, rtol=1e-4)
 
 
-@pytest.fixture
-def ampere(monkeypatch):
-    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device=None: (8, 0))
-
-
-def test_the_cuda_kernel_gives_the_shapes_that_we_expect(ampere):
+@pytest.mark.gpu
+def test_torch_states_the_shapes_that_we_expect_of_the_cuda_kernel():
     bounds = build_pack(SIXTEEN_K).bounds
     with FakeTensorMode():
         q = torch.empty(bounds.query_count, 32, 128, device="cuda", dtype=torch.bfloat16)
@@ -69,22 +65,15 @@ def test_the_cuda_kernel_gives_the_shapes_that_we_expect(ampere):
     assert [gradient.shape for gradient in gradients] == [q.shape, k.shape, k.shape]
 
 
-def full_size_step(device, compile=True):
+def full_size_step(device):
     pack = build_pack(SIXTEEN_K).to(device)
     with device:
         head = Eagle3Head(QWEN3_8B, torch.arange(32000))
         head.lm_head.requires_grad_(False)
         teacher = OutputHead(torch.randn(151936, 4096, dtype=torch.bfloat16) / 64)
         aux, final = (torch.randn(*shape, dtype=torch.bfloat16) for shape in ((16000, 12288), (12397, 4096)))
-    objective = Objective(head, teacher, steps=3, step_decay=0.8, temperature=1, dtype=torch.bfloat16, compile=compile)
+    objective = Objective(head, teacher, steps=3, step_decay=0.8, temperature=1, dtype=torch.bfloat16, compile=True)
     return objective, partial(objective, pack, States(aux, final, *teacher.summarise(final)), aux[:, :4096])
-
-
-def test_a_full_size_step_on_fake_cuda_tensors(ampere):
-    """They hold no values, so this also fails if the step asks for one."""
-    with FakeTensorMode(allow_non_fake_inputs=True), torch.no_grad():
-        losses = full_size_step(torch.device("cuda"), compile=False)[1]()
-    assert (losses.total.device.type, losses.total.dtype, losses.live.shape) == ("cuda", torch.float32, (3,))
 
 
 @pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
@@ -117,10 +106,13 @@ def test_the_verifier_in_bfloat16_on_cuda_captures_what_the_cpu_does(family, ver
 
 
 @pytest.mark.gpu
-def test_a_full_size_step_on_cuda_fits_its_estimate_and_never_waits_for_the_device():
+def test_a_full_size_step_on_cuda_fits_its_estimate_and_never_waits_for_the_device(computes_at_full_size):
     torch.compiler.reset()
     objective, step = full_size_step(torch.device("cuda"))
-    step().total.backward()
+    losses = step()
+    losses.total.backward()
+    assert (losses.total.device.type, losses.total.dtype, losses.live.shape) == ("cuda", torch.float32, (3,))
+    del losses
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
     torch.cuda.set_sync_debug_mode("error")
@@ -129,5 +121,6 @@ def test_a_full_size_step_on_cuda_fits_its_estimate_and_never_waits_for_the_devi
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert torch.cuda.max_memory_allocated() - before < activation_bytes(QWEN3_8B, 16000, 3) + 5e9
-    assert all(weight.grad.isfinite().all() for weight in objective.parameters() if weight.requires_grad)
     assert objective.compiled_step.on, objective.compiled_step.fault
+    if computes_at_full_size:
+        assert all(weight.grad.isfinite().all() for weight in objective.parameters() if weight.requires_grad)
