@@ -1,5 +1,7 @@
 """make gpu-check: train, test and time draftsmith on this machine's GPUs, offline and within 8 minutes.
 
+Where vLLM is installed, it also times regeneration, for up to 8 minutes more.
+
 Each part runs in processes of its own, so that it runs even if another has failed. The result is one report.
 """
 
@@ -7,6 +9,7 @@ import argparse
 import json
 import os
 import re
+import shutil
 import statistics
 import subprocess
 import sys
@@ -23,7 +26,9 @@ import psutil
 ROOT = Path(__file__).resolve().parents[1]
 # Seconds from the start at which each part is stopped. Time that one part leaves over goes to the next.
 TRAINING_DEADLINE, TESTS_DEADLINE, BENCHMARK_DEADLINE = 250, 370, 465
+REGENERATION_DEADLINE = 945
 UPDATES = 4
+ANSWER_TOKENS = 400  # what the dry run assumes of an answer that is still to be written
 LOG_LINES_IN_REPORT = 60
 DESCRIBE_MACHINE = """
 import torch
@@ -94,7 +99,10 @@ def train(part: Part, scratch: Path, small: bool, overrides: list[str]) -> None:
     metrics = run / "metrics.jsonl"
     lines = metrics.read_text().splitlines(keepends=True) if metrics.exists() else []
     if updates := [json.loads(line) for line in lines if line.endswith("\n")]:  # a kill can tear the last line
-        part.figures = training_figures(plan, json.loads((run / "run.json").read_text())["launch"], updates)
+        launch = json.loads((run / "run.json").read_text())["launch"]
+        part.figures = training_figures(plan, launch, updates)
+        if not part.problem and launch["device"] == "cuda" and launch["fast_paths_off"]:
+            part.problem = f"the run has gone without {', '.join(launch['fast_paths_off'])}"
     if not part.problem and "plain path" in printed:
         part.problem = "a fast path has failed"
     if not part.problem and any(update.get("skipped") for update in updates):
@@ -112,6 +120,8 @@ def training_figures(plan: str, launch: dict, updates: list[dict]) -> dict[str, 
         "peak memory": f"{updates[-1]['peak_memory_gb']:.1f} GB allocated; `--dry-run` estimates {estimate}",
         "losses": ", ".join(f"{update['loss'] or float('nan'):.4g}" for update in updates),
     }
+    for name, cause in launch["fast_paths_off"].items():
+        figures[f"off: {name}"] = cause
     for phase in updates[0]["seconds"]:
         median = statistics.median(update["seconds"][phase] for update in warm)
         figures[f"median seconds of an update: {phase}"] = f"{median:.3f}"
@@ -128,6 +138,26 @@ def test(part: Part) -> None:
 def benchmark(part: Part, small: bool) -> None:
     if "plain path" in part.run("benchmarks/step.py", "--without-peer", *["--small"] * small):
         part.problem = part.problem or "a fast path has failed"
+
+
+def regenerate(part: Part, scratch: Path, vllm: str, vllm_args: str) -> None:
+    cache = {"DRAFTSMITH_CACHE": str(scratch / "cache")}
+    words = ["recipe=qwen3vl_8b", f"verifier.name={scratch / 'verifier'}", f"data.train={scratch / 'prompts.jsonl'}"]
+    words.append("data.max_bad_share=0.5")  # the tiny verifier often ends its turn at once
+    flags = [f"--out={scratch / 'answers.jsonl'}", f"--vllm={vllm}", f"--vllm-args={vllm_args}"]
+    plan = part.run("-m", "draftsmith", "train", "--dry-run", *words, **cache)
+    gpus = part.run("-c", "import torch; print(max(torch.cuda.device_count(), 1))")
+    printed = part.run("-m", "draftsmith", "regenerate", *words, *flags, f"--max-tokens={ANSWER_TOKENS}", **cache)
+    if part.problem:
+        return
+    tokens, seconds, speed = re.search(r"has written ([\d,]+) tokens in ([\d,.]+) s: (.*)", printed).groups()
+    hours = int(gpus.split()[-1]) * float(seconds.replace(",", "")) / 3600
+    estimate = re.search(r"Regenerating (.*) GPU hours", plan)[1]
+    part.figures = {
+        "servers": str(len(list(scratch.glob("answers.vllm*.log")))),
+        "speed": f"{speed}, for {tokens} tokens in {seconds} s after the servers' start",
+        "GPU hours": f"{hours:.2g}; `--dry-run` estimates {estimate}",
+    }
 
 
 def report(machine: str, parts: list[Part], small: bool) -> str:
@@ -162,6 +192,9 @@ def main() -> None:
     parser.add_argument("overrides", nargs="*", help="settings for the training run, such as data.max_length=4000")
     parser.add_argument("--out", type=Path, default=Path("runs/gpu-check"), help="the folder for report.md")
     parser.add_argument("--small", action="store_true", help="tiny models, to try the check itself; needs no GPU")
+    installed = shutil.which("vllm", path=f"{Path(sys.executable).parent}{os.pathsep}{os.environ.get('PATH', '')}")
+    parser.add_argument("--vllm", default=installed, help="the program that regenerates (default: vllm, if installed)")
+    parser.add_argument("--vllm-args", default="", help="more for `vllm serve`")
     options, started = parser.parse_args(), time.monotonic()
 
     probe = Part("The machine", started, TRAINING_DEADLINE)
@@ -178,8 +211,13 @@ def main() -> None:
     # Beside the report, because the verifier takes 18 GB and /tmp is often small.
     with TemporaryDirectory(dir=options.out) as scratch:
         train(training, Path(scratch).resolve(), options.small, options.overrides)
-    test(tests)
-    benchmark(step, options.small)
+        test(tests)
+        benchmark(step, options.small)
+        if options.vllm:
+            parts.append(Part("Regeneration", started, REGENERATION_DEADLINE))
+            regenerate(parts[-1], Path(scratch).resolve(), options.vllm, options.vllm_args)
+        else:
+            print("vLLM is not installed, so regeneration is not timed. --vllm names one in another environment.")
 
     (options.out / "report.md").write_text(report(machine, parts, options.small), encoding="utf-8")
     failed = [f"{part.title}: {part.problem}" for part in parts if part.problem]

@@ -9,7 +9,7 @@ from draftsmith import Recipe, load_head, load_recipe
 from draftsmith.data.prompts import read_prompts
 from draftsmith.data.split import Split
 from draftsmith.engine.client import Client
-from draftsmith.engine.server import started
+from draftsmith.engine.launch import started
 from draftsmith.engine.support import serve_arguments
 from draftsmith.evaluation.measure import build_requests, head_counters
 from draftsmith.training.batches import BatchLoader

@@ -1,11 +1,13 @@
 """python benchmarks/random_job.py FOLDER: a Qwen3-VL-8B with random weights, and conversations with generated pictures.
 
-It writes FOLDER/verifier and FOLDER/rows.jsonl, on which `recipe=qwen3vl_8b` trains without a download.
+It writes FOLDER/verifier and FOLDER/rows.jsonl, on which `recipe=qwen3vl_8b` trains without a download, and the bare
+prompts of FOLDER/prompts.jsonl.
 """
 
 import argparse
 import random
 import sys
+from itertools import cycle
 from pathlib import Path
 
 import torch
@@ -15,10 +17,11 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 from workloads import random_model, verifier_config
 
 from draftsmith.devices import default_device
-from tests.support.rows import WORDS, chat, picture, random_rows, write_rows
+from tests.support.rows import WORDS, chat, picture, random_rows, read_rows, write_rows
 from tests.support.verifiers import ID, VISION_IDS, processor, save_verifier
 
 PICTURE_SIZES = [(864, 864), (1024, 768), (640, 480), (672, 1280)]
+PROMPTS_PER_GPU = 1500
 MAX_PIXELS = 2**24  # as in the published processor
 
 
@@ -28,7 +31,11 @@ def write_verifier(folder: Path) -> None:
     config.update(VISION_IDS)
     config.text_config.eos_token_id = ID["<|im_end|>"]
     torch.manual_seed(0)
-    random_model(config, default_device(), torch.bfloat16).save_pretrained(folder, max_shard_size="4GB")
+    model = random_model(config, default_device(), torch.bfloat16)
+    model.lm_head.weight[ID["<|endoftext|>"] :] = (
+        0  # it writes only bytes, so every answer is text and runs to its limit
+    )
+    model.save_pretrained(folder, max_shard_size="4GB")
     byte_processor = processor("qwen3_vl")
     byte_processor.image_processor.size["longest_edge"] = MAX_PIXELS
     byte_processor.save_pretrained(folder)
@@ -49,6 +56,16 @@ def write_conversations(folder: Path) -> None:
     write_rows(folder / "rows.jsonl", rows)
 
 
+def write_prompts(folder: Path, count: int) -> None:
+    """The questions of the conversations, in turn. A number at the start keeps each from meeting the prefix cache."""
+    rows = read_rows(folder / "rows.jsonl")
+    random.Random(0).shuffle(rows)
+    prompts = []
+    for number, row in zip(range(count), cycle(rows)):
+        prompts.append(chat(f"{number} {row['messages'][0]['content']}", images=row.get("images", [])))
+    write_rows(folder / "prompts.jsonl", prompts)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
@@ -59,9 +76,11 @@ def main() -> None:
     if options.small:
         save_verifier("qwen3_vl", folder / "verifier")
         write_rows(folder / "rows.jsonl", random_rows(24, image_folder=folder))
+        write_prompts(folder, 24)
     else:
         write_verifier(folder / "verifier")
         write_conversations(folder)
+        write_prompts(folder, PROMPTS_PER_GPU * max(torch.cuda.device_count(), 1))
 
 
 if __name__ == "__main__":

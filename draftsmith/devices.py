@@ -1,5 +1,6 @@
 """What a device can compute, and how much it can hold."""
 
+import os
 import resource
 import sys
 from collections.abc import Iterator
@@ -24,6 +25,18 @@ def has_bfloat16(device: torch.device) -> bool:
 def compute_dtype(device: torch.device) -> torch.dtype:
     """The dtype of the head's matrix products."""
     return torch.bfloat16 if has_bfloat16(device) else torch.float32
+
+
+def validation_dtype(device: torch.device, verifier_dtype: torch.dtype) -> torch.dtype:
+    """vLLM runs a head in its verifier's dtype. In float16 it can overflow where training in bfloat16 did not."""
+    return torch.float16 if verifier_dtype == torch.float16 else compute_dtype(device)
+
+
+def usable_cores() -> list[int]:
+    """A scheduler or a container may leave this process only some of the machine's cores."""
+    if sys.platform == "linux":
+        return sorted(os.sched_getaffinity(0))
+    return list(range(os.cpu_count() or 1))
 
 
 def device_bytes(device: torch.device) -> float:

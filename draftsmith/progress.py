@@ -35,6 +35,24 @@ class Table(NamedTuple):
         return text.getvalue().rstrip("\n")
 
 
+class Rate:
+    """The recent work of a second."""
+
+    def __init__(self) -> None:
+        self.added_at = time.monotonic()
+        self.work = 0.0
+        self.seconds = 0.0
+
+    def add(self, work: int) -> float:
+        """Note the work since the last call, and return the rate."""
+        now = time.monotonic()
+        fade = 0.5 ** ((now - self.added_at) / HALF_LIFE_SECONDS)
+        self.work = fade * self.work + work
+        self.seconds = fade * self.seconds + now - self.added_at
+        self.added_at = now
+        return self.work / self.seconds
+
+
 class Meter:
     """Counts `total` items, such as steps, which together are `work` units, such as tokens."""
 
@@ -44,8 +62,8 @@ class Meter:
         columns = BarColumn(), MofNCompleteColumn(), TextColumn("{task.description}")
         self.bar = Progress(*columns, console=console, disable=not (bar and console.is_terminal))
         self.task = self.bar.add_task("", total=total)
-        self.advanced_at, self.said_at = time.monotonic(), -math.inf
-        self.recent_work = self.recent_seconds = 0.0
+        self.rate = Rate()
+        self.said_at = -math.inf
 
     def __enter__(self) -> Self:
         if not self.bar.disable:
@@ -58,12 +76,9 @@ class Meter:
 
     def advance(self, done: int, work: int, note: str = "", seconds_allowed: float = math.inf) -> None:
         """`done` items are finished in all, and `work` units since the last call."""
-        now = time.monotonic()
-        fade = 0.5 ** ((now - self.advanced_at) / HALF_LIFE_SECONDS)
-        self.recent_work = fade * self.recent_work + work
-        self.recent_seconds = fade * self.recent_seconds + now - self.advanced_at
-        self.advanced_at, self.work_left = now, self.work_left - work
-        speed = self.recent_work / self.recent_seconds
+        speed = self.rate.add(work)
+        now = self.rate.added_at
+        self.work_left -= work
         left = timedelta(seconds=round(max(0, min(self.work_left / speed, seconds_allowed))))
         status = f"{note}  {speed:,.{0 if speed >= 10 else 2}f} {self.unit}/s  {left} left".strip()
         self.bar.update(self.task, completed=done, description=status)

@@ -32,6 +32,8 @@ def pytest_configure(config):
 
 def pytest_ignore_collect(collection_path, config):
     """A GPU machine need not have the packages that only other tests import."""
+    if collection_path.name == "stand_in_gpu" and not libraries.is_installed():
+        return True  # its tests need eight GPUs
     if asks_for_gpu_tests(config) and collection_path.match("test_*.py"):
         return "pytest.mark.gpu" not in collection_path.read_text() or None
     return None
@@ -47,6 +49,8 @@ def flash_kernel_holds():
     """Its fallback gives the right results, so no other assertion would notice that the kernel has failed."""
     yield
     fault, flash.KERNEL.fault, flash.KERNEL.on = flash.KERNEL.fault, None, True
+    flash.ODD_SHAPES.obstacle = None
+    flash.ODD_SHAPES.reported = False
     assert fault is None
 
 

@@ -9,6 +9,7 @@ import psutil
 import pytest
 import torch
 
+from tests.support import mock_vllm
 from tests.support.jobs import ON_CPU
 from tests.support.processes import ROOT
 
@@ -144,12 +145,13 @@ def test_the_estimate_of_a_gpus_step_meets_its_targets():
 
 
 @pytest.mark.long
-def test_the_gpu_check_reports_every_part_though_one_fails(tmp_path, monkeypatch):
+def test_the_gpu_check_reports_every_part_though_one_fails(tmp_path, tmp_path_factory, monkeypatch):
     """The GPU tests are the part that fails, because they see no GPU here."""
     for name, value in ON_CPU.items():
         monkeypatch.setenv(name, value)
+    program = mock_vllm.install(tmp_path_factory.mktemp("vllm"))
     command = [sys.executable, ROOT / "benchmarks" / "gpu_check.py", "--small", "--out", tmp_path, "train.ttt_steps=2"]
-    done = subprocess.run(command, capture_output=True, text=True)
+    done = subprocess.run([*command, "--vllm", program], capture_output=True, text=True)
     assert done.returncode == 1, done.stdout + done.stderr
     assert [path.name for path in tmp_path.iterdir()] == ["report.md"]
     report = (tmp_path / "report.md").read_text()
@@ -158,12 +160,25 @@ def test_the_gpu_check_reports_every_part_though_one_fails(tmp_path, monkeypatch
         *(
             "tokens/s, the median of 3 updates",
             "GB allocated; `--dry-run` estimates 5.0 GB",
-            "| packing the pictures |",
+            "packing the image chats, packing the pictures |",
+            "| off: flash attention | the device is not a CUDA GPU |",
         ),
         *(f"| median seconds of an update: {phase} |" for phase in ("data", "verifier", "head")),
+        *(
+            "| Regeneration | passed |",
+            "tokens/s, for 14,400 tokens in",
+            "; `--dry-run` estimates 0.000067 to 0.00027 |",
+        ),
         *("This test needs a CUDA device", "small, 48 tokens"),
     ):
         assert wanted in report
+
+
+@pytest.mark.long
+def test_the_regeneration_benchmark_counts_the_requests_that_each_server_holds():
+    command = [sys.executable, ROOT / "benchmarks" / "regenerate.py", "--servers=8", "--requests=32", "--seconds=0.25"]
+    figures = json.loads(subprocess.check_output(command, text=True).splitlines()[-1])
+    assert (figures["requests"], figures["most_at_once"]) == (32, [4] * 8)
 
 
 def test_a_part_of_the_gpu_check_that_hangs_is_stopped_with_all_its_processes(benchmarks):

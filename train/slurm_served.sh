@@ -26,15 +26,15 @@ if ((${#trainers[@]} == 0)); then
   exit 2
 fi
 
-# The dry run prints the server's command, quoted for a shell.
-line=$(draftsmith train "$@" verifier.states=vllm --dry-run | sed -n 's/^Server *//p')
-eval "serve=($line)"
+# The servers listen on the cluster's network. The key travels in the environment, where other users cannot read it.
+VLLM_API_KEY=${VLLM_API_KEY:-$(od -An -N32 -tx1 /dev/urandom | tr -d ' \n')}
+export VLLM_API_KEY SLURM_EXPORT_ENV=ALL
 mkdir -p "$folder"
 trap 'kill $(jobs -p) 2>/dev/null || true; wait; rm -rf "$folder"' EXIT
 urls=()
 for node in "${servers[@]}"; do
   srun --nodes=1 --ntasks=1 --nodelist="$node" \
-    "${serve[@]//SHARED_FOLDER/"$folder"}" --host "$node" --port "${SERVER_PORT:-8000}" &
+    draftsmith serve-states "$@" --folder "$folder" --host "$node" --port "${SERVER_PORT:-8000}" &
   urls+=("http://$node:${SERVER_PORT:-8000}")
 done
 

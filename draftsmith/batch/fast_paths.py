@@ -19,6 +19,9 @@ T = TypeVar("T")
 
 # On CUDA this fusion is chosen by the number of rows, so a longer or shorter pack would compile another graph.
 INDUCTOR_OPTIONS: dict[str, Any] = {"triton.mix_order_reduction": False}
+# How far two correct ways through one layer, or one kernel, may differ. In bfloat16 they differ by about 0.005.
+LAYER_TOLERANCE = {torch.float32: 0.001, torch.float16: 0.005, torch.bfloat16: 0.02}
+NEEDS_CUDA = "the device is not a CUDA GPU"
 
 
 @dataclass
@@ -27,8 +30,13 @@ class FastPath:
 
     name: str  # as the log calls it
     on: bool = False
-    fault: str | None = None  # why it was turned off
-    reported: bool = False  # whether the log has told of the fault
+    fault: str | None = None  # how it has failed
+    obstacle: str | None = None  # why it does not apply to this device, this verifier or these settings
+    reported: bool = False  # whether the log has said that it is off
+
+    @property
+    def why_off(self) -> str | None:
+        return self.fault or self.obstacle
 
     def run(self, fast: Callable[[], T], plain: Callable[[], T]) -> T:
         """The result of `fast`. From its first error on, the result of `plain`."""
@@ -45,6 +53,10 @@ class FastPath:
     def give_up(self, fault: str) -> None:
         self.on, self.fault = False, self.fault or fault
 
+    def rule_out(self, obstacle: str) -> None:
+        self.on = False
+        self.obstacle = self.obstacle or obstacle
+
     @contextmanager
     def paused(self) -> Iterator[None]:
         was_on, self.on = self.on, False
@@ -60,7 +72,7 @@ class FastPath:
         """
         with self.paused():
             wanted = compute()
-        self.on = self.fault is None
+        self.on = self.why_off is None
         for name, got in self.run(compute, compute).items():
             error = relative_error(got, wanted[name])
             if self.on and not error <= tolerance:
@@ -73,17 +85,13 @@ def relative_error(got: Tensor, wanted: Tensor) -> float:
     return float(((got - wanted).norm(dim=-1) / wanted.norm(dim=-1).clamp(min=1e-12)).mean())
 
 
-def rounding_tolerance(dtype: torch.dtype, layers: int) -> float:
-    """How far two correct passes through so many layers may differ, when they round at different places.
-
-    In bfloat16 the errors add up like a random walk. After 36 random layers they are about 5% of a float32 result.
-    """
-    return 1e-3 if dtype == torch.float32 else 0.03 * max(layers, 1) ** 0.5
-
-
 def compiles_on(device: torch.device, setting: bool | str) -> bool:
     """What `train.compile` or `verifier.compile` means on this device."""
     return device.type == "cuda" if setting == "auto" else bool(setting)
+
+
+def why_not_compiled(device: torch.device, setting_name: str) -> str:
+    return f"{setting_name} is false" if device.type == "cuda" else NEEDS_CUDA
 
 
 def compiled(function: Callable[..., T], path: FastPath, row_dim: int = 0) -> Callable[..., T]:

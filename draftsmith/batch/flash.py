@@ -10,10 +10,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from draftsmith.batch.fast_paths import FastPath
+from draftsmith.batch.fast_paths import NEEDS_CUDA, FastPath
 
 # One switch for the process: a kernel that has failed the verifier is not trusted with the head, nor the reverse.
 KERNEL = FastPath("flash attention", on=True)
+ODD_SHAPES = FastPath("flash attention in some layers")  # ruled out by the first layer that the kernel cannot take
 DTYPES = (torch.bfloat16, torch.float16)
 
 
@@ -39,18 +40,39 @@ class Layout(NamedTuple):
         return {"scale": self.scale, "window_size_left": self.window - 1, "window_size_right": 0}
 
 
-def is_available(query: Tensor) -> bool:
-    return runs_on(query.device, query.dtype) and query.shape[-1] % 8 == 0 and query.shape[-1] <= 256
+def fast_paths(device: torch.device, dtype: torch.dtype) -> list[FastPath]:
+    """The switches that a run on this device reports."""
+    if runs_on(device, dtype):
+        return [KERNEL, ODD_SHAPES]
+    return [FastPath(KERNEL.name, obstacle=_obstacle(device, dtype))]
+
+
+def is_available(query: Tensor, value: Tensor | None = None) -> bool:
+    if not runs_on(query.device, query.dtype):
+        return False
+    size = query.shape[-1]
+    if size % 8 or size > 256:
+        ODD_SHAPES.rule_out(f"the kernel cannot take attention heads of size {size}")
+        return False
+    if value is not None and value.shape[-1] != size:
+        ODD_SHAPES.rule_out("the kernel cannot take values of another size than the keys")
+        return False
+    return True
 
 
 def runs_on(device: torch.device, dtype: torch.dtype) -> bool:
-    return dtype in DTYPES and device.type == "cuda" and _has_kernel(device)
+    return _obstacle(device, dtype) is None
 
 
 @cache
-def _has_kernel(device: torch.device) -> bool:
-    # ROCm's has another layout of the log-sum-exp in some versions.
-    return not torch.version.hip and torch.cuda.get_device_capability(device) >= (8, 0)
+def _obstacle(device: torch.device, dtype: torch.dtype) -> str | None:
+    if device.type != "cuda" or torch.version.hip:  # some versions of ROCm have another layout of the log-sum-exp
+        return NEEDS_CUDA
+    if torch.cuda.get_device_capability(device) < (8, 0):
+        return "the GPU is older than Ampere"
+    if dtype not in DTYPES:
+        return "the kernel needs half precision"
+    return None
 
 
 def forward(query: Tensor, key: Tensor, value: Tensor, layout: Layout) -> tuple[Tensor, Tensor]:

@@ -4,7 +4,7 @@ from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import accumulate, pairwise
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch.utils._pytree import tree_map_only
@@ -34,6 +34,7 @@ class PlacedMedia(NamedTuple):
     placeholder: list[int]
     kind: str
     url: str
+    sampling: dict[str, Any]  # a logged request's own options for taking a video's frames
 
 
 class PromptBatch(NamedTuple):

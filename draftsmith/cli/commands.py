@@ -116,6 +116,13 @@ def regenerate(arguments: Namespace) -> None:
     print(f"Train on them with {shlex.quote(f'data.train={written.file}')}")
 
 
+def serve_states(arguments: Namespace) -> None:
+    recipe = _recipe(arguments.words)
+    from draftsmith.training.state_server import serve_states
+
+    serve_states(recipe, **_options(arguments))
+
+
 def export(arguments: Namespace) -> None:
     from draftsmith.engine.support import NEEDS_V2
     from draftsmith.formats.convert import export

@@ -57,7 +57,7 @@ def _parser() -> argparse.ArgumentParser:
             epilog=f"Bundled recipes: {', '.join(BUNDLED_RECIPES)}. docs/recipes.md lists every setting.",
         )
         command.add_argument("words", nargs="*", metavar="key=value", help="recipe=NAME or recipe=FILE, and settings")
-        command.set_defaults(run=getattr(commands, name))
+        command.set_defaults(run=getattr(commands, name.replace("-", "_")))
         return command
 
     train = with_recipe("train", "train a head, and leave the best one in <output_dir>/head")
@@ -76,6 +76,10 @@ def _parser() -> argparse.ArgumentParser:
     output.add_argument("--json", action="store_true", help="print the totals as one JSON object")
     output.add_argument("--states", action="store_true", help="also run the verifier, and fill train.states_dir")
     _regenerate_flags(with_recipe("regenerate", "have the verifier rewrite the answers of data.train"))
+    add = with_recipe("serve-states", "run the vLLM server for verifier.states=vllm, behind VLLM_API_KEY").add_argument
+    add("--folder", required=True, metavar="DIR", help="for the states; the trainers must see it under the same path")
+    add("--host", default="127.0.0.1", help="the address to listen on (default: %(default)s)")
+    add("--port", type=_as(Count), default=8000, metavar="N", help="default: %(default)s")
 
     def with_head(name: str, summary: str, metavar: str = "HEAD") -> argparse.ArgumentParser:
         # An option that is not given stays unset, so that its default is the library function's.
@@ -107,7 +111,7 @@ def _regenerate_flags(command: argparse.ArgumentParser) -> None:
     add("--vllm", metavar="PATH", help="the vllm executable to start (default: vllm, if it is installed)")
     add("--vllm-args", type=shlex.split, metavar="TEXT", help="more for `vllm serve`: --vllm-args='-tp 2'")
     add("--transformers", action="store_true", help="generate in this process, even if vLLM is installed")
-    add("--concurrency", type=_as(Count), metavar="N", help="rows in flight (default: 64 a server; 16 in transformers)")
+    add("--concurrency", type=_as(Count), metavar="N", help="rows in flight in all (default: what the servers hold)")
     add("--max-tokens", type=_as(Count), metavar="N", help="the longest answer (default: data.max_length)")
     add("--temperature", type=_as(Temperature), metavar="T", help="default: the verifier's generation config's")
     add("--retries", type=_as(NonNegativeInt), metavar="N", help="for a request that fails or stalls (default: 5)")

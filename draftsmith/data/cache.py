@@ -26,6 +26,7 @@ from draftsmith.data.chat.video import can_decode
 from draftsmith.data.entries import SCHEMA, RowTokenizer
 from draftsmith.data.prompts import fetch_media
 from draftsmith.data.read.sources import Source
+from draftsmith.devices import usable_cores
 from draftsmith.errors import UserError
 from draftsmith.files import (
     cache_folder,
@@ -42,6 +43,7 @@ from draftsmith.recipe.schema import DataSettings, VerifierSettings
 
 CACHE_VERSION = 5  # raise it whenever a change of the code changes a row's entries
 ROWS_PER_WORKER = 1000
+MAX_DEFAULT_WORKERS = 64  # one rank tokenizes for its whole node, so its workers may take all the cores
 ROWS_PER_BATCH = 64
 
 
@@ -49,7 +51,7 @@ ROWS_PER_BATCH = 64
 class CachedSource:
     file: Path
     table: MemoryMappedTable  # with the columns of `SCHEMA`
-    notes: dict[str, Any]  # how many files were read, which were left out, and the stamp of the media files
+    notes: dict[str, Any]  # of the source's files: their count, those left out, their copies' size, the media's stamp
 
     @classmethod
     def read(cls, file: Path) -> "CachedSource":
@@ -88,7 +90,7 @@ def tokenized(
         source.require_unchanged()
         file.unlink(missing_ok=True)  # or a kill could leave the old entries beside the new notes
         notes = {"files": source.file_count, "left_out": source.left_out, "media": _media_stamp(source, names)}
-        write_json(file.with_suffix(".json"), notes)
+        write_json(file.with_suffix(".json"), notes | {"unpacked_bytes": source.unpacked_bytes})
 
     return CachedSource.read(cached_file(file, write, is_current))
 
@@ -100,7 +102,7 @@ def last_tokenized(source: Source, settings: DataSettings, verifier: VerifierSet
 
 
 def worker_count(setting: int | None) -> int:
-    return min(os.cpu_count() or 1, 8) if setting is None else setting
+    return min(len(usable_cores()), MAX_DEFAULT_WORKERS) if setting is None else setting
 
 
 def _folder(source: Source, settings: DataSettings, verifier: VerifierSettings) -> Path:

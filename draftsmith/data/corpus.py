@@ -16,7 +16,6 @@ from draftsmith.data.chat.conversation import parse_conversation
 from draftsmith.data.chat.media import Decoded, Media, data_url, pixel_digest
 from draftsmith.data.chat.template import Template
 from draftsmith.data.entries import RowTokenizer, first_prompt
-from draftsmith.data.prompts import read_prompt_row
 from draftsmith.data.read.answers import AnswerFile
 from draftsmith.data.read.locations import FAILED_DOWNLOAD
 from draftsmith.data.read.rows import NO_ANSWER, BadRow, Numbering
@@ -43,20 +42,16 @@ class Unanswered:
             return range(len(self.source) if self.source.settings.regenerate else 0)
         return self.given.column("row")[self.given.column("dropped") == NO_ANSWER].tolist()
 
-    def has_readable(self, rows: Sequence[int], max_bad_share: float) -> bool:
-        """Too many broken rows are refused now, because mending them afterwards would lose the source's answers."""
-        counts, examples, broken = Counter[str](), dict[str, str](), 0
-        for row in rows:
-            try:
-                read_prompt_row(self.source, row)
-            except BadRow as problem:
-                counts[problem.reason] += 1
-                broken += not problem.is_sound
-                examples.setdefault(problem.reason, f"{self.source.place(row)}: {problem}")
-        if not self.given and broken > max_bad_share * len(self.source):
-            refusal = f"The verifier cannot answer {broken:,} of the {len(self.source):,} rows of {self.source.name}:"
-            raise UserError(f"{refusal}\n{causes(counts, examples)}\nMend them, or raise data.max_bad_share.")
-        return counts.total() < len(rows)
+    def refuse_broken_rows(self, problems: dict[int, BadRow], max_bad_share: float) -> None:
+        """Check the rows before regeneration starts, so that bad data fails early."""
+        broken = sum(not problem.is_sound for problem in problems.values())
+        if self.given or broken <= max_bad_share * len(self.source):
+            return
+        counts = Counter(problem.reason for problem in problems.values())
+        first_rows = {problems[row].reason: row for row in sorted(problems, reverse=True)}
+        examples = {reason: f"{self.source.place(row)}: {problems[row]}" for reason, row in first_rows.items()}
+        refusal = f"The verifier cannot answer {broken:,} of the {len(self.source):,} rows of {self.source.name}:"
+        raise UserError(f"{refusal}\n{causes(counts, examples)}\nFix them, or raise data.max_bad_share.")
 
 
 def load_corpus(
@@ -174,7 +169,7 @@ class Corpus:
         for index, sample in zip(indices, samples, strict=True):
             pairs = zip(sample.media_spans, self._decoded(index, len(sample.media_spans)), strict=True)
             placed = [
-                PlacedMedia(*span, vision.as_in_a_prompt(one.kind), one.kind, data_url(one))
+                PlacedMedia(*span, vision.as_in_a_prompt(one.kind), one.kind, data_url(one), one.sampling)
                 for span, (one, _) in pairs
                 if vision
             ]

@@ -10,7 +10,7 @@ from datasets.utils import tqdm
 
 from draftsmith.batch.packs import PromptBatch, Sample
 from draftsmith.data.chat.conversation import Conversation, parse_conversation, says_something
-from draftsmith.data.chat.media import Media, load_image, shape_of
+from draftsmith.data.chat.media import Media, load_image, opened_image, shape_of
 from draftsmith.data.chat.template import Template
 from draftsmith.data.chat.tokens import prompt_sample
 from draftsmith.data.chat.video import opened_video
@@ -68,22 +68,38 @@ def answer_in_turns(
         replies = {number: [*replies[number], text] for number, text in sorted(reply(asked).items())}
 
 
-def read_prompt_row(source: Source, row: int) -> PromptRow:
+def read_prompt_row(source: Source, row: int, check_image: Callable[[Media], object] = load_image) -> PromptRow:
+    """`check_image` raises `BadRow` for an image that cannot be used."""
     fields = source[row]
     prompt_row = PromptRow(parse_conversation(fields, source.media_access(row)), fields, source.place(row))
     for media in prompt_row.conversation.media:
-        _require_readable(media)
+        if media.kind == "video" and not media.frames:
+            with opened_video(media):
+                continue
+        for image in media.frames or [media]:
+            check_image(image)
     if not prompt_row.request_turns:
         raise BadRow("no user message to answer")
     return prompt_row
 
 
-def _require_readable(media: Media) -> None:
-    if media.kind == "video" and not media.frames:
-        with opened_video(media):
-            return
-    for image in media.frames or [media]:
-        load_image(image)
+def unanswerable_rows(source: Source, rows: Sequence[int]) -> dict[int, BadRow]:
+    """Of an image, only the header is read."""
+
+    def check_header(image: Media) -> None:
+        with opened_image(image):
+            pass
+
+    def problem_of(row: int) -> BadRow | None:
+        try:
+            read_prompt_row(source, row, check_header)
+        except BadRow as problem:
+            return BadRow(problem.reason, problem.detail, is_sound=problem.is_sound)  # a traceback would keep the row
+        return None
+
+    with ThreadPool(PARALLEL_DOWNLOADS if source.allowed_domains else 1) as pool:
+        problems = pool.map(problem_of, rows)
+    return {row: problem for row, problem in zip(rows, problems, strict=True) if problem}
 
 
 def fetch_media(source: Source) -> None:

@@ -33,10 +33,13 @@ class Size:
     basis: str | None  # what an estimate rests on; None if the tokens were counted, but for those of bare prompts
     unanswered: float = 0  # how many of the rows are bare prompts
     download_bytes: float | None = 0
+    unpacked_bytes: float = 0  # of the copy that is read in place of its files, such as Arrow for parquet
 
     def with_rows(self, rows: int) -> "Size":
         share = rows / max(self.rows, 1)
-        scaled = {name: share * getattr(self, name) for name in ("tokens", "answer_tokens", "unanswered")}
+        scaled = {
+            name: share * getattr(self, name) for name in ("tokens", "answer_tokens", "unanswered", "unpacked_bytes")
+        }
         return replace(self, rows=rows, download_bytes=self.download_bytes and share * self.download_bytes, **scaled)
 
 
@@ -57,9 +60,11 @@ def source_size(settings: SourceSettings, recipe: Recipe, load_writer: LoadWrite
         bare = cached.column("row")[cached.column("dropped") == NO_ANSWER].tolist() if settings.regenerate else []
         more = _from_sampled_rows(source, bare, recipe.data.max_length, load_writer)
         answer_tokens = int(cached.column("chains").sum()) + more.answer_tokens
-        return Size(rows, tokens + more.tokens, answer_tokens, basis=None, unanswered=len(bare))
+        unpacked = cached.notes.get("unpacked_bytes", 0)
+        return Size(rows, tokens + more.tokens, answer_tokens, None, unanswered=len(bare), unpacked_bytes=unpacked)
     if not source.hub_id:
-        return _from_sampled_rows(source, range(len(source)), recipe.data.max_length, load_writer)
+        size = _from_sampled_rows(source, range(len(source)), recipe.data.max_length, load_writer)
+        return replace(size, unpacked_bytes=source.unpacked_bytes)
     size = _from_the_hub(settings, recipe.data.max_length) or UNKNOWN
     return size.with_rows(min(size.rows, settings.rows or size.rows))
 
@@ -114,5 +119,6 @@ def _from_the_hub(settings: SourceSettings, max_length: int) -> Size | None:
         length = min(length, max_length)
         answers = min(USUAL_ANSWER_TOKENS, length) if has_images else USUAL_ANSWER_SHARE * length
         download = config["download_size"] * split["num_bytes"] / sum(one["num_bytes"] for one in config["splits"])
-        return Size(rows, rows * length, rows * answers, "estimated from its card on the Hub", 0, download)
+        size = Size(rows, rows * length, rows * answers, "estimated from its card on the Hub")
+        return replace(size, download_bytes=download, unpacked_bytes=split["num_bytes"])
     return None

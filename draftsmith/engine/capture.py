@@ -8,13 +8,12 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import openai
 from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor
 
 from draftsmith.batch.packs import PlacedMedia
-from draftsmith.engine.server import Server
+from draftsmith.engine.server import ErrorStatus, Server
 from draftsmith.errors import ServerLost
 
 FILE_SECONDS = 60.0  # the longest wait for a file after its reply
@@ -70,18 +69,16 @@ def _generate(
         for one in reversed(media):  # the server expands the placeholders itself
             prompt[one.start : one.end] = one.placeholder
         parts = [{"type": f"{one.kind}_url", "url": one.url} for one in media]
-        path, body = (
-            "/inference/v1/generate",
-            body | {"token_ids": prompt, "content_parts": parts, "sampling_params": sampling},
-        )
+        path = "/inference/v1/generate"
+        body |= {"token_ids": prompt, "content_parts": parts, "sampling_params": sampling}
+        if own_options := next((one.sampling for one in media if one.sampling), None):
+            body["media_io_kwargs"] = {"video": own_options}
     else:
         path, body = "/v1/completions", body | {"prompt": input_ids, "return_token_ids": True} | sampling
     try:
-        return json.loads(
-            server.client.post(server.url + path, cast_to=str, body=body, options={"timeout": REQUEST_SECONDS})
-        )
-    except (openai.PermissionDeniedError, openai.NotFoundError):
-        if not media:
+        return server.post(path, body, REQUEST_SECONDS)
+    except ErrorStatus as error:
+        if not media or error.status not in (403, 404):
             raise
         raise ServerLost(f"The server at {server.url} needs --enable-scale-out for images.\n{WRONG_SERVER}") from None
 

@@ -1,43 +1,64 @@
-"""A running vLLM server: one that we start and always stop, or someone's at a URL."""
+"""A running vLLM server: one that we have started, or someone's at a URL."""
 
 import json
 import os
 import re
-import shutil
-import signal
-import socket
-import subprocess
-import sys
 import time
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any, NamedTuple
+from urllib.parse import urlsplit
+from urllib.request import getproxies, proxy_bypass
 
-import openai
+import httpx2
 from prometheus_client.parser import text_string_to_metric_families
+from prometheus_client.samples import Sample
 
 from draftsmith.engine.counters import Counters
 from draftsmith.errors import UserError, first_line
-from draftsmith.files import user_path
 
-START_SECONDS, STOP_SECONDS, REQUEST_SECONDS = 3600, 20, 900
-KEEPER = str(Path(__file__).with_name("keeper.py"))
-# vLLM has ranks of its own, and would take these variables for theirs.
-OF_A_LAUNCHER = r"(LOCAL_|GROUP_|ROLE_)?(RANK|WORLD_SIZE)|MASTER_(ADDR|PORT)|TORCHELASTIC_\w+|ACCELERATE_\w+"
+PAGE_SECONDS = 60
 COUNTER = "vllm:spec_decode_num_{}_total"
+RUNNING_GAUGE = "vllm:num_requests_running"
+CACHE_GAUGE = "vllm:kv_cache_usage_perc"
+
+
+class ErrorStatus(Exception):
+    """A server's reply that is no success."""
+
+    def __init__(self, status: int, reply: bytes) -> None:
+        text = reply[:1000].decode(errors="replace")
+        super().__init__(f"status {status}: {' '.join(text.split())}")
+        self.status = status
+
+
+class Load(NamedTuple):
+    engines: int  # more than one under vLLM's data parallelism
+    running: int  # requests, on all engines
+    cache_share: float  # of the KV cache, which those requests fill
 
 
 class Server:
     def __init__(self, url: str, log: Path | None = None) -> None:
-        self.url, self.log = url.rstrip("/").removesuffix("/v1"), log
         if not re.fullmatch(r"https?://(\[[\w:]+\]|[^:/\s]+)(:\d{1,5})?(/\S*)?", url):
             raise UserError(f"'{url}' is not a server's URL. Write it as http://HOST:PORT.")
-        key = os.environ.get("VLLM_API_KEY") or "none"
-        # A proxy from the environment cannot reach a server that we started on this machine.
-        http = openai.DefaultHttpxClient(trust_env=log is None)
-        self.client = openai.OpenAI(
-            base_url=f"{self.url}/v1", api_key=key, max_retries=0, timeout=REQUEST_SECONDS, http_client=http
+        self.url = url.rstrip("/").removesuffix("/v1")
+        self.log = log
+        self.key = os.environ.get("VLLM_API_KEY") or "none"
+        self.headers = {"authorization": f"Bearer {self.key}", "content-type": "application/json"}
+        self.certificates = httpx2.create_ssl_context()
+        # A proxy cannot reach a server that we have started on this machine.
+        self.proxy = None if log else _proxy_for(self.url)
+        self._http = httpx2.Client(
+            headers=self.headers,
+            verify=self.certificates,
+            proxy=self.proxy,
+            trust_env=False,
+            follow_redirects=True,
+            limits=httpx2.Limits(max_keepalive_connections=0),  # a forked process must not inherit a connection
         )
+
+    def post(self, path: str, body: dict[str, Any], timeout: float) -> Any:
+        return json.loads(self._request("POST", path, json.dumps(body).encode(), timeout).content)
 
     def model(self, wanted: str | None = None) -> str:
         """The name of the wanted model if the server has it, and otherwise the name of its first model."""
@@ -60,6 +81,16 @@ class Server:
                 break
         return last
 
+    def load(self) -> Load | None:
+        """None if the server does not tell."""
+        try:
+            samples = self._metrics(RUNNING_GAUGE, CACHE_GAUGE)
+        except (UserError, ValueError):
+            return None
+        running = [sample.value for sample in samples if sample.name == RUNNING_GAUGE]
+        shares = [sample.value for sample in samples if sample.name == CACHE_GAUGE]
+        return Load(len(shares), int(sum(running)), sum(shares) / len(shares)) if shares else None
+
     def failure(self, what: str) -> UserError:
         if self.log is None:
             return UserError(f"The server at {self.url} {what}")
@@ -69,11 +100,15 @@ class Server:
         try:
             self._get(page)
         except UserError as error:
-            return isinstance(error.__context__, openai.AuthenticationError)  # waiting would not mend a wrong key
+            return getattr(error.__context__, "status", None) == 401  # waiting would not fix a wrong key
         return True
 
+    def has_model(self) -> bool:
+        """Unlike /health, this page is one that every OpenAI-compatible server has."""
+        return self.is_up("/v1/models")
+
     def _read_counters(self) -> Counters | None:
-        samples = [s for family in text_string_to_metric_families(self._get("/metrics")) for s in family.samples]
+        samples = self._metrics(COUNTER.format("accepted_tokens_per_pos"), COUNTER.format("drafts"))
         accepted: dict[int, int] = {}
         for sample in samples:
             if sample.name == COUNTER.format("accepted_tokens_per_pos"):
@@ -82,82 +117,32 @@ class Server:
         drafts = sum(int(sample.value) for sample in samples if sample.name == COUNTER.format("drafts"))
         return Counters(drafts, tuple(accepted[position] for position in sorted(accepted))) if accepted else None
 
+    def _metrics(self, *names: str) -> list[Sample]:
+        lines = [line for line in self._get("/metrics").splitlines() if line.startswith(names)]
+        return [sample for family in text_string_to_metric_families("\n".join(lines)) for sample in family.samples]
+
     def _get(self, path: str) -> str:
         try:
-            return self.client.get(self.url + path, cast_to=str, options={"timeout": 60})
-        except openai.AuthenticationError:
-            raise self.failure("wants a key. Set VLLM_API_KEY.") from None
-        except openai.APIError as error:
+            return self._request("GET", path, None, PAGE_SECONDS).text
+        except (ErrorStatus, httpx2.HTTPError, httpx2.InvalidURL) as error:
+            if getattr(error, "status", None) == 401:
+                raise self.failure("wants a key. Set VLLM_API_KEY.") from None
             raise self.failure(f"does not answer {path}: {first_line(error)}") from None
 
-
-def find_program(executable: str) -> str | None:
-    return shutil.which(executable, path=f"{Path(sys.executable).parent}{os.pathsep}{os.environ.get('PATH', '')}")
-
-
-@contextmanager
-def started(
-    executable: str,
-    arguments: Sequence[str],
-    log: Path,
-    variables: Mapping[str, str] | None = None,
-    scratch: Path | None = None,
-) -> Iterator[Server]:
-    """Run `executable serve arguments` on loopback until the block ends, or this process does.
-
-    `variables` are added to its environment, and its folder `scratch` is removed when it has ended.
-    """
-    if not (program := find_program(str(user_path(executable)))):
-        raise UserError(
-            f"Cannot find '{executable}'. Install vLLM, in any environment, and pass --vllm PATH/bin/vllm; "
-            "or give a running server with --url. In a recipe, those are engine.vllm and engine.urls."
-        )
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    command = [program, "serve", *arguments, "--host", "127.0.0.1", "--port", str(port)]
-    # vLLM calls tools of its own environment, such as ninja, by name.
-    environment = {name: value for name, value in os.environ.items() if not re.fullmatch(OF_A_LAUNCHER, name)}
-    environment |= {"PATH": f"{Path(program).parent}{os.pathsep}{os.environ.get('PATH', '')}", **(variables or {})}
-    log.parent.mkdir(parents=True, exist_ok=True)
-    try:
-        with log.open("w") as file:
-            # In a process group of its own, so that its engine and workers can be stopped with it.
-            process = subprocess.Popen(
-                command, env=environment, stdin=subprocess.DEVNULL, stdout=file, stderr=file, start_new_session=True
-            )
-    except OSError as error:
-        raise UserError(
-            f"Cannot run {program}: {error.strerror}. If its environment was moved, install it again."
-        ) from None
-    watch = [sys.executable, "-I", "-S", KEEPER, str(os.getpid()), str(process.pid), *[str(scratch)] * bool(scratch)]
-    quiet = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.DEVNULL)
-    keeper = subprocess.Popen(watch, start_new_session=True, **quiet)  # type: ignore[call-overload]
-    try:
-        server, deadline = Server(f"http://127.0.0.1:{port}", log), time.monotonic() + START_SECONDS
-        while not server.is_up():
-            if process.poll() is not None:
-                raise server.failure(f"stopped while starting, with status {process.returncode}.")
-            if time.monotonic() > deadline:
-                raise server.failure(f"did not start within {START_SECONDS} seconds.")
-            time.sleep(0.5)
-        yield server
-    finally:
-        _stop(process)
-        if scratch:
-            shutil.rmtree(scratch, ignore_errors=True)
-        keeper.kill()
-        keeper.wait()
+    def _request(self, method: str, path: str, content: bytes | None, timeout: float) -> httpx2.Response:
+        reply = self._http.request(method, self.url + path, content=content, timeout=timeout)
+        if not reply.is_success:
+            raise ErrorStatus(reply.status_code, reply.content)
+        return reply
 
 
-def _stop(process: subprocess.Popen) -> None:
-    try:
-        process.terminate()
-        with suppress(subprocess.TimeoutExpired):
-            process.wait(STOP_SECONDS)
-    finally:
-        with suppress(ProcessLookupError):
-            os.killpg(process.pid, signal.SIGKILL)
-        process.wait()
+def _proxy_for(url: str) -> str | None:
+    """Looked up once, because aiohttp would read the environment and ~/.netrc at every request."""
+    scheme, host, *_ = urlsplit(url)
+    proxy = getproxies().get(scheme) or getproxies().get("all")
+    if not proxy or proxy_bypass(host):
+        return None
+    return proxy if "://" in proxy else f"http://{proxy}"
 
 
 def log_cause(log: Path) -> str:

@@ -36,6 +36,8 @@ FIRST_RELEASE = {
 }
 # Without this flag, vLLM refuses to start if the verifier's whole context does not fit the device.
 CONTEXT_THAT_FITS = "--max-model-len=-1"
+# Without this flag, vLLM refuses a logged request that has its own options for a video.
+TRUST_MEDIA_OPTIONS = "--trust-request-mm-kwargs"
 
 
 @dataclass(frozen=True)
@@ -87,11 +89,11 @@ def engine_findings(spec: Spec, config: PreTrainedConfig, tensor_parallel_size: 
     if architecture in UNTRAINABLE:
         yield Finding("error", "engine", f"{architecture} cannot be served: {UNTRAINABLE[architecture]}.")
     elif architecture in WITHOUT_EAGLE3:
-        problem = f"vLLM 0.35 will not start: its class for {architecture} has no Eagle3 support."
+        problem = f"vLLM 0.36 will not start: its class for {architecture} has no Eagle3 support."
         mend = "Choose another verifier, or try whether it serves this one with --model-impl transformers."
         yield Finding("error", "engine", f"{problem} {mend}")
     elif architecture not in WITH_EAGLE3:
-        problem = f"vLLM 0.35 does not list {architecture}. It can serve a head only if it can run it in transformers."
+        problem = f"vLLM 0.36 does not list {architecture}. It can serve a head only if it can run it in transformers."
         yield warning("engine", f"{problem} See whether it starts; a head from train.max_steps=1 is enough for that.")
 
     def splits(size: int) -> bool:
@@ -126,8 +128,8 @@ def serve_arguments(
     if head:
         speculative = {"model": head, "method": kind, "num_speculative_tokens": draft_tokens}
         words += ["--speculative-config", json.dumps(speculative)]
-    if verifier.revision and not verifier.is_local:
-        words += ["--revision", verifier.revision]
+    if verifier.pinned_revision and not verifier.is_local:
+        words += ["--revision", verifier.pinned_revision]
     if verifier.trust_remote_code:
         words += ["--trust-remote-code"]
     words += media_arguments(verifier)
@@ -140,6 +142,7 @@ def serve_command(
     head: str, form: Format, verifier: VerifierSettings, options: ServeOptions, draft_tokens: int, kind: str
 ) -> str:
     """The `vllm serve` line that a user is given."""
+    verifier = verifier.at_commit(None)
     if options.verifier_has_code:  # The line is only printed. A head's files never make draftsmith run code.
         verifier = verifier.model_copy(update={"trust_remote_code": True})
     template = f"{head}/{TEMPLATE_FILE}" if options.chat_template else None
@@ -174,7 +177,7 @@ def media_arguments(options: MediaOptions) -> list[str]:
 
 
 def media_options_note(options: MediaOptions) -> str:
-    """vLLM refuses such options in a request, so a server that draftsmith did not start must already have them."""
+    """These options are no part of a request, so a server that draftsmith did not start must already have them."""
     return f"Note: your servers must have been started with {shlex.join(media_arguments(options))}"
 
 

@@ -9,7 +9,8 @@ from typing import Any
 
 from draftsmith.data.prompts import read_prompts, skipped_note
 from draftsmith.engine.client import Client
-from draftsmith.engine.server import Server, started
+from draftsmith.engine.launch import started
+from draftsmith.engine.server import Server
 from draftsmith.engine.support import (
     CONTEXT_THAT_FITS,
     NEEDS_V2,

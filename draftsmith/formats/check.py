@@ -13,17 +13,18 @@ from draftsmith.engine.support import (
     fatal,
     has_latent_attention,
     kv_shape,
+    mendable,
     warning,
 )
 from draftsmith.errors import UserError
 from draftsmith.formats.config import read_spec, unsupported_kind
 from draftsmith.formats.folder import HeadFiles
-from draftsmith.formats.tensors import EMBEDDINGS, read_tensors
+from draftsmith.formats.tensors import EMBEDDINGS, aux_gains, read_tensors
 from draftsmith.heads.kinds import Spec, meta_head
 from draftsmith.pretrained import position_limit
 from draftsmith.recipe.schema import VerifierSettings
 from draftsmith.verifier.config import verifier_ropes
-from draftsmith.verifier.files import fingerprint
+from draftsmith.verifier.files import fingerprint_if_at_hand, is_rotated
 
 PADDING_SHARE = 0.005  # models pad their tables to a round size, and some trainers take the tokenizer's
 OTHER_VERIFIER = "Use the verifier that it was trained for, or train a head for this one."
@@ -32,11 +33,20 @@ OTHER_VERIFIER = "Use the verifier that it was trained for, or train a head for 
 def check_files(
     files: HeadFiles, verifier: VerifierSettings, config: PreTrainedConfig, tensor_parallel_size: int = 1
 ) -> list[Finding]:
-    return [*file_findings(files, config, tensor_parallel_size), *_weight_findings(files, verifier, config)]
+    findings = file_findings(files, config, tensor_parallel_size)
+    return [*findings, *rotation_findings(files, verifier), *_weight_findings(files, verifier, config)]
+
+
+def rotation_findings(files: HeadFiles, verifier: VerifierSettings) -> list[Finding]:
+    has_gains = any((gain != 1).any() for gain in aux_gains(files.tensors).values())
+    if not (has_gains and is_rotated(verifier)):
+        return []
+    problem = "vllm-ascend would apply them to this verifier's rotated states, where they mean something else."
+    return [mendable("gains before fc", problem)]
 
 
 def file_findings(files: HeadFiles, config: PreTrainedConfig, tensor_parallel_size: int = 1) -> list[Finding]:
-    """The findings that need none of the verifier's weights. Every error is among them."""
+    """The findings that need none of the verifier's weights."""
     if unsupported := unsupported_kind(files):
         return [unsupported]
     spec, findings = read_spec(files, config)
@@ -124,7 +134,7 @@ def require_importable(findings: Iterable[Finding]) -> None:
 def _weight_findings(files: HeadFiles, verifier: VerifierSettings, config: PreTrainedConfig) -> Iterator[Finding]:
     if not (recorded := files.record.verifier_fingerprint):
         return
-    if (found := fingerprint(verifier, config)) is None:
+    if (found := fingerprint_if_at_hand(verifier, config)) is None:
         problem = "They could not be read, so another fine-tune would go unnoticed. Check again where they are."
         yield warning("verifier's weights", problem)
     elif found != recorded:

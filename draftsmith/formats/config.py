@@ -91,7 +91,7 @@ def to_config(spec: Spec, form: Format, dtype: str, pairing: Pairing) -> dict[st
         "architectures": ["Eagle3DraftModel"],
         **serving_fields("eagle3", pairing),
         **shared,
-        # The converter of vLLM 0.23, and so of vllm-ascend, drops two of the flags unless they also stand here.
+        # The converter of vLLM 0.23 drops two of the flags unless they also stand here.
         "transformer_layer_config": layer | {flag: getattr(spec, flag) for flag in ("fc_norm", "norm_output")},
     }
 

@@ -21,16 +21,24 @@ from draftsmith.engine.support import (
 )
 from draftsmith.errors import UserError
 from draftsmith.files import user_path
-from draftsmith.formats.check import check_files, file_findings, pairing_findings, require_importable
+from draftsmith.formats.check import check_files, file_findings, pairing_findings, require_importable, rotation_findings
 from draftsmith.formats.config import read_spec, to_config, unsupported_kind
 from draftsmith.formats.folder import HeadFiles, Pairing, Record, Scores, read_folder, write_folder, write_record
-from draftsmith.formats.tensors import EMBEDDINGS, OUTPUT_HEAD, from_tensors, published, read_tensors, rounded
+from draftsmith.formats.tensors import (
+    EMBEDDINGS,
+    OUTPUT_HEAD,
+    from_tensors,
+    published,
+    read_tensors,
+    rounded,
+    with_folded_gains,
+)
 from draftsmith.heads.eagle3.model import HeadSpec
 from draftsmith.heads.kinds import AnyHead, Spec
 from draftsmith.pretrained import position_limit
 from draftsmith.recipe.arguments import DraftTokens, Dtype, Theta, checked
 from draftsmith.recipe.schema import VerifierSettings
-from draftsmith.verifier.files import embedding_table, final_tensors, fingerprint
+from draftsmith.verifier.files import embedding_table, final_tensors, fingerprint_if_at_hand
 
 
 @dataclass(frozen=True)
@@ -109,7 +117,7 @@ def _record_for(files: HeadFiles, spec: Spec, verifier: VerifierSettings, config
     is_same_pair = all(vars(spec).get(name) == vars(trained).get(name) for name in ("rope", "norm_output"))
     # The weights under a name can change, so the name decides only if the weights cannot be compared.
     has_same_name = files.is_for(verifier.name)
-    if record.verifier_fingerprint and (found := fingerprint(verifier, config)):
+    if record.verifier_fingerprint and (found := fingerprint_if_at_hand(verifier, config)):
         is_same_pair &= found == record.verifier_fingerprint
     else:
         is_same_pair &= has_same_name
@@ -132,7 +140,7 @@ def export(
     norm_output: bool | None = None,
     trust_remote_code: bool = False,
 ) -> Exported:
-    """Write any head to the new folder `out`. Its weights keep every bit unless `dtype` is given.
+    """Write any head to the new folder `out`. Its weights keep every bit, unless `dtype` or a fault changes them.
 
     `draft_tokens` is the draft length that the head is served with from then on.
     """
@@ -150,6 +158,9 @@ def export(
         tensors = without_shared_embeddings(tensors, settings, config)
     elif EMBEDDINGS not in tensors:
         tensors[EMBEDDINGS] = embedding_table(settings, config).to(tensors["fc.weight"].dtype)
+    of_rotation = rotation_findings(files, settings)
+    if of_rotation:
+        tensors = with_folded_gains(tensors)
     if dtype:
         tensors = rounded(tensors, getattr(torch, dtype))
     record = _record_for(files, spec, settings, config).served_with(spec, format, settings, config)
@@ -161,7 +172,7 @@ def export(
         write_head(staged, spec, tensors, format, pairing, record)
         findings = check_files(read_folder(staged), settings, config)
         require_importable(findings)
-        mended = sorted(_faults(file_findings(files, config)) - _faults(findings))
+        mended = sorted(_faults(file_findings(files, config) + of_rotation) - _faults(findings))
         is_same_head = format == files.form and files.is_for(verifier) and not (mended or dtype or rope_theta)
         if draft_tokens and is_same_head and norm_output is None:
             write_record(staged, record.replace(same_head_as=[*(files.record.same_head_as or []), files.digest]))

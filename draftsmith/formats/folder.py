@@ -24,6 +24,7 @@ from draftsmith.heads.kinds import Spec
 from draftsmith.pretrained import read_generation_config
 from draftsmith.recipe.arguments import DEFAULT_DRAFT_TOKENS, Kind
 from draftsmith.recipe.schema import VerifierSettings
+from draftsmith.verifier.commit import pin
 from draftsmith.verifier.config import read_config
 
 FORMAT_VERSION = 1
@@ -252,6 +253,7 @@ class HeadFiles:
     ) -> tuple[VerifierSettings, PreTrainedConfig]:
         settings = self.verifier(name, trust_remote_code=trust_remote_code)
         try:
+            settings = pin(settings)
             return settings, read_config(settings)
         except UserError as error:
             if name:

@@ -40,6 +40,26 @@ def rounded(tensors: dict[str, Tensor], dtype: torch.dtype) -> dict[str, Tensor]
     return {name: tensor.to(dtype) if tensor.is_floating_point() else tensor for name, tensor in tensors.items()}
 
 
+def with_folded_gains(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    """The same function, with the gains of the aux states' norms moved into `fc`.
+
+    For a verifier that QuaRot has rotated, vllm-ascend rotates `fc` to match. That holds only if those gains are 1.
+    """
+    gains = aux_gains(tensors)
+    if not gains:
+        return tensors
+    fc = tensors["fc.weight"]
+    folded = fc.float() * torch.cat([*gains.values()]).float()
+    return tensors | {"fc.weight": folded.to(fc.dtype)} | {name: torch.ones_like(gain) for name, gain in gains.items()}
+
+
+def aux_gains(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    """The weights of the norms before `fc`, in the order of its columns."""
+    count = sum(name.startswith("fc_norm.") for name in tensors)
+    names = ["input_norm.weight", *(f"fc_norm.{number}.weight" for number in range(count))]
+    return {name: tensors[name] for name in names if name in tensors}
+
+
 def published(tensors: dict[str, Tensor], form: Format) -> dict[str, Tensor]:
     return {_renamed(name, "layer.", LAYER_PREFIX[form]): tensor for name, tensor in tensors.items()}
 
@@ -56,7 +76,7 @@ def read_tensors(spec: Spec, stored: dict[str, Tensor]) -> tuple[dict[str, Tenso
     if any(name.startswith("model.") for name in stored):
         findings.append(mendable("tensors", "vLLM will not start, because their names begin with `model.`."))
     if tensors.pop("mask_hidden", None) is not None:
-        text = "It was trained to draft in parallel, which vLLM 0.35 does not do. vLLM will skip its mask_hidden"
+        text = "It was trained to draft in parallel, which vLLM 0.36 does not do. vLLM will skip its mask_hidden"
         findings.append(warning("tensors", f"{text}, and draft one token at a time."))
     if confidence := [name for name in tensors if name.startswith("confidence_head.") and spec.kind == "dspark"]:
         text = "vLLM uses its confidence head only for adaptive verification. An export or a fine-tune leaves it out."

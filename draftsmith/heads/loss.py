@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from draftsmith.batch.fast_paths import FastPath, compiled
+from draftsmith.batch.fast_paths import FastPath, compiled, why_not_compiled
 from draftsmith.batch.packs import Pack
 from draftsmith.batch.states import OutputHead, States, chunk_rows
 from draftsmith.heads.base import DraftStates, Head
@@ -24,7 +24,7 @@ class Losses(NamedTuple):
 
 
 def autocast(device: torch.device, dtype: torch.dtype) -> torch.autocast:
-    return torch.autocast(device.type, torch.bfloat16, enabled=dtype == torch.bfloat16)
+    return torch.autocast(device.type, dtype, enabled=dtype != torch.float32)
 
 
 class Objective(nn.Module):
@@ -52,6 +52,8 @@ class Objective(nn.Module):
             head.compile_parts(self.compiled_step)
             self.targets = compiled(self.targets, self.compiled_step)  # type: ignore[method-assign]
             self.compare = compiled(_compare, self.compiled_step)
+        else:
+            self.compiled_step.rule_out(why_not_compiled(head.draft_ids.device, "train.compile"))
 
     def forward(self, pack: Pack, states: States, embeddings: Tensor) -> Losses:
         with autocast(embeddings.device, self.dtype):

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from draftsmith.batch import flash
-from draftsmith.batch.fast_paths import rounding_tolerance
+from draftsmith.batch.fast_paths import LAYER_TOLERANCE
 from draftsmith.batch.packs import Pack, Sample, build_pack
 from draftsmith.batch.states import States, VerifierIO
 from draftsmith.heads.attention import ChainAttention
@@ -15,7 +15,6 @@ from draftsmith.heads.eagle3.model import Eagle3Head
 from draftsmith.heads.kinds import AnyHead
 from draftsmith.heads.loss import Objective
 
-KERNEL_TOLERANCE = 0.02  # one call in bfloat16 rounds by about 0.004
 SHORT_WINDOW = 40  # shorter than the small pack's conversations, so that a window has an effect
 
 
@@ -23,7 +22,7 @@ def prove_flash_kernel(spec: Shape, device: torch.device, dtype: torch.dtype) ->
     """Compare the kernel's output and gradients, at the head's shape, with and without a window."""
     if flash.runs_on(device, dtype):
         for window in (None, SHORT_WINDOW):
-            flash.KERNEL.prove(partial(_attend, ChainAttention(window), spec, device, dtype), KERNEL_TOLERANCE)
+            flash.KERNEL.prove(partial(_attend, ChainAttention(window), spec, device, dtype), LAYER_TOLERANCE[dtype])
 
 
 def prove_compiled_step(objective: Objective, head: AnyHead, verifier_io: VerifierIO) -> None:
@@ -46,10 +45,11 @@ def prove_compiled_step(objective: Objective, head: AnyHead, verifier_io: Verifi
         return {"the losses": losses.divergence} | {f"the gradient of {name}": g.flatten() for name, g in gradients}
 
     steps = len(objective.step_weights)
-    path.prove(step, rounding_tolerance(objective.dtype, layers=steps))
+    tolerance = LAYER_TOLERANCE[objective.dtype]
+    path.prove(step, 2 * tolerance)  # a gradient has been rounded on the way forward and on the way back
     if steps > 1 and isinstance(head, Eagle3Head):
         # A chain's own key is one among hundreds, so the weights' gradients would hardly show a fault in its merge.
-        path.prove(partial(_attend, head.attend, head.spec, device, objective.dtype), KERNEL_TOLERANCE)
+        path.prove(partial(_attend, head.attend, head.spec, device, objective.dtype), tolerance)
 
 
 def _attend(attend: ChainAttention, spec: Shape, device: torch.device, dtype: torch.dtype) -> dict[str, Tensor]:

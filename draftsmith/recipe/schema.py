@@ -60,6 +60,7 @@ class VerifierSettings(Section):
     mm_processor_kwargs: dict[str, JsonValue] = {}
     media_io_kwargs: dict[Literal["video"], dict[str, JsonValue]] = {}
     outer_video_markers: bool = True
+    _commit: str | None = None  # no setting: the commit that `revision` named when the job began
 
     @field_validator("media_io_kwargs")
     @classmethod
@@ -86,9 +87,23 @@ class VerifierSettings(Section):
         return str(Path(self.name).resolve()) if self.is_local else self.name
 
     @property
+    def commit(self) -> str | None:
+        return self._commit
+
+    @property
+    def pinned_revision(self) -> str | None:
+        """The revision to read the verifier's files at."""
+        return self._commit or self.revision
+
+    def at_commit(self, commit: str | None) -> Self:
+        pinned = self.model_copy()
+        pinned._commit = commit
+        return pinned
+
+    @property
     def hub_arguments(self) -> dict[str, Any]:
         """What every `from_pretrained` call for this verifier takes."""
-        return {"revision": self.revision, "trust_remote_code": self.trust_remote_code}
+        return {"revision": self.pinned_revision, "trust_remote_code": self.trust_remote_code}
 
 
 Column = Literal[

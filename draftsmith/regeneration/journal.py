@@ -17,6 +17,7 @@ from draftsmith.regeneration.rows import SourceRows
 
 # If one of these entries of a job has changed, its finished rows are looked for in the data as it is now.
 OF_THE_DATA = ("data", "numbering (data.train's rows)", "splits")
+COMMIT = "commit of the verifier"
 FORMAT_1 = "reading of the data, as in format 1 or not"
 
 
@@ -28,6 +29,8 @@ class Journal:
         self.failed_path = path.with_name(path.name.removesuffix(".jsonl") + FAILED_SUFFIX)
         self.offsets: dict[int, int] = {}  # row -> where its line starts
         self.failures, self.examples = Counter[str](), dict[str, str]()  # by reason
+        self._bytes_read = 0
+        self._lines_read = 0
 
     def add(self, number: int, row: dict[str, Any]) -> None:
         self.offsets[number] = _append(self.path, row | {ROW_NUMBER: number})
@@ -37,19 +40,24 @@ class Journal:
         self.failures[problem.reason] += 1
         self.examples.setdefault(problem.reason, f"{place}: {problem}")
 
-    def read_earlier(self) -> None:
+    def catch_up(self) -> None:
+        """Read the lines that have been added since the last call, by an earlier start or by another rank."""
         if not self.path.exists():
             self.path.touch()
-        start, line = 0, b"\n"
+        start, line = self._bytes_read, b"\n"
         with self.path.open("rb") as file:
-            for count, line in enumerate(file, start=1):
+            file.seek(start)
+            for line in file:
                 try:
                     self.offsets |= {json.loads(line)[ROW_NUMBER]: start} if line.strip() else {}
                 except (ValueError, KeyError, TypeError):
                     if line.endswith(b"\n"):
-                        raise UserError(f"{self.path} line {count} is not a row of `regenerate`. Remove it.") from None
+                        place = f"{self.path} line {self._lines_read + 1}"
+                        raise UserError(f"{place} is not a row of `regenerate`. Remove it.") from None
                     return os.truncate(self.path, start)  # a kill has cut off the last line
                 start += len(line)
+                self._bytes_read = start
+                self._lines_read += 1
         if not line.endswith(b"\n"):
             with self.path.open("ab") as file:
                 file.write(b"\n")
@@ -93,6 +101,12 @@ def was_begun_in_format_1(path: Path) -> bool:
     return bool(job) and job.get(FORMAT_1, True)
 
 
+def earlier_pin(path: Path) -> dict[str, Any] | None:
+    """The commit of the Hub's verifier that has written the rows so far."""
+    has_rows = path.exists() and path.stat().st_size
+    return read_json_or_empty(_job_path(path)).get(COMMIT) if has_rows else None
+
+
 def _job_path(path: Path) -> Path:
     return path.with_name(f".{path.name}.job")
 
@@ -112,7 +126,7 @@ def open_journal(path: Path, job: dict[str, Any], rows: SourceRows) -> Iterator[
             changed = [name for name in earlier if job.get(name) != earlier.get(name)]
             if others := [name for name in changed if name not in OF_THE_DATA]:
                 raise UserError(f"{path} was begun with other {others[0]}. Go on as before, or give --out a new file.")
-        journal.read_earlier()
+        journal.catch_up()
         if changed:
             journal.renumber(rows)
         write_json(job_path, job)

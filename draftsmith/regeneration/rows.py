@@ -1,7 +1,7 @@
 """The rows on their way from a recipe's sources, through the verifier's answers, into the output file."""
 
 from base64 import b64encode
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any, NamedTuple, get_args
@@ -15,7 +15,7 @@ from draftsmith.data.chat.conversation import (
     parse_conversation,
     says_something,
 )
-from draftsmith.data.chat.media import portable
+from draftsmith.data.chat.media import data_url, portable
 from draftsmith.data.chat.template import Template
 from draftsmith.data.chat.tokens import token_record
 from draftsmith.data.prompts import PromptRow, fetch_media, read_prompt_row
@@ -23,7 +23,7 @@ from draftsmith.data.read.locations import MediaAccess, is_remote
 from draftsmith.data.read.rows import BadRow, Numbering
 from draftsmith.data.read.shapes import NOTES
 from draftsmith.data.read.sources import Source
-from draftsmith.engine.client import Written
+from draftsmith.engine.chat import Written
 from draftsmith.files import digest
 from draftsmith.recipe.schema import Column
 
@@ -34,7 +34,8 @@ EMPTY_ANSWER = "the verifier's answer is empty"
 
 class Outcome(NamedTuple):
     number: int
-    result: "Rewrite | BadRow"
+    result: dict[str, Any] | BadRow
+    tokens: int = 0  # that the verifier has written
     was_read: bool = True  # if not, the fault is the row's own, and the verifier has never seen it
 
 
@@ -42,12 +43,13 @@ class Rewrite:
     """One row, whose answers the verifier replaces turn by turn."""
 
     def __init__(self, source: Source, row: int, template_arguments: dict[str, Any]) -> None:
-        self.prompt_row = read_prompt_row(source, row)
+        self.prompt_row = read_prompt_row(source, row, check_image=data_url)  # a server decodes it
         given = self.prompt_row.conversation
         arguments = template_arguments | given.template_arguments
         self.conversation = replace(given, messages=list(given.messages), template_arguments=arguments)
         self.waiting = self.prompt_row.request_turns  # the turns that have no new answer yet
         self.notes: dict[int, dict[str, Any]] = {}  # turn -> extra fields for its message in the output
+        self.tokens = 0
         self.labels = {
             key: value
             for key, value in self.prompt_row.fields.items()
@@ -60,6 +62,7 @@ class Rewrite:
 
     def accept(self, written: Written, template: Template) -> None:
         answer, turn, messages = parse_answer(written.message), self.waiting.pop(0), self.conversation.messages
+        self.tokens += written.token_count
         if not says_something(answer):
             raise BadRow(EMPTY_ANSWER, f"message {turn + 1}")
         ending: dict[str, Any] = {"finish_reason": "length"} if written.finish_reason == "length" else {}
@@ -73,10 +76,11 @@ class Rewrite:
         messages[turn : turn + 1] = [answer | ({"tool_calls": old["tool_calls"]} if _calls(old) else {})]
         self.notes[turn] = ending
 
-    def new_answers(self) -> dict[int, dict[str, Any]]:
+    def new_answers(self) -> dict[str, Any]:
         """By turn, the messages that differ from the given row's."""
         messages = self.conversation.messages
-        return {turn: openai_message(messages[turn], iter(())) | notes for turn, notes in self.notes.items()}
+        answers = {turn: openai_message(messages[turn], iter(())) | notes for turn, notes in self.notes.items()}
+        return {"answers": answers}
 
     def finished_row(self) -> dict[str, Any]:
         row = openai_row(self.conversation, map(portable, self.conversation.media))
@@ -100,10 +104,24 @@ def _calls(message: Message) -> list[dict[str, Any]]:
 
 
 class SourceRows:
-    """The rows of data.train, numbered from 1 through all of its sources."""
+    """The rows of data.train, numbered from 1 through all of its sources. `result_of` gives what is kept of a row."""
 
-    def __init__(self, sources: list[Source], template_arguments: dict[str, Any]) -> None:
-        self.sources, self.template_arguments, self.numbering = sources, template_arguments, Numbering(sources)
+    def __init__(
+        self, sources: list[Source], template_arguments: dict[str, Any], result_of: Callable[[Rewrite], dict[str, Any]]
+    ) -> None:
+        self.sources = sources
+        self.template_arguments = template_arguments
+        self.result_of = result_of
+        self.numbering = Numbering(sources)
+
+    def interleaved(self, numbers: Iterable[int]) -> list[int]:
+        """With the sources mixed evenly, so that the speed so far predicts the time that is left."""
+
+        def share_of_its_source(number: int) -> float:
+            source, row = self._locate(number)
+            return row / len(source)
+
+        return sorted(numbers, key=share_of_its_source)
 
     def fetch_media(self) -> None:
         for source in self.sources:
@@ -134,16 +152,15 @@ class SourceRows:
         source, row = self._locate(number)
         return source.place(row)
 
-    def rewrite(self, answer: Callable[[list[Rewrite]], dict[Rewrite, BadRow]], numbers: list[int]) -> list[Outcome]:
-        """`answer` answers every turn of the rows that it is given, and returns the rows that failed."""
-        rewrites, unreadable = {}, []
-        for number in numbers:
-            try:
-                rewrites[number] = Rewrite(*self._locate(number), self.template_arguments)
-            except BadRow as problem:
-                unreadable.append(Outcome(number, problem, was_read=False))
-        problems = answer(list(rewrites.values()))
-        return [*unreadable, *(Outcome(n, problems.get(done) or done) for n, done in rewrites.items())]
+    def begin(self, number: int) -> Rewrite | Outcome:
+        """The row, ready for its first request. A row that cannot be read has its outcome at once."""
+        try:
+            return Rewrite(*self._locate(number), self.template_arguments)
+        except BadRow as problem:
+            return Outcome(number, problem, was_read=False)
+
+    def finish(self, number: int, rewrite: Rewrite, problem: BadRow | None = None) -> Outcome:
+        return Outcome(number, problem or self.result_of(rewrite), rewrite.tokens)
 
     def _locate(self, number: int) -> tuple[Source, int]:
         part, row = self.numbering.locate(number - 1)

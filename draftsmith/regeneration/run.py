@@ -12,15 +12,18 @@ from draftsmith.data.read.rows import BATCH_REPLY, NOT_CHAT, BadRow
 from draftsmith.data.read.sources import Source
 from draftsmith.data.read.unpacking import OPENERS, SHEET_SUFFIXES, TABLE_SUFFIXES
 from draftsmith.data.report import causes
+from draftsmith.devices import default_device
 from draftsmith.errors import UserError, counted
 from draftsmith.files import user_path
-from draftsmith.progress import Meter, Say
+from draftsmith.progress import Say
 from draftsmith.recipe.arguments import Count, Seconds, Temperature, checked
 from draftsmith.recipe.loading import GivenRecipe, as_recipe
 from draftsmith.recipe.schema import DataSettings
 from draftsmith.regeneration.answering import Answering, answer_decoding, has_vllm, request_options
-from draftsmith.regeneration.journal import Journal, open_journal, was_begun_in_format_1
-from draftsmith.regeneration.rows import Outcome, SourceRows
+from draftsmith.regeneration.journal import COMMIT, Journal, earlier_pin, open_journal, was_begun_in_format_1
+from draftsmith.regeneration.meter import AnswerMeter
+from draftsmith.regeneration.rows import Outcome, Rewrite, SourceRows
+from draftsmith.verifier.commit import pin, pin_record
 from draftsmith.verifier.config import read_config
 
 
@@ -49,11 +52,13 @@ def regenerate(
 ) -> Regenerated:
     """Write the rows of `data.train` to `out` with the verifier's own answers. A second call resumes.
 
-    The answers come from the servers at `urls`, or else from a vLLM that is started here, or else from transformers.
+    The answers come from the servers at `urls`, or else from vLLM on every GPU here, or else from transformers.
     What is not given here is taken from the recipe's `engine`.
     """
     recipe = as_recipe(recipe)
-    out, config = user_path(out), read_config(recipe.verifier)
+    out = user_path(out)
+    verifier = pin(recipe.verifier, earlier_pin(out))
+    config = read_config(verifier)
     if sum(map(bool, (urls, vllm or vllm_args, transformers))) > 1:
         raise UserError("Choose one of --url, --vllm and --transformers.")
     if out.suffix.lower() in (*OPENERS, *SHEET_SUFFIXES, *TABLE_SUFFIXES):
@@ -66,7 +71,7 @@ def regenerate(
         "temperature": temperature,
     }
     engine = recipe.engine.model_copy(update={name: value for name, value in given.items() if value is not None})
-    recipe = recipe.model_copy(update={"engine": engine})
+    recipe = recipe.model_copy(update={"engine": engine, "verifier": verifier})
 
     template, as_in_format_1 = data_template(recipe.data, recipe.verifier, config), was_begun_in_format_1(out)
     rows = _source_rows(recipe.data, out, as_in_format_1=as_in_format_1, text_only=template.vision is None)
@@ -79,6 +84,7 @@ def regenerate(
         "splits": [(source.config, source.split) for source in recipe.data.train],
         "numbering (data.train's rows)": rows.numbering.starts,
         "verifier": [recipe.verifier.reference, recipe.verifier.revision],
+        COMMIT: pin_record(verifier),
         "image settings": recipe.verifier.mm_processor_kwargs,
         "video settings": [recipe.verifier.media_io_kwargs, recipe.verifier.outer_video_markers],
         "template settings": [template.custom, template.arguments],
@@ -91,6 +97,7 @@ def regenerate(
         template=template,
         decoding=decoding,
         in_vllm=not transformers and has_vllm(engine),
+        device=default_device(),
         log=out.with_name(f"{out.stem}.vllm.log"),
         say=say,
         concurrency=concurrency,
@@ -102,7 +109,7 @@ def regenerate(
         todo = [number for number in range(1, len(rows) + 1) if number not in journal.offsets]
         say(f"{len(todo):,} of {len(rows):,} rows to answer, with {', '.join(f'{k} {v}' for k, v in options.items())}")
         if todo:
-            with answering.outcomes(rows, todo) as batches:
+            with answering.outcomes(rows, iter(rows.interleaved(todo))) as batches:
                 _write_rows(batches, rows, journal, say)
         journal.sort()
 
@@ -126,17 +133,15 @@ def _source_rows(data: DataSettings, out: Path, **reading: bool) -> SourceRows:
             raise UserError(f"{out} would be part of {source.name}, which is being read. Give --out another place.")
         if not len(source):
             raise UserError(f"{source.name} has no rows.")
-    return SourceRows(sources, data.chat_template_kwargs)
+    return SourceRows(sources, data.chat_template_kwargs, Rewrite.finished_row)
 
 
 def _write_rows(batches: Iterator[list[Outcome]], rows: SourceRows, journal: Journal, say: Say) -> None:
-    meter = Meter("row", len(rows), work=len(rows) - len(journal.offsets), unit="rows", say=say)
-    done = len(journal.offsets)
-    for batch in batches:
-        for number, outcome, _ in batch:
-            if not isinstance(outcome, BadRow):
-                journal.add(number, outcome.finished_row())
-            elif outcome.reason != BATCH_REPLY:
-                journal.fail(number, rows.place(number), outcome)
-        done += len(batch)
-        meter.advance(done, len(batch), f"{journal.failures.total():,} failed")
+    meter = AnswerMeter(len(rows), say, done_before=len(journal.offsets))
+    for batch in meter.watch(batches):
+        for number, result, *_ in batch:
+            if not isinstance(result, BadRow):
+                journal.add(number, result)
+            elif result.reason != BATCH_REPLY:
+                journal.fail(number, rows.place(number), result)
+    meter.finish()

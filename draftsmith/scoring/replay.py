@@ -8,7 +8,7 @@ import torch
 
 from draftsmith.batch.packs import Pack, PromptBatch, Sample, build_pack
 from draftsmith.batch.states import States, VerifierIO
-from draftsmith.devices import compute_dtype
+from draftsmith.devices import validation_dtype
 from draftsmith.engine.counters import Counters
 from draftsmith.heads.base import Head
 from draftsmith.heads.loss import autocast
@@ -41,7 +41,7 @@ class Replay:
         """For each answer, what the head proposes after each of its tokens. `length` is at most `draft_tokens`."""
         device = verifier_io.embeddings.device
         pack = self.pack.to(device)
-        with autocast(device, compute_dtype(device)):
+        with autocast(device, validation_dtype(device, verifier_io.embeddings.dtype)):
             embeddings = verifier_io.embed(head.spec.embedded_ids(pack))
             drafts = head.draft(pack, states.aux.to(device), embeddings, length).tolist()
         return [drafts[span.first_chain : span.first_chain + span.chains] for span in pack.spans]

@@ -1,12 +1,14 @@
 """A rank's packs with their states. Worker processes decode images and read stored states ahead of the trainer."""
 
-import shutil
+import os
 import signal
+import sys
 from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
-from pathlib import Path
+from multiprocessing.reduction import DupFd
+from tempfile import TemporaryFile
 from typing import Any, NamedTuple
 
 import torch
@@ -15,7 +17,6 @@ from torch.utils.data import DataLoader, Dataset
 
 from draftsmith.batch.packs import Pack, build_pack
 from draftsmith.batch.states import States
-from draftsmith.data.cache import worker_count
 from draftsmith.data.corpus import Corpus
 from draftsmith.errors import ServerLost, UserError
 from draftsmith.heads.base import Shape
@@ -25,7 +26,6 @@ from draftsmith.training.schedule import EMPTY_PACK, UpdatePlan
 from draftsmith.verifier.sources import StateRequest, StateSource, StateStore
 
 MAX_DEFAULT_WORKERS = 4
-PIXEL_VALUES_PER_TOKEN = 32 * 32 * 3 * 2  # Qwen3-VL: two frames of 32 x 32 RGB pixels
 
 
 class Batch(NamedTuple):
@@ -86,28 +86,39 @@ class PackReader(Dataset):
             pixels = {} if stored or self.for_a_server else self.corpus.pixel_inputs(members, samples)
         except UserError as error:
             return error  # if a worker raised it, it would reach the user wrapped in a traceback
-        # The verifier would round the pixels anyway. Rounding them here halves what crosses shared memory and the bus.
+        # The verifier would round the pixels anyway. Rounding them here halves what the worker hands over.
         pixels = {name: t.to(self.pixel_dtype) if t.is_floating_point() else t for name, t in pixels.items()}
         pack = build_pack(samples)
         for_heads = [spec.for_training(pack, seed=[self.seed, epoch, number]) for spec in self.specs]
         return ReadPack(members, StateRequest(replace(pack, pixel_inputs=pixels), key, stored, media), for_heads)
 
-    def default_workers(self, pack_tokens: int, ranks_on_node: int) -> int:
-        """Workers hand over pixels and states in shared memory, of which a container has only 64 MB by default."""
-        if not (shared := Path("/dev/shm")).is_dir():
-            return worker_count(None)
-        pack_bytes = pack_tokens * PIXEL_VALUES_PER_TOKEN * self.pixel_dtype.itemsize
-        room = shutil.disk_usage(shared).free // (ranks_on_node * pack_bytes) - 2  # the main process holds two packs
-        return max(0, min(worker_count(None), MAX_DEFAULT_WORKERS, room))
+
+class Parcel:
+    """A worker's result in a file without a name, which the training process unpickles as that result.
+
+    torch would hand over the tensors in /dev/shm, of which a container has only 64 MB by default.
+    """
+
+    def __init__(self, content: object) -> None:
+        with os.fdopen(os.memfd_create("pack"), "wb") if sys.platform == "linux" else TemporaryFile() as file:
+            torch.save(content, file)
+            self.descriptor = DupFd(file.fileno())
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _unpacked, (self.descriptor,)
+
+
+def _unpacked(descriptor: Any) -> object:
+    with os.fdopen(descriptor.detach(), "rb") as file:
+        file.seek(0)
+        return torch.load(file, weights_only=False)
 
 
 class BatchLoader:
-    def __init__(
-        self, reader: PackReader, source: StateSource, *, workers: int | None, pack_tokens: int, ranks: Ranks
-    ) -> None:
+    def __init__(self, reader: PackReader, source: StateSource, *, workers: int | None, ranks: Ranks) -> None:
         self.reader, self.source, self.device, self.stopwatch = reader, source, ranks.device, Stopwatch(ranks.device)
         self.ranks = ranks
-        self.workers = reader.default_workers(pack_tokens, ranks.on_node) if workers is None else workers
+        self.workers = min(ranks.cores, MAX_DEFAULT_WORKERS) if workers is None else workers
         if not reader.corpus.media_kinds:  # text packs cost little to build, but a GPU must not wait even for that
             self.workers = min(self.workers, int(self.device.type != "cpu"))
 
@@ -118,7 +129,7 @@ class BatchLoader:
             self.reader,
             sampler=list(zip(packs, epochs or [0] * len(packs), strict=True)),
             batch_size=None,
-            collate_fn=_unchanged,
+            collate_fn=Parcel if self.workers else _unchanged,
             num_workers=self.workers,
             prefetch_factor=1 if self.workers else None,
             pin_memory=self.device.type == "cuda",
@@ -178,7 +189,7 @@ def _dead_workers_explained() -> Iterator[None]:
     except RuntimeError as error:
         if "DataLoader worker" not in str(error):
             raise
-        mend = "It may have run out of memory: lower data.workers, or give a container more --shm-size."
+        mend = "It may have run out of memory: lower data.workers."
         raise UserError(f"A process that loads data has died.\n{mend}") from None
 
 

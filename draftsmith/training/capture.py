@@ -7,8 +7,8 @@ from draftsmith.devices import out_of_memory
 from draftsmith.errors import UserError, counted
 from draftsmith.progress import Meter
 from draftsmith.recipe.schema import Recipe
-from draftsmith.training.faults import PACK_TOO_LARGE, lost_ranks, report_fallbacks
-from draftsmith.training.parts import choose_verifier, plan_head, read_data, read_verifier_config
+from draftsmith.training.faults import PACK_TOO_LARGE, lost_ranks, report_fast_paths
+from draftsmith.training.parts import choose_verifier, plan_head, read_data, read_verifier_config, with_pinned_verifier
 from draftsmith.training.ranks import join_ranks
 from draftsmith.training.schedule import UpdatePlan, per_rank
 from draftsmith.training.states import open_states, open_store
@@ -20,7 +20,9 @@ def store_states(recipe: Recipe) -> None:
     """Fill `train.states_dir` with all that a run of this recipe needs from the verifier."""
     if not recipe.train.states_dir:
         raise UserError("Say where the states go: train.states_dir=FOLDER. Give `train` the same setting.")
-    ranks, config = join_ranks(), read_verifier_config(recipe)
+    ranks = join_ranks()
+    (recipe,) = with_pinned_verifier([recipe], ranks)
+    config = read_verifier_config(recipe)
     recipe, initial = plan_head(recipe, config, {}, ranks.say)
     split = read_data(recipe, config, ranks, {})
     verifier = choose_verifier(recipe, config, [initial.spec], split, ranks)
@@ -45,6 +47,7 @@ def store_states(recipe: Recipe) -> None:
         with loader.load(own) as batches, meter, out_of_memory("capturing states", PACK_TOO_LARGE):
             for done, batch in enumerate(batches, start=1):
                 meter.advance(done, len(batch.states.aux) * ranks.size)
-        report_fallbacks([flash.KERNEL, *loader.source.fast_paths], ranks)  # this also waits for the slowest rank
+        fast_paths = [*flash.fast_paths(ranks.device, verifier.dtype), *loader.source.fast_paths]
+        report_fast_paths(fast_paths, ranks)  # this also waits for the slowest rank
     ranks.leave()
     ranks.say(f"The states of {counted(len(plan.packs), 'pack')} are in {store.folder}")

@@ -119,7 +119,7 @@ def answering_hours(work: Work, weights: Weights) -> tuple[float, float]:
     return ANSWERING.hours(flops, work.tokens_to_write)
 
 
-def disk_bytes(recipe: Recipe, spec: Spec, work: Work) -> dict[str, float]:
+def disk_bytes(recipe: Recipe, spec: Spec, work: Work, sizes: Sequence[Size]) -> dict[str, float]:
     """The most that the run holds at one time, beside its downloads."""
     counts = {name: weight.numel() for name, weight in meta_head(spec).named_parameters()}
     frozen = counts["lm_head.weight"] * recipe.train.freeze_output_head
@@ -130,6 +130,7 @@ def disk_bytes(recipe: Recipe, spec: Spec, work: Work) -> dict[str, float]:
         "checkpoints": (recipe.train.keep_checkpoints + 2) * checkpoint + 2 * sum(counts.values()),
         "states": work.state_bytes(recipe, spec, torch.bfloat16),
         "cache": BYTES_PER_CACHED_TOKEN * work.tokens + BYTES_PER_ANSWER_TOKEN * work.tokens_to_write,
+        "unpacked data": sum(size.unpacked_bytes for size in sizes),
     }
 
 

@@ -107,7 +107,7 @@ def _cost(recipe: Recipe, config: PreTrainedConfig, spec: Spec, sizes: Sequence[
     downloads = [size.download_bytes for size in sizes]
     data = "an unknown amount" if None in downloads else _gb(sum(filter(None, downloads)))
     yield f"Download     {_gb(_verifier_download(recipe, config))} for the verifier, and {data} for the data"
-    disk = cost.disk_bytes(recipe, spec, work)
+    disk = cost.disk_bytes(recipe, spec, work, sizes)
     parts = ", ".join(f"{name} {_gb(size)}" for name, size in disk.items())
     yield f"Disk         up to about {_gb(sum(disk.values()))} beside the downloads: {parts}"
 

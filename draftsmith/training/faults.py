@@ -4,6 +4,7 @@ import re
 import signal
 import threading
 import time
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from types import FrameType
@@ -106,14 +107,31 @@ def lost_ranks() -> Iterator[None]:
         raise
 
 
-def report_fallbacks(paths: Sequence[FastPath], ranks: Ranks) -> None:
-    """Say one line for each fast path that a rank has given up since the last call. Every rank must call this."""
-    failed = [path for path in paths if path.fault and not path.reported]
-    for path in failed:
-        path.reported = True
-    by_rank = ranks.gather({path.name: path.fault for path in failed})
-    for name in dict.fromkeys(name for faults in by_rank for name in faults):
-        numbers = [rank for rank, faults in enumerate(by_rank) if name in faults]
-        where = "" if len(numbers) == ranks.size else f" on rank {', '.join(map(str, numbers))}"
-        fault = by_rank[numbers[0]][name]
+def report_fast_paths(paths: Sequence[FastPath], ranks: Ranks) -> None:
+    """Say which fast paths have been turned off since the last call, and why. Every rank must call this."""
+    report_faults(paths, ranks)
+    names_by_obstacle = defaultdict(list)
+    for name, where, obstacle in _newly_off([path for path in paths if not path.fault], ranks):
+        names_by_obstacle[obstacle].append(name + where)
+    for obstacle, names in names_by_obstacle.items():
+        ranks.say(f"Fast paths that are off because {obstacle}: {', '.join(names)}")
+
+
+def report_faults(paths: Sequence[FastPath], ranks: Ranks) -> None:
+    """Say one line for each fast path that has failed since the last call. Every rank must call this."""
+    for name, where, fault in _newly_off([path for path in paths if path.fault], ranks):
         ranks.say(f"Warning: {name} has failed{where}, so the run takes the slower plain path: {fault}")
+
+
+def _newly_off(paths: Sequence[FastPath], ranks: Ranks) -> Iterator[tuple[str, str, str]]:
+    """Each path that is off on some rank and not yet reported: its name, on which ranks unless on all, and why."""
+    causes = {}
+    for path in paths:
+        if path.why_off and not path.reported:
+            causes[path.name] = path.why_off
+            path.reported = True
+    by_rank = ranks.gather(causes)
+    for name in dict.fromkeys(name for causes in by_rank for name in causes):
+        numbers = [rank for rank, causes in enumerate(by_rank) if name in causes]
+        where = "" if len(numbers) == ranks.size else f" on rank {', '.join(map(str, numbers))}"
+        yield name, where, by_rank[numbers[0]][name]

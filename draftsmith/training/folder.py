@@ -19,7 +19,7 @@ from draftsmith.errors import UserError
 from draftsmith.files import content_digest, flush_to_disk, read_json, read_json_or_empty, replacing, write_json
 from draftsmith.formats.convert import write_head
 from draftsmith.formats.folder import RECORD, Pairing, Record, Scores, SourceUse, Training, read_record
-from draftsmith.formats.tensors import rounded
+from draftsmith.formats.tensors import rounded, with_folded_gains
 from draftsmith.heads.kinds import Spec
 from draftsmith.progress import Say
 from draftsmith.recipe.loading import recipe_yaml
@@ -27,6 +27,7 @@ from draftsmith.recipe.schema import Recipe
 from draftsmith.training.checkpoints import WEIGHTS, Checkpoint, Damaged, Progress, damage_to, difference
 from draftsmith.training.initial import InitialHead
 from draftsmith.training.metrics import draw_curves
+from draftsmith.verifier.commit import as_served, pin_record
 from draftsmith.verifier.files import fingerprint
 
 LIBRARIES = ("draftsmith", "torch", "transformers", "tokenizers", "accelerate", "deepspeed", "datasets")
@@ -58,7 +59,7 @@ def unscored_record(
         chat_template_kwargs=recipe.data.chat_template_kwargs,
         training=Training(data=data, settings=settings, parent=initial.parent),
     )
-    return record.served_with(initial.spec, "speculators", recipe.verifier, config)
+    return record.served_with(initial.spec, "speculators", as_served(recipe.verifier), config)
 
 
 def read_metrics(output_dir: Path) -> list[dict[str, Any]]:
@@ -77,6 +78,11 @@ def earlier_identity(output_dir: Path) -> dict[str, Any]:
         with suppress(Damaged):
             return Checkpoint(state.parent).read_state()[0]
     return read_json_or_empty(output_dir / "run.json").get("identity", {}) if (output_dir / "head").exists() else {}
+
+
+def earlier_pin(output_dir: Path) -> dict[str, Any] | None:
+    """The commit of the Hub's verifier that the run in this folder began with."""
+    return read_json_or_empty(output_dir / "run.json").get("verifier") if earlier_identity(output_dir) else None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -175,7 +181,9 @@ class RunFolder:
         installed = {dist.name: dist.version for dist in distributions() if dist.name in LIBRARIES}
         versions = {"python": platform.python_version()} | installed
         run = {"launch": launch, "versions": versions, "finished": False, "identity": self.identity}
-        write_json(self.path / "run.json", run | {"output_dir": recipe.output_dir})
+        write_json(
+            self.path / "run.json", run | {"output_dir": recipe.output_dir, "verifier": pin_record(recipe.verifier)}
+        )
         with replacing(self.path / "recipe.yaml") as partial:
             partial.write_text(recipe_yaml(recipe), encoding="utf-8")
 
@@ -214,8 +222,11 @@ class RunFolder:
         for step in steps:
             shutil.rmtree(self.checkpoint(step).folder.rename(self.path / UNFINISHED), ignore_errors=True)
 
+    def as_published(self, head: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+        return rounded(with_folded_gains(head), self.export_dtype)
+
     def _publish(self, head: dict[str, torch.Tensor], record: Record) -> None:
-        self._write(self.head, rounded(head, self.export_dtype), record)
+        self._write(self.head, self.as_published(head), record)
 
     def _write(self, folder: Path, tensors: dict[str, torch.Tensor], record: Record) -> None:
         write_head(folder, self.spec, tensors, "speculators", self.pairing, record)

@@ -85,7 +85,7 @@ class HeadRun:
 
     def _validate(self) -> tuple[Scores, dict[str, Any]]:
         """Score the head that would be served, whose weights the export has rounded."""
-        served = from_tensors(self.head.spec, to_tensors(self.head, self.folder.export_dtype))
+        served = from_tensors(self.head.spec, self.folder.as_published(to_tensors(self.head)))
         return self.validator.score(served.to(self.ranks.device), self.progress.step, self.say)
 
     def _save(self, scores: Scores) -> None:

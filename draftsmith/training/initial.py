@@ -75,7 +75,7 @@ class InitialHead:
             values["head"]["draft_vocab_size"] = self.spec.draft_vocab_size
         if self._takes_fine_tuning_rate(recipe):
             values["train"]["learning_rate"] = FINE_TUNING_RATE
-        return validate_recipe(values)
+        return validate_recipe(values).model_copy(update={"verifier": recipe.verifier})  # with its pinned commit
 
     def lines(self, recipe: Recipe) -> Iterator[str]:
         """What the user should know of a warm start. `recipe` is as it was given."""

@@ -1,36 +1,37 @@
-"""Before training, the verifier answers the sources that ask for it. The nodes share out the rows."""
+"""Before training, the verifier answers the sources that ask for it. Whoever has room takes the next rows."""
 
 import socket
 from collections import ChainMap, Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import torch
 from filelock import FileLock, Timeout
+from torch.distributed import Store
 from transformers import PreTrainedConfig
 
 from draftsmith.data.chat.template import Template
 from draftsmith.data.corpus import Unanswered
+from draftsmith.data.prompts import unanswerable_rows
 from draftsmith.data.read.rows import BadRow
 from draftsmith.data.report import causes
-from draftsmith.devices import device_bytes
-from draftsmith.engine.placement import Placement, place_server
 from draftsmith.errors import UserError, counted
 from draftsmith.files import digest
-from draftsmith.progress import Meter
 from draftsmith.recipe.schema import Recipe
 from draftsmith.regeneration import cache
 from draftsmith.regeneration.answering import Answering, has_vllm
 from draftsmith.regeneration.journal import Journal
-from draftsmith.regeneration.rows import EMPTY_ANSWER, SourceRows
+from draftsmith.regeneration.meter import AnswerMeter
+from draftsmith.regeneration.rows import EMPTY_ANSWER, Rewrite, SourceRows
 from draftsmith.training.ranks import Ranks
-from draftsmith.verifier.loading import parameter_count, weight_bytes
+from draftsmith.verifier.loading import parameter_count
 
 MAX_HOURS_IN_TRANSFORMERS = 2.0
 ROWS_PER_EXCHANGE = 2000
+ROWS_PER_CLAIM = 4
 INSTALL = "Install it with `pip install vllm`, or set engine.vllm or engine.urls."
 
 
@@ -39,7 +40,7 @@ class Task(NamedTuple):
 
     wanted: Unanswered
     rows: list[int]  # counted from 1
-    journal: Journal | None  # only the first rank of a node has it
+    file: Path  # of this node's answers
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -58,8 +59,11 @@ class OwnAnswers:
             journals = {name: self._open(name, locks) for name in sorted(set(filter(None, names)))}
             done = {name: self._exchange(journal) for name, journal in journals.items()}
             if self.earlier is None:
-                pairs = list(zip(wanted, names, strict=True))
-                tasks = {name: Task(one, self._todo(one, done[name]), journals[name]) for one, name in pairs if name}
+                tasks = {
+                    name: Task(one, self._todo(one, done[name]), cache.answers_file(name, self.ranks.node))
+                    for one, name in zip(wanted, names, strict=True)
+                    if name
+                }
                 if (left := [task for task in tasks.values() if task.rows]) and not self._try_to_answer(left):
                     names = [None if name and tasks[name].rows else name for name in names]
                 done = {name: self._exchange(journal) for name, journal in journals.items()}
@@ -96,7 +100,6 @@ class OwnAnswers:
             return None
         if not self.ranks.is_main:
             lock()
-        journal.read_earlier()
         return journal
 
     def _exchange(self, journal: Journal | None) -> set[int]:
@@ -104,6 +107,8 @@ class OwnAnswers:
 
         Nodes disagree if a job was killed and then finished on fewer of them. The first node's answer then holds.
         """
+        if journal:
+            journal.catch_up()
         is_alone = self.ranks.nodes == 1
         own = {n: "" if is_alone else digest(journal.read(n)) for n in journal.offsets} if journal else None
         by_node = [digests for digests in self.ranks.gather(own) if digests is not None]
@@ -119,10 +124,13 @@ class OwnAnswers:
         return set(agreed)
 
     def _todo(self, wanted: Unanswered, done: set[int]) -> list[int]:
-        """If all the rows that are left are unreadable, no engine has to start."""
-        numbers = [row + 1 for row in wanted.rows() if row + 1 not in done]
-        share = self.recipe.data.max_bad_share
-        return numbers if self.ranks.on_main(lambda: wanted.has_readable([n - 1 for n in numbers], share)) else []
+        """The readable rows that have no answer yet. Each rank checks a part of them."""
+        rows = [row for row in wanted.rows() if row + 1 not in done]
+        rank, size = self.ranks.rank, self.ranks.size
+        own_rows = rows[len(rows) * rank // size : len(rows) * (rank + 1) // size]
+        problems = dict(ChainMap(*self.ranks.on_each_rank(lambda: unanswerable_rows(wanted.source, own_rows))))
+        wanted.refuse_broken_rows(problems, self.recipe.data.max_bad_share)
+        return [row + 1 for row in rows if row not in problems]
 
     def _try_to_answer(self, tasks: list[Task]) -> bool:
         """False if the run is to go on with the given answers."""
@@ -145,13 +153,14 @@ class OwnAnswers:
             template=self.template,
             decoding=decoding,
             in_vllm=in_vllm,
+            device=ranks.device,
             log=cache.answers_file("").with_name(f"vllm-{socket.gethostname()}-{ranks.node}.log"),
             say=ranks.say,
-            placement=server_placement(recipe, self.config, ranks) if in_vllm and not recipe.engine.urls else None,
+            ranks_on_node=ranks.on_node,
             patience=recipe.engine.retry_seconds,
         )
         try:
-            ranks.on_each_node(lambda: self._answer_own_share(answering, tasks))
+            self._answer(answering, tasks)
         except UserError as error:
             if needed or any(task.wanted.source.settings.regenerate is True for task in tasks):
                 raise
@@ -161,56 +170,55 @@ class OwnAnswers:
 
     def _why_too_slow(self, rows: int, max_tokens: int) -> str | None:
         parameters = parameter_count(self.recipe.verifier, self.config)
-        hours = cache.hours_in_transformers(rows, max_tokens, parameters, self.ranks.device) / self.ranks.nodes
+        devices = self.ranks.nodes if self.ranks.device.type == "cpu" else self.ranks.size
+        hours = cache.hours_in_transformers(rows, max_tokens, parameters, self.ranks.device) / devices
         if hours <= MAX_HOURS_IN_TRANSFORMERS:
             return None
         return f"vLLM is not installed, and transformers would take an estimated {hours:,.0f} hours for {rows:,} rows."
 
-    def _answer_own_share(self, answering: Answering, tasks: list[Task]) -> None:
+    def _answer(self, answering: Answering, tasks: list[Task]) -> None:
+        """A node's first rank runs all of its servers. In transformers, each rank answers on its own device."""
         ranks, data = self.ranks, self.recipe.data
-        rows = SourceRows([task.wanted.source for task in tasks], data.chat_template_kwargs)
-        numbers = [start + row for start, task in zip(rows.numbering.starts, tasks, strict=True) for row in task.rows]
-        if not (numbers := numbers[ranks.node :: ranks.nodes]):
-            return
+        rows = SourceRows([task.wanted.source for task in tasks], data.chat_template_kwargs, Rewrite.new_answers)
+        starts = rows.numbering.starts
+        numbers = rows.interleaved(start + row for start, task in zip(starts, tasks, strict=True) for row in task.rows)
+        counters = ranks.new_counters()
+        meter = AnswerMeter(len(numbers), ranks.say, totals=counters)
 
         def store(number: int, outcome: dict[str, Any]) -> None:
             source, row = rows.numbering.locate(number - 1)
-            if journal := tasks[source].journal:
-                journal.add(row + 1, outcome)
+            Journal(tasks[source].file).add(row + 1, outcome)
 
-        failed, done = dict[int, BadRow](), 0
-        with answering.outcomes(rows, numbers) as batches:
-            meter = Meter("row", len(numbers), work=len(numbers), unit="rows", say=ranks.say)
-            for batch in batches:
-                for number, outcome, was_read in batch:
-                    if not isinstance(outcome, BadRow):
-                        store(number, {"answers": outcome.new_answers()})
+        def answer_claimed_rows() -> dict[int, BadRow]:
+            failed: dict[int, BadRow] = {}
+            if answering.in_vllm and not ranks.is_first_on_node:
+                return failed
+            with answering.outcomes(rows, _claimed(numbers, counters)) as batches:
+                for number, result, _, was_read in chain.from_iterable(meter.watch(batches)):
+                    if not isinstance(result, BadRow):
+                        store(number, result)
                     elif was_read:
-                        failed[number] = outcome
-                done += len(batch)
-                meter.advance(done, len(batch), f"{len(failed):,} failed")
+                        failed[number] = result
+            return failed
+
+        failed = dict(ChainMap(*ranks.on_each_rank(answer_claimed_rows)))
+        meter.finish()
         if not failed:
             return
 
         counts = Counter(problem.reason for problem in failed.values())
         examples = {failed[n].reason: f"{rows.place(n)}: {failed[n]}" for n in sorted(failed, reverse=True)}
         summary = f"The verifier has not answered {counted(len(failed), 'row')}:\n{causes(counts, examples)}"
-        if len(failed) - counts[EMPTY_ANSWER] > data.max_bad_share * len(rows) / ranks.nodes:
+        if len(failed) - counts[EMPTY_ANSWER] > data.max_bad_share * len(rows):
             mend = "The same command tries them again, and a higher data.max_bad_share goes on without them."
             raise UserError(f"{summary}\n{mend}")
-        for number, problem in failed.items():
-            store(number, {"failed": str(problem)})
+        if ranks.is_main:
+            for number, problem in failed.items():
+                store(number, {"failed": str(problem)})
         ranks.say(f"{summary}\nThose rows stay as they are.")
 
 
-def server_placement(
-    recipe: Recipe, config: PreTrainedConfig, ranks: Ranks, *, while_training: bool = False
-) -> Placement:
-    """The place of the vLLM that a node starts."""
-    return place_server(
-        weight_bytes=weight_bytes(recipe.verifier, config) if ranks.device.type == "cuda" else 0,
-        gpus=torch.cuda.device_count() if ranks.device.type == "cuda" else 0,
-        gpu_bytes=device_bytes(ranks.device),
-        given=recipe.engine.args,
-        trainers=ranks.on_node * while_training,
-    )
+def _claimed(numbers: list[int], counters: Store) -> Iterator[int]:
+    """The rows that no other rank has taken yet."""
+    while (end := counters.add("claimed", ROWS_PER_CLAIM)) < len(numbers) + ROWS_PER_CLAIM:
+        yield from numbers[end - ROWS_PER_CLAIM : end]

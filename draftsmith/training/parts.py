@@ -22,7 +22,7 @@ from draftsmith.heads.loss import Objective
 from draftsmith.heads.proofs import prove_compiled_step
 from draftsmith.heads.regression import ROWS_PER_DIMENSION
 from draftsmith.progress import Say
-from draftsmith.recipe.schema import Recipe
+from draftsmith.recipe.schema import Recipe, VerifierSettings
 from draftsmith.training.batches import BatchLoader
 from draftsmith.training.checkpoints import (
     OWN_ANSWERS,
@@ -31,12 +31,14 @@ from draftsmith.training.checkpoints import (
     reads_as_format_1,
     with_format_1_optimizer,
 )
-from draftsmith.training.faults import report_fallbacks
+from draftsmith.training.faults import report_fast_paths
+from draftsmith.training.folder import earlier_pin
 from draftsmith.training.initial import InitialHead, plan_initial_head
 from draftsmith.training.own_answers import OwnAnswers
 from draftsmith.training.ranks import Ranks
 from draftsmith.training.schedule import UpdatePlan, per_rank
 from draftsmith.training.step import TrainStep, build_train_step, choose_optimizer
+from draftsmith.verifier.commit import pin
 from draftsmith.verifier.config import read_config
 from draftsmith.verifier.loading import require_dequantizer
 from draftsmith.verifier.served import ServerSource
@@ -51,6 +53,17 @@ class Learner(NamedTuple):
     head: AnyHead
     step: TrainStep
     fast_paths: list[FastPath]
+
+
+def with_pinned_verifier(recipes: Sequence[Recipe], ranks: Ranks) -> list[Recipe]:
+    """The recipes share a verifier. All ranks read it at one commit, which for a run that has begun is the run's."""
+
+    def pinned() -> VerifierSettings:
+        earlier = (earlier_pin(user_path(recipe.output_dir)) for recipe in recipes)
+        return pin(recipes[0].verifier, next(filter(None, earlier), None))
+
+    commit = ranks.on_main(pinned).commit
+    return [recipe.model_copy(update={"verifier": recipe.verifier.at_commit(commit)}) for recipe in recipes]
 
 
 def read_verifier_config(recipe: Recipe) -> PreTrainedConfig:
@@ -143,7 +156,8 @@ def build_learner(
         if recipe.head.start_copying:
             say("Fitting the head's first weights to the states of the first packs")
             input_ids, aux = _first_states(loader, number, plan, ROWS_PER_DIMENSION * spec.hidden_size)
-            fit_first_weights(head, source.io, input_ids, aux)
+            with ranks.all_own_cores():
+                fit_first_weights(head, source.io, input_ids, aux)
     for line in split.lines(head.draft_ids, kept=initial.kept_ids):
         say(line)
     head.lm_head.requires_grad_(not settings.freeze_output_head)
@@ -160,8 +174,8 @@ def build_learner(
     if objective.compiled_step.on:
         say("Compiling the head's step, and comparing it with the uncompiled one")
     prove_compiled_step(objective, head, source.io)
-    fast_paths = [flash.KERNEL] * flash.runs_on(ranks.device, dtype) + [*source.fast_paths, objective.compiled_step]
-    report_fallbacks(fast_paths, ranks)
+    fast_paths = [*flash.fast_paths(ranks.device, dtype), *source.fast_paths, objective.compiled_step]
+    report_fast_paths(fast_paths, ranks)
 
     step = build_train_step(
         objective,

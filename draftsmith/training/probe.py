@@ -17,7 +17,7 @@ from draftsmith.recipe.loading import GivenRecipe, Overrides, as_recipe, load_re
 from draftsmith.recipe.schema import Recipe
 from draftsmith.training.batches import BatchLoader
 from draftsmith.training.cost import Work
-from draftsmith.training.faults import PACK_TOO_LARGE, lost_ranks, report_fallbacks
+from draftsmith.training.faults import PACK_TOO_LARGE, lost_ranks, report_fast_paths
 from draftsmith.training.parts import (
     Learner,
     build_learner,
@@ -25,6 +25,7 @@ from draftsmith.training.parts import (
     plan_head,
     read_data,
     read_verifier_config,
+    with_pinned_verifier,
 )
 from draftsmith.training.ranks import Ranks, join_ranks, require_compiler
 from draftsmith.training.schedule import UpdatePlan
@@ -50,6 +51,7 @@ def probe(recipe: GivenRecipe, overrides: Overrides = ()) -> Probe:
     recipe, ranks = as_recipe(recipe, overrides), join_ranks()
     choose_optimizer(recipe.train.optimizer, ranks.zero_stage)
     require_compiler(ranks.device, recipe.train)
+    (recipe,) = with_pinned_verifier([recipe], ranks)
     config = read_verifier_config(recipe)
     recipe, initial = plan_head(recipe, config, {}, ranks.say)
     sizes = ranks.on_main(lambda: [source_size(source, recipe) for source in recipe.data.train])
@@ -96,7 +98,8 @@ def _shortened(recipe: Recipe, sizes: list[Size], output_dir: str) -> Recipe:
         "data.validation": None,
         "head.start_copying": False,  # the first weights do not change the speed
     }
-    return load_recipe(recipe, rows | settings | {"output_dir": output_dir})
+    short = load_recipe(recipe, rows | settings | {"output_dir": output_dir})
+    return short.model_copy(update={"verifier": recipe.verifier})  # with its pinned commit
 
 
 def _seconds_per_token(
@@ -117,7 +120,7 @@ def _seconds_per_token(
                 raise UserError("The loss is not finite. A float16 verifier may need verifier.dtype=bfloat16.")
             seconds = stopwatch.read()
             verifier, whole = ranks.max(seconds["verifier"], sum(seconds.values()))
-            report_fallbacks(learner.fast_paths, ranks)
+            report_fast_paths(learner.fast_paths, ranks)
             ranks.say(f"step {number}/{UPDATES}  loss {metrics.loss:.3f}  {update.tokens / whole:,.0f} tokens/s")
             if number > 1:
                 capturing, training = capturing + verifier, training + whole - verifier

@@ -2,8 +2,11 @@
 
 import os
 import shutil
-from collections.abc import Callable
+import uuid
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from datetime import timedelta
+from itertools import chain
 from typing import Any, TypeVar
 
 import torch
@@ -11,6 +14,7 @@ import torch.distributed as dist
 from accelerate import Accelerator, DistributedDataParallelKwargs, DistributedType, PartialState
 from accelerate.utils import compare_versions, parse_flag_from_env
 
+from draftsmith.devices import usable_cores
 from draftsmith.errors import UserError
 from draftsmith.recipe.schema import TrainSettings
 
@@ -58,6 +62,22 @@ class Ranks:
         if self.is_main:
             print(text, flush=True)
 
+    @property
+    def cores(self) -> int:
+        """This rank's share of its node's cores."""
+        return max(1, len(usable_cores()) // self.on_node)
+
+    @contextmanager
+    def all_own_cores(self) -> Iterator[None]:
+        """For heavy work on the CPU. A launcher leaves a rank that has a GPU only one thread."""
+        usual = torch.get_num_threads()
+        if self.device.type != "cpu":
+            torch.set_num_threads(max(usual, self.cores))
+        try:
+            yield
+        finally:
+            torch.set_num_threads(usual)
+
     def leave(self) -> None:
         self.accelerator.end_training()
 
@@ -91,18 +111,29 @@ class Ranks:
             raise outcome[0]
         return outcome[0]
 
+    def on_each_rank(self, action: Callable[[], T]) -> list[T]:
+        """Run `action` on every rank. Each gets the results of all, or the error of any."""
+        outcome: Any
+        try:
+            outcome = action()
+        except UserError as error:
+            outcome = error
+        outcomes = self.gather(outcome)
+        for outcome in outcomes:
+            if isinstance(outcome, UserError):
+                raise outcome
+        return outcomes
+
     def on_each_node(self, action: Callable[[], T]) -> T:
         """Run `action` on each node's first rank. Every rank gets its own node's result, or the error of any node."""
-        outcome: Any = None
-        if self.is_first_on_node:
-            try:
-                outcome = action()
-            except UserError as error:
-                outcome = error
-        by_node = [own for is_first, own in self.gather((self.is_first_on_node, outcome)) if is_first]
-        if failures := [own for own in by_node if isinstance(own, UserError)]:
-            raise failures[0]
-        return by_node[self.node]
+        by_rank = self.on_each_rank(lambda: [action()] if self.is_first_on_node else [])
+        return list(chain.from_iterable(by_rank))[self.node]
+
+    def new_counters(self) -> dist.Store:
+        """Named counters, which any rank can add to and read without waiting for the others."""
+        if not self._group:
+            return dist.HashStore()
+        return dist.PrefixStore(self.on_main(lambda: uuid.uuid4().hex), self._group.get_group_store())
 
     def tensors_from_main(self, read: Callable[[], dict[str, torch.Tensor]]) -> dict[str, torch.Tensor]:
         """Run `read` on rank 0 and broadcast its tensors, so that no other rank needs the files."""

@@ -44,6 +44,7 @@ from draftsmith.training.parts import (
     plan_head,
     read_data,
     read_verifier_config,
+    with_pinned_verifier,
 )
 from draftsmith.training.ranks import Ranks, join_ranks, require_compiler
 from draftsmith.training.schedule import LearningRateClock, UpdatePlan
@@ -51,6 +52,7 @@ from draftsmith.training.states import open_states, remove_scratch_states
 from draftsmith.training.step import choose_optimizer
 from draftsmith.training.trainer import Trainer
 from draftsmith.training.validation import Validator, plan_prompt_sets
+from draftsmith.verifier.commit import as_served
 from draftsmith.verifier.config import checkpoint_dtype
 from draftsmith.verifier.served import ServerSource
 from draftsmith.verifier.sources import HookSource
@@ -112,7 +114,9 @@ def train_together(
     recipes: Sequence[Recipe], output_dir: str, ranks: Ranks, locks: ExitStack
 ) -> list[Ending | Diverged]:
     """The recipes must agree on the verifier, the data and the updates. What they share goes into `output_dir`."""
-    started, shared = time.monotonic(), recipes[0].model_copy(update={"output_dir": output_dir})
+    started = time.monotonic()
+    recipes = with_pinned_verifier(recipes, ranks)
+    shared = recipes[0].model_copy(update={"output_dir": output_dir})
     for recipe in recipes:
         _require_same_on_all_ranks(lockstep_settings(recipe), ranks)
         choose_optimizer(recipe.train.optimizer, ranks.zero_stage)
@@ -266,6 +270,7 @@ def _begin(run: PlannedRun, learner: Learner, *, verifier_shards: int, updates: 
         "verifier_shards": verifier_shards,
         "optimizer": optimizer,
         "fast_paths": [path.name for path in learner.fast_paths if path.on],
+        "fast_paths_off": {path.name: path.why_off for path in learner.fast_paths if path.why_off},
     }
     ranks.on_main(partial(run.folder.begin, run.progress, recipe=recipe, launch=launch))
     run.progress.tracker_run = run.progress.tracker_run or uuid.uuid4().hex[:12]
@@ -311,6 +316,7 @@ def _ending(run: PlannedRun, split: Split, ranks: Ranks) -> Ending:
         lines.append(f"Do not deploy the head in {folder.head}. {TOO_RARE}")
         lines.append(f"This line only shows whether vLLM {best.oldest_vllm} or newer loads it:")
     head, draft_tokens = str(folder.head.resolve()), folder.pairing.draft_tokens
-    line = serve_command(head, "speculators", run.recipe.verifier, best, draft_tokens, folder.spec.kind)
+    verifier = ranks.on_main(partial(as_served, run.recipe.verifier))
+    line = serve_command(head, "speculators", verifier, best, draft_tokens, folder.spec.kind)
     history = ranks.on_main(partial(read_metrics, folder.path))
     return Ending(Result(folder.head, best.validation, sampled, line, history), "\n".join([*lines, "", line]))

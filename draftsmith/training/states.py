@@ -15,23 +15,23 @@ from draftsmith.batch import flash
 from draftsmith.batch.fast_paths import compiles_on
 from draftsmith.batch.states import VerifierIO
 from draftsmith.data.split import Split
-from draftsmith.devices import compute_dtype, device_bytes
-from draftsmith.engine.capture import REQUEST_SECONDS
-from draftsmith.engine.client import ServerPool
-from draftsmith.engine.server import Server, started
+from draftsmith.devices import compute_dtype, device_bytes, validation_dtype
+from draftsmith.engine.launch import describe_start, started_together
+from draftsmith.engine.pool import ServerPool
+from draftsmith.engine.server import Server
 from draftsmith.errors import UserError, counted
 from draftsmith.files import user_path, write_json
 from draftsmith.heads.kinds import Spec
 from draftsmith.heads.proofs import prove_flash_kernel
 from draftsmith.recipe.schema import Recipe
 from draftsmith.training.batches import BatchLoader, PackReader
-from draftsmith.training.faults import report_fallbacks
+from draftsmith.training.faults import report_faults
 from draftsmith.training.memory import memory_for_heads
-from draftsmith.training.own_answers import server_placement
 from draftsmith.training.ranks import Ranks
 from draftsmith.training.schedule import UpdatePlan
 from draftsmith.training.validation import PromptSet, Validator
 from draftsmith.verifier.loading import quantization
+from draftsmith.verifier.placement import place_servers
 from draftsmith.verifier.served import ServerSource, state_server_arguments
 from draftsmith.verifier.sources import IO_KEY, HookSource, StateStore, StoredStates, stored_bytes
 
@@ -88,7 +88,8 @@ def open_states(
     writes = is_kept or (repeats and _fits_budget(store, size / 1e9, recipe.train.state_budget_gb, ranks))
 
     # The kernel is proven first, so that no state that a faulty kernel has made is ever stored.
-    prove_flash_kernel(spec, ranks.device, compute_dtype(ranks.device))
+    for dtype in {compute_dtype(ranks.device), validation_dtype(ranks.device, verifier.dtype)}:
+        prove_flash_kernel(spec, ranks.device, dtype)
     if ranks.any(bool(missing or answers) or IO_KEY not in store):
         if isinstance(verifier, ServerSource):
             _connect(recipe, verifier, ranks, servers)
@@ -108,7 +109,7 @@ def open_states(
         ranks.say(f"All states are in {store.folder}, so the verifier's layers are not loaded")
         io = VerifierIO.from_tensors({name: tensor.to(ranks.device) for name, tensor in store.get(IO_KEY).items()})
         source = StoredStates(store, None, io, writes=writes)
-    report_fallbacks([flash.KERNEL, *source.fast_paths], ranks)
+    report_faults([flash.KERNEL, *source.fast_paths], ranks)
 
     Validator(prompt_sets, corpus=corpus, source=source, store=store, ranks=ranks).store_answers()
     reader = PackReader(
@@ -120,28 +121,32 @@ def open_states(
         pixel_dtype=verifier.dtype,
         for_a_server=source.is_remote,
     )
-    return BatchLoader(reader, source, workers=recipe.data.workers, pack_tokens=recipe.pack_tokens, ranks=ranks)
+    return BatchLoader(reader, source, workers=recipe.data.workers, ranks=ranks)
 
 
 def _connect(recipe: Recipe, source: ServerSource, ranks: Ranks, servers: ExitStack) -> None:
-    """To the servers of engine.urls, or else to one that each node starts."""
+    """To the servers of engine.urls, or else to those that each node starts."""
     engine, log = recipe.engine, user_path(recipe.output_dir) / f"vllm-node-{ranks.node}.log"
     ranks.say("Reading the verifier's embeddings, final norm and output head")
     source.read_weights()
 
-    def start() -> str:
+    def start() -> list[tuple[str, Path | None]]:
+        placements = place_servers(recipe, source.config, ranks.device, ranks=ranks.on_node, while_training=True)
+        ranks.say(describe_start(log, len(placements)))
         folder = Path(mkdtemp(prefix="draftsmith-states-"))
-        placed, variables = server_placement(recipe, source.config, ranks, while_training=True)
-        arguments = [*state_server_arguments(recipe, source.config, source.aux_layers, folder), *placed, *engine.args]
         servers.callback(shutil.rmtree, folder, ignore_errors=True)
-        return servers.enter_context(started(engine.vllm or "vllm", arguments, log, variables, folder)).url
+        arguments = [*state_server_arguments(recipe, source.config, source.aux_layers, folder), *engine.args]
+        running = servers.enter_context(started_together(engine.vllm or "vllm", arguments, placements, log, folder))
+        return [(server.url, server.log) for server in running]
 
     if engine.urls:
         known, patience = [Server(url) for url in dict.fromkeys(engine.urls)], engine.retry_seconds
     else:
-        ranks.say(f"Starting vLLM for the verifier's states; its log is {log}")
-        known, patience = [Server(ranks.on_each_node(start), log)], 0  # nobody would start it again
-    pool = ServerPool(known, recipe.verifier.reference, {}, RETRIES, REQUEST_SECONDS, ranks.say, patience)
+        known = [Server(url, own_log) for url, own_log in ranks.on_each_node(start)]
+        patience = 0  # nobody would start them again
+    first = ranks.rank % len(known)  # among idle servers a rank takes the first, so each rank has another first
+    known = known[first:] + known[:first]
+    pool = ServerPool(known, recipe.verifier.reference, RETRIES, ranks.say, patience)
     servers.callback(source.close)
     source.connect(pool)
 

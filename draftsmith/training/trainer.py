@@ -12,7 +12,7 @@ from draftsmith.devices import out_of_memory, peak_memory_gb
 from draftsmith.errors import Diverged, ServerLost, Stopped
 from draftsmith.progress import Meter
 from draftsmith.training.batches import BatchLoader, SharedBatch
-from draftsmith.training.faults import PACK_TOO_LARGE, StopRequest, report_fallbacks
+from draftsmith.training.faults import PACK_TOO_LARGE, StopRequest, report_fast_paths
 from draftsmith.training.head_run import HeadRun
 from draftsmith.training.ranks import Ranks
 from draftsmith.training.schedule import Update, UpdatePlan, per_rank
@@ -76,7 +76,7 @@ class Trainer:
         self.step += 1
 
         signalled, memory = ranks.max(stop.signal, peak_memory_gb(ranks.device))
-        report_fallbacks(self.fast_paths, ranks)
+        report_fast_paths(self.fast_paths, ranks)
         losses = ", ".join(f"{metrics.loss:.3f}" for _, metrics in results)
         seconds_left = max((run.clock.seconds_left for run in due.values()), default=float("inf"))
         meter.advance(self.step, update.tokens, f"loss {losses}", seconds_left)

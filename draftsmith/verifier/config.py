@@ -47,7 +47,7 @@ def read_config(verifier: VerifierSettings) -> PreTrainedConfig:
 
 
 def _refuse_adapter(verifier: VerifierSettings) -> None:
-    if adapter_config := find_adapter_config_file(verifier.name, revision=verifier.revision):
+    if adapter_config := find_adapter_config_file(verifier.name, revision=verifier.pinned_revision):
         base = read_json(Path(adapter_config)).get("base_model_name_or_path") or "BASE_MODEL"
         command = shlex.join(["python", "-c", MERGE_ADAPTER, base, verifier.name, "./merged"])
         raise UserError(

@@ -3,12 +3,21 @@
 import hashlib
 import re
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
 import torch
-from huggingface_hub import get_session, hf_hub_url, parse_safetensors_file_metadata, try_to_load_from_cache
+from huggingface_hub import (
+    get_session,
+    hf_hub_download,
+    hf_hub_url,
+    is_offline_mode,
+    parse_safetensors_file_metadata,
+    try_to_load_from_cache,
+)
+from huggingface_hub.errors import RemoteEntryNotFoundError
 from huggingface_hub.utils import build_hf_headers, hf_raise_for_status
 from safetensors import safe_open
 from transformers import PreTrainedConfig
@@ -31,34 +40,58 @@ FINGERPRINT_TENSORS, FINGERPRINT_VALUES = 12, 1024
 
 
 def fingerprint(verifier: VerifierSettings, config: PreTrainedConfig) -> str | None:
-    """A hash of a few values from the last decoder layer, which fine-tuning changes. None if they cannot be read."""
+    """A hash of a few values from the last decoder layer, which fine-tuning changes. None if it has no such tensors.
+
+    It names stored work, so it must never depend on the network's luck. Where a part of a file cannot be fetched, the
+    whole file is, and failing that the job stops.
+    """
+    with loading(f"the weights of '{verifier.name}'"):
+        try:
+            return _fingerprint(_Weights(verifier), config)
+        except UNLOADABLE:
+            return _fingerprint(_Weights(verifier, downloads_files=True), config)
+
+
+def fingerprint_if_at_hand(verifier: VerifierSettings, config: PreTrainedConfig) -> str | None:
+    """None also if the values cannot be read without downloading a whole file."""
+    with suppress(*UNLOADABLE):
+        return _fingerprint(_Weights(verifier), config)
+    return None
+
+
+def _fingerprint(weights: "_Weights", config: PreTrainedConfig) -> str | None:
     last_layer = rf"^(?!.*(vis|mtp|talker|code2wav)).*\.layers\.{config.get_text_config().num_hidden_layers - 1}\."
-    weights, sampled = _Weights(verifier), hashlib.sha256()
-    try:
-        # Saving a model again can change its prefix, its experts' layout and its dtype. The hash must stay the same.
-        names = {re.sub(last_layer, "", name): name for name in weights.files if re.match(last_layer, name)}
-        chosen = sorted((short for short in names if "experts" not in short), reverse=True)[:FINGERPRINT_TENSORS]
-        for short in chosen:
-            if (values := weights.values(names[short], FINGERPRINT_VALUES)) is not None:
-                sampled.update(values.bfloat16().float().numpy().tobytes())
-    except UNLOADABLE:
-        return None
+    # Saving a model again can change its prefix, its experts' layout and its dtype. The hash must stay the same.
+    names = {re.sub(last_layer, "", name): name for name in weights.files if re.match(last_layer, name)}
+    chosen = sorted((short for short in names if "experts" not in short), reverse=True)[:FINGERPRINT_TENSORS]
+    sampled = hashlib.sha256()
+    for short in chosen:
+        if (values := weights.values(names[short], FINGERPRINT_VALUES)) is not None:
+            sampled.update(values.bfloat16().float().numpy().tobytes())
     return sampled.hexdigest()[:16] if chosen else None
 
 
 def weights_digest(verifier: VerifierSettings) -> str:
     """A digest of every byte of the weights and the config. It downloads them if need be."""
-    options = {"revision": verifier.revision, "_raise_exceptions_for_missing_entries": False}
+    options = {"revision": verifier.pinned_revision, "_raise_exceptions_for_missing_entries": False}
     with loading(f"the weights of '{verifier.name}'"):
         for name in WEIGHTS_FILES:
             if found := cached_file(verifier.name, name, **options):
                 names = sorted(set(read_json(Path(found))["weight_map"].values())) if "index" in name else [name]
-                paths = cached_files(verifier.name, ["config.json", *names], revision=verifier.revision)
+                paths = cached_files(verifier.name, ["config.json", *names], revision=verifier.pinned_revision)
                 with ThreadPoolExecutor(8) as pool:
                     return digest(list(pool.map(file_digest, map(Path, paths))))
         # transformers gives the same answer for a file that is not there and for a Hub that it cannot reach.
         mend = "" if verifier.is_local else f"\n{OFFLINE_MEND}"
         raise UserError(f"Found neither model.safetensors nor pytorch_model.bin for '{verifier.name}'.{mend}")
+
+
+def is_rotated(verifier: VerifierSettings) -> bool:
+    """Whether ModelSlim has rotated its residual stream with QuaRot, for vllm-ascend."""
+    with suppress(*UNLOADABLE):
+        description = cached_file(verifier.name, "quant_model_description.json", revision=verifier.pinned_revision)
+        return "quarot" in (read_json(Path(description)).get("optional") or {})
+    return False
 
 
 def embedding_table(verifier: VerifierSettings, config: PreTrainedConfig) -> torch.Tensor:
@@ -88,20 +121,28 @@ def final_tensors(verifier: VerifierSettings) -> tuple[dict[str, torch.Tensor], 
 class _Weights:
     """A verifier's safetensors files. One that is neither local nor cached is read from the Hub, in parts."""
 
-    def __init__(self, verifier: VerifierSettings) -> None:
-        self.verifier, self.name, self.revision = verifier, verifier.name, verifier.revision
+    def __init__(self, verifier: VerifierSettings, *, downloads_files: bool = False) -> None:
+        self.downloads_files = downloads_files
+        self.verifier, self.name, self.revision = verifier, verifier.name, verifier.pinned_revision
         self._remote_layout = cache(self._fetch_layout)
 
     @cached_property
     def files(self) -> dict[str, str]:
-        """The file of each tensor."""
-        try:
-            index = cached_file(self.name, "model.safetensors.index.json", revision=self.revision)
-        except OSError:
-            file = "model.safetensors"
-            path = self._local_path(file)
-            return dict.fromkeys(safe_open(path, "pt").keys() if path else self._remote_layout(file)[1], file)
-        return read_json(Path(index))["weight_map"]
+        """The file of each tensor. It is empty for a verifier that has no safetensors."""
+        single, index = WEIGHTS_FILES[:2]
+        if path := self._at_hand(index):
+            return read_json(Path(path))["weight_map"]
+        if path := self._at_hand(single):
+            return dict.fromkeys(safe_open(path, "pt").keys(), single)
+        if self.verifier.is_local or (is_offline_mode() and any(map(self._at_hand, WEIGHTS_FILES))):
+            return {}
+        # Only the Hub's own word counts as the absence of a file. A request that has failed does not.
+        with suppress(RemoteEntryNotFoundError):
+            return read_json(Path(self._download(index)))["weight_map"]
+        with suppress(RemoteEntryNotFoundError):
+            path = self._local_path(single)
+            return dict.fromkeys(safe_open(path, "pt").keys() if path else self._remote_layout(single)[1], single)
+        return {}
 
     def values(self, name: str, limit: int | None = None) -> torch.Tensor | None:
         """The tensor's first values, or None if it is quantized."""
@@ -118,8 +159,17 @@ class _Weights:
     def _local_path(self, file: str) -> str | None:
         if self.verifier.is_local:
             return str(Path(self.name) / file)
+        return self._download(file) if self.downloads_files else self._at_hand(file)
+
+    def _at_hand(self, file: str) -> str | None:
+        if self.verifier.is_local:
+            path = Path(self.name) / file
+            return str(path) if path.exists() else None
         cached = try_to_load_from_cache(self.name, file, revision=self.revision)
         return cached if isinstance(cached, str) else None
+
+    def _download(self, file: str) -> str:
+        return hf_hub_download(self.name, file, revision=self.revision)
 
     def _fetch_layout(self, file: str) -> tuple[int, dict[str, Any]]:
         """Where the file's data begins, which the Hub's library does not tell, and what its header says."""

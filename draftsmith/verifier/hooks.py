@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
+from importlib.util import find_spec
 from typing import Any
 
 import torch
@@ -10,11 +11,11 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from draftsmith.batch import flash
-from draftsmith.batch.fast_paths import FastPath, compiled, rounding_tolerance
+from draftsmith.batch.fast_paths import NEEDS_CUDA, FastPath, compiled, why_not_compiled
 from draftsmith.batch.packs import Pack, Sample, build_pack, without_tokens
 from draftsmith.batch.states import OutputHead, States, VerifierIO
 from draftsmith.devices import VERIFIER_TOO_LARGE, out_of_memory
-from draftsmith.errors import UserError
+from draftsmith.errors import UserError, first_line
 from draftsmith.verifier.loading import (
     decoder_layers,
     find_decoder,
@@ -25,13 +26,14 @@ from draftsmith.verifier.loading import (
     with_token_types,
 )
 from draftsmith.verifier.packing import (
-    can_pack,
-    can_pack_images,
     forward_replaced,
     packed_decoder,
     packed_tower,
     takes_bounds,
+    why_images_are_not_packable,
+    why_not_packable,
 )
+from draftsmith.verifier.proofs import prove_on_pack
 
 # The conversations on which the fast paths are proven. The compiler tunes its kernels for the first pack that it sees,
 # and a few hundred rows get the kernels that a full pack would. They also span several of the flash kernel's blocks.
@@ -59,30 +61,38 @@ class Verifier:
     def __init__(self, model: PreTrainedModel, aux_layers: Sequence[int], max_over_ranks: MaxOverRanks, compile: bool):
         self.model, self.decoder, self.max_over_ranks = model, find_decoder(model), max_over_ranks
         self.io = VerifierIO(model.get_input_embeddings().weight, output_head_of(model))
-        self.can_pack = can_pack(self.decoder)  # if not, conversations run one at a time
-        self.can_pack_images = can_pack_images(model.config)
         self._aux_layers, self._tower_layers = aux_layers, tower_layers(model)
         self._stages = _stages(self.decoder, aux_layers)
 
+        # Where one of these is ruled out, conversations run one at a time.
+        self.packed_text = FastPath("packing the conversations", obstacle=why_not_packable(self.decoder))
+        self.packed_images = FastPath("packing the image chats", obstacle=why_images_are_not_packable(model.config))
         # Each of these stays off until it has given the plain path's results.
         self.compiled_decoder = FastPath("compiling the verifier")
         self.packed_tower = FastPath("packing the pictures")
         self.compiled_tower = FastPath("compiling the vision tower")
-        self.fast_paths = [self.compiled_decoder, self.packed_tower, self.compiled_tower]
+        self.fast_paths = [self.packed_text, self.compiled_decoder, *self._outside_kernels()]
         self._compile, self._compiled_layers = compile, dict[nn.Module, Callable]()
         self._summarise_chunk = self.io.output_head.summarise_chunk
+
+    @property
+    def can_pack(self) -> bool:
+        return not self.packed_text.why_off
+
+    @property
+    def can_pack_images(self) -> bool:
+        return self.can_pack and not self.packed_images.why_off
 
     @out_of_memory("loading the verifier", VERIFIER_TOO_LARGE)
     def check_text(self) -> None:
         """Capture must give the model's own logits: in a pack, or failing that one conversation at a time."""
         text = {"input_ids": torch.arange(40, 52)[None]}
-        if not self._matches_own_logits(text):
-            self.can_pack = False
-            if not self._matches_own_logits(text):
-                raise UserError(
-                    f"The teacher's logits differ from those of {type(self.model).__name__} itself, so a head would "
-                    "learn the wrong thing.\nThis family changes its logits in a way that draftsmith does not know."
-                )
+        self._try_packing(self.packed_text, text, images=0)
+        if not (self.can_pack or self._matches_own_logits(text, images=0)):
+            raise UserError(
+                f"The teacher's logits differ from those of {type(self.model).__name__} itself, so a head would "
+                "learn the wrong thing.\nThis family changes its logits in a way that draftsmith does not know."
+            )
         self._prove_text_paths()
 
     @out_of_memory("loading the verifier", VERIFIER_TOO_LARGE)
@@ -91,9 +101,15 @@ class Verifier:
 
         `example(n)` is what the processor makes of a short text with n pictures.
         """
-        if self.can_pack and self.can_pack_images and self._matches_own_logits(example(1), images=1):
-            return self._prove_vision_paths(example(2))
-        self.can_pack_images = False
+        self.fast_paths += [self.packed_images, self.packed_tower, self.compiled_tower]
+        if self.packed_text.why_off:
+            self.packed_images.rule_out(self.packed_text.why_off)
+        self._try_packing(self.packed_images, example(1), images=1)
+        if not self.packed_images.why_off:
+            self._prove_vision_paths(example(2))
+            return
+        self.packed_tower.rule_out(self.packed_images.why_off)
+        self.compiled_tower.rule_out(self.packed_images.why_off)
         if not self._matches_own_logits(example(1), images=1):
             name = type(self.model).__name__
             raise UserError(f"draftsmith cannot capture {name} exactly on images. Train it on text.")
@@ -101,14 +117,14 @@ class Verifier:
     @out_of_memory("loading the verifier", VERIFIER_TOO_LARGE)
     def check_video(self, example: dict[str, torch.Tensor]) -> None:
         """`example` is what the processor makes of a short text with a video. Call it after `check_vision`."""
-        if not (self.can_pack and self.can_pack_images and self._matches_own_logits(example, images=1)):
+        if problem := self.packed_images.why_off or self._problem_with_a_pack(example, images=1):
             name = type(self.model).__name__
-            raise UserError(f"draftsmith cannot capture {name} exactly on video. Train it on text and images.")
+            raise UserError(f"draftsmith cannot capture {name} on video: {problem}. Train it on text and images.")
 
     @torch.no_grad()
     def capture(self, pack: Pack) -> States:
-        at_once = self.can_pack and (self.can_pack_images or not pack.pixel_inputs)
-        if not (self.can_pack and self.can_pack_images):
+        at_once = self.can_pack_images if pack.pixel_inputs else self.can_pack
+        if not self.can_pack_images:
             passes = 1 if at_once else len(pack.lengths)
             for _ in range(passes, self.max_over_ranks(passes)):  # keep in step with ranks that have more
                 self._run(pack.input_ids[:1], None, {})
@@ -180,32 +196,59 @@ class Verifier:
             left = {name: tensor[used[GRID_INPUTS[name]] :] for name, tensor in left.items()}
         return torch.cat(positions, dim=-1)
 
+    def _outside_kernels(self) -> list[FastPath]:
+        """transformers takes the kernels for linear attention from a package, if that is installed."""
+        if not any(hasattr(layer, "linear_attn") for layer in decoder_layers(self.decoder)):
+            return []
+        kernels = FastPath("the kernels for linear attention", on=True)
+        if self.model.device.type != "cuda":
+            kernels.rule_out(NEEDS_CUDA)
+        elif not find_spec("fla"):
+            kernels.rule_out("the package flash-linear-attention is not installed")
+        return [kernels]
+
+    def _try_packing(self, path: FastPath, inputs: dict[str, torch.Tensor], images: int) -> None:
+        if path.why_off:
+            return
+        if problem := self._problem_with_a_pack(inputs, images):
+            path.rule_out(problem)
+        else:
+            path.on = True
+
+    def _problem_with_a_pack(self, inputs: dict[str, torch.Tensor], images: int) -> str | None:
+        """An error gets a second try, so that a passing one does not slow the whole run."""
+        for _ in range(2):
+            try:
+                return None if self._matches_own_logits(inputs, images) else "a pack changes the verifier's logits"
+            except torch.OutOfMemoryError:
+                raise
+            except (TypeError, ValueError, LookupError, AttributeError, RuntimeError) as error:
+                problem = f"a pack raises {type(error).__name__}: {first_line(error)}"
+        return problem
+
     @torch.no_grad()
-    def _matches_own_logits(self, inputs: dict[str, torch.Tensor], images: int = 0) -> bool:
+    def _matches_own_logits(self, inputs: dict[str, torch.Tensor], images: int) -> bool:
         """Whether a conversation, captured behind another, gives the logits that the model gives it alone."""
         # A fault of a fast path must not be blamed on the family, so those are proven afterwards.
         with flash.KERNEL.paused(), self.compiled_decoder.paused():
-            try:
-                states = self.capture(_behind_another(inputs, 24, images))
-            except torch.OutOfMemoryError:
-                raise
-            except (TypeError, ValueError, LookupError, AttributeError, RuntimeError):
-                if self.can_pack and (self.can_pack_images or not images):
-                    return False  # this family's code does not take a pack
-                raise
+            states = self.capture(_behind_another(inputs, 24, images))
         own = self.model(**on_device(self.model, inputs), use_cache=False).logits[0, 1:-1].float()
         tolerance = 1e-3 if self.model.dtype == torch.float32 else 0.1
         return bool((self.io.output_head(states.final) - own).norm() <= tolerance * own.norm())
 
     def _prove_text_paths(self) -> None:
-        if not self.can_pack:
-            if self._compile:
-                self.compiled_decoder.give_up(f"{type(self.model).__name__} runs one conversation at a time")
+        if not self._compile:
+            for path in (self.compiled_decoder, self.compiled_tower):
+                path.rule_out(why_not_compiled(self.model.device, "verifier.compile"))
+        if self.packed_text.why_off:
+            self.compiled_decoder.rule_out(self.packed_text.why_off)
             return
         other, own = PROOF_LENGTHS
         pack = _behind_another({"input_ids": 40 + torch.arange(own)[None] % 47}, other)
         if flash.runs_on(self.model.device, self.model.dtype):
             self._prove(flash.KERNEL, pack)
+        elif flash.runs_on(self.model.device, torch.bfloat16):  # the head still uses it
+            self.fast_paths.append(FastPath("flash attention in the verifier", obstacle="verifier.dtype is float32"))
         if self._compile:
             for layer in decoder_layers(self.decoder):
                 self._compiled_layers[layer] = compiled(layer.forward, self.compiled_decoder, row_dim=1)
@@ -219,34 +262,19 @@ class Verifier:
         needs_packing = any(map(takes_bounds, self._tower_layers))
         if needs_packing:
             self._prove(self.packed_tower, pack)
-        if self._compile and self._tower_layers:
+        if not self._tower_layers:
+            self.compiled_tower.rule_out("transformers does not name the tower's layers")
+        elif self._compile:
             if needs_packing and not self.packed_tower.on:
-                self.compiled_tower.give_up("its pictures are not packed")
+                self.compiled_tower.rule_out("the pictures are not packed")
             for layer in self._tower_layers:
                 self._compiled_layers[layer] = compiled(layer.forward, self.compiled_tower)
             self._prove(self.compiled_tower, pack)
 
-    @torch.no_grad()
     def _prove(self, path: FastPath, pack: Pack) -> None:
-        """Rounding errors grow with depth, so the lowest aux state can be held to a closer tolerance than the rest."""
-
-        def lowest_state() -> dict[str, torch.Tensor]:
-            return {"the lowest aux state": self.capture(pack).aux[:, : self.io.embeddings.shape[1]]}
-
-        def all_states() -> dict[str, torch.Tensor]:
-            states = self.capture(pack)
-            logits = self.io.output_head(states.final)
-            # Both are 1 in every row if the summary is that of these logits.
-            top = (logits.gather(1, states.argmax[:, None])[:, 0] - logits.amax(-1)).exp()
-            total = (logits.logsumexp(-1) - states.logsumexp).exp()
-            return {"the logits": logits, "the aux states": states.aux, "the argmax": top, "the log-sum-exp": total}
-
-        tower_depth = len(self._tower_layers) if pack.pixel_inputs else 0
-        for compute, depth in (
-            (all_states, len(decoder_layers(self.decoder)) + 1),
-            (lowest_state, self._aux_layers[0]),
-        ):
-            path.prove(compute, rounding_tolerance(self.model.dtype, layers=tower_depth + depth))
+        layers = {f"layer {number} of the vision tower": layer for number, layer in enumerate(self._tower_layers)}
+        layers |= {f"layer {number}": layer for number, layer in enumerate(decoder_layers(self.decoder))}
+        prove_on_pack(path, partial(self.capture, pack), layers, self.io.output_head)
 
 
 def output_head_of(model: PreTrainedModel) -> OutputHead:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import os
 import sys
 from contextlib import redirect_stderr
 from copy import deepcopy
@@ -160,6 +161,8 @@ def require_fp8_kernel(device: torch.device) -> None:
     """transformers would dequantize on an older GPU after all, and look for its kernel only at the first pass."""
     if torch.cuda.get_device_capability(device) < (8, 9):
         raise UserError("This GPU cannot multiply FP8 weights. Pass verifier.dequantize=true, or use the float model.")
+    # transformers would also look for DeepGEMM on the Hub, in the middle of a pass, and after a failure at every layer.
+    os.environ.setdefault("TRANSFORMERS_DISABLE_DEEPGEMM_LINEAR", "1")
     with loading("the FP8 kernel (pip install 'transformers[kernels]', or pass verifier.dequantize=true)"):
         from transformers.integrations.finegrained_fp8 import load_finegrained_fp8_kernel
 

@@ -48,20 +48,23 @@ class Sequences:
 _SEQUENCES: ContextVar[Sequences] = ContextVar("sequences")
 
 
-def can_pack(decoder: PreTrainedModel) -> bool:
-    layer_types = set(getattr(decoder.config, "layer_types", None) or ())
+def why_not_packable(decoder: PreTrainedModel) -> str | None:
+    if unknown := set(getattr(decoder.config, "layer_types", None) or ()) - KNOWN_LAYER_TYPES:
+        return f"the verifier has {min(unknown)} layers"
     # transformers runs a family without sdpa if its attention does something unusual. Of those things, we know sinks.
     has_sinks = any(getattr(module, "sinks", None) is not None for module in decoder.modules())
     is_known = decoder.config._attn_implementation == "sdpa" or has_sinks
-    return is_known and decoder._can_set_attn_implementation() and layer_types <= KNOWN_LAYER_TYPES
+    if not (is_known and decoder._can_set_attn_implementation()):
+        return "the verifier has an attention function of its own"
+    return None
 
 
-def can_pack_images(config: PreTrainedConfig) -> bool:
-    # In the large Gemma 4 models an image's tokens see each other both ways, which a pack's attention does not do.
-    sees_both_ways = getattr(config.get_text_config(), "use_bidirectional_attention", None) == "vision"
-    # Mistral 3's tower builds a mask over all pairs of patches, which for a whole pack would take many gigabytes.
-    masks_all_patches = getattr(getattr(config, "vision_config", None), "model_type", None) == "pixtral"
-    return not (sees_both_ways or masks_all_patches)
+def why_images_are_not_packable(config: PreTrainedConfig) -> str | None:
+    if getattr(config.get_text_config(), "use_bidirectional_attention", None) == "vision":  # as in large Gemma 4 models
+        return "an image's tokens see each other both ways in this verifier"
+    if getattr(getattr(config, "vision_config", None), "model_type", None) == "pixtral":  # as in Mistral 3
+        return "the vision tower's mask over all pairs of a pack's patches would take many gigabytes"
+    return None
 
 
 def takes_bounds(tower_layer: nn.Module) -> bool:
@@ -73,7 +76,10 @@ def takes_bounds(tower_layer: nn.Module) -> bool:
 def packed_decoder(decoder: PreTrainedModel, lengths: Sequence[int], bounds: Tensor) -> Iterator[None]:
     """`bounds` are the running sums of `lengths` from 0, as int32 on the device."""
     with ExitStack() as stack:
-        stack.enter_context(_attention_named(DECODER_ATTENTION, decoder.config))
+        stack.enter_context(_configured(decoder.config, "_attn_implementation", DECODER_ATTENTION))
+        # On CUDA, "auto" chooses by the number of tokens, so one graph could not serve every pack.
+        if getattr(decoder.config, "_experts_implementation", None) == "auto":
+            stack.enter_context(_configured(decoder.config, "_experts_implementation", "grouped_mm"))
         for index, layer in enumerate(decoder_layers(decoder)):
             recurrent, window = getattr(layer, "linear_attn", None), _configured_window(decoder.config, index)
             sequences = Sequences(bounds, max(lengths), lambda: lengths, True, window, recurrent and recurrent.forward)
@@ -87,7 +93,10 @@ def packed_decoder(decoder: PreTrainedModel, lengths: Sequence[int], bounds: Ten
 def packed_tower(tower: PreTrainedModel, layers: Sequence[nn.Module]) -> Iterator[None]:
     """Left alone, each layer would fetch the pictures' sizes from the device, and attend to one picture at a time."""
     with ExitStack() as stack:
-        stack.enter_context(_attention_named(TOWER_ATTENTION, tower.config))
+        stack.enter_context(_configured(tower.config, "_attn_implementation", TOWER_ATTENTION))
+        for module in tower.modules():
+            if isinstance(module, nn.Conv3d):
+                stack.enter_context(forward_replaced(module, partial(_embed_patches, module)))
         for layer in layers:
             stack.enter_context(forward_replaced(layer, partial(_run_tower_layer, layer.forward)))
         yield
@@ -107,13 +116,20 @@ def forward_replaced(module: nn.Module, forward: Callable) -> Iterator[None]:
 
 
 @contextmanager
-def _attention_named(name: str, config: Any) -> Iterator[None]:
-    AttentionInterface.register(name, _attention_forward)
-    usual, config._attn_implementation = config._attn_implementation, name
+def _configured(config: Any, name: str, value: str) -> Iterator[None]:
+    usual = getattr(config, name)
+    setattr(config, name, value)
     try:
         yield
     finally:
-        config._attn_implementation = usual
+        setattr(config, name, usual)
+
+
+def _embed_patches(convolution: nn.Conv3d, patches: Tensor) -> Tensor:
+    """Qwen's convolution covers a whole patch, so it is a matrix product, for which cuDNN need not plan each pack."""
+    if patches.shape[1:] != convolution.weight.shape[1:]:
+        return nn.Conv3d.forward(convolution, patches)
+    return F.linear(patches.flatten(1), convolution.weight.flatten(1), convolution.bias)[..., None, None, None]
 
 
 def _configured_window(config: Any, layer: int) -> int | None:
@@ -156,13 +172,17 @@ def _attention_forward(
     return torch.ops.draftsmith.attend_each(query, key, value, scaling, window)[None], None
 
 
+AttentionInterface.register(DECODER_ATTENTION, _attention_forward)
+AttentionInterface.register(TOWER_ATTENTION, _attention_forward)
+
+
 @torch.library.custom_op("draftsmith::attend_each", mutates_args=())
 def _attend_each(query: Tensor, key: Tensor, value: Tensor, scale: float | None, window: int) -> Tensor:
     """Attention within each sequence, on tensors [T, heads, d]."""
     sequences = _SEQUENCES.get()
     window = (sequences.window if window == CONFIGURED_WINDOW else window) or sequences.longest
     plain = partial(_attend_one_by_one, query, key, value, sequences, scale, window)
-    if not (flash.is_available(query) and value.shape == key.shape):
+    if not flash.is_available(query, value):
         return plain()
     layout = flash.Layout(sequences.bounds, sequences.bounds, sequences.longest, window, scale, sequences.causal)
     return flash.KERNEL.run(lambda: flash.forward(query, key, value, layout)[0].contiguous(), plain)

@@ -21,11 +21,11 @@ from draftsmith.data.read.rows import BadRow
 from draftsmith.devices import has_bfloat16
 from draftsmith.downloads import loading
 from draftsmith.engine.capture import WRONG_SERVER, Captured, capture, capture_arguments
-from draftsmith.engine.client import ServerPool
-from draftsmith.engine.support import serve_arguments
+from draftsmith.engine.pool import ServerPool
+from draftsmith.engine.support import TRUST_MEDIA_OPTIONS, serve_arguments
 from draftsmith.errors import ServerLost, UserError
 from draftsmith.files import digest, user_path
-from draftsmith.pretrained import position_limit
+from draftsmith.pretrained import position_limit, takes_images
 from draftsmith.recipe.schema import Recipe, VerifierSettings
 from draftsmith.verifier.answers import Answer, Decoding
 from draftsmith.verifier.files import embedding_table, final_tensors, fingerprint
@@ -52,7 +52,11 @@ def state_server_arguments(
     arguments = serve_arguments(recipe.verifier, template=template)
     arguments += capture_arguments(captured_layers(aux_layers, config), folder)
     arguments += ["--max-model-len", str(min(longest, position_limit(config)))]
-    return arguments + ["--dtype", recipe.verifier.dtype] * (recipe.verifier.dtype != "auto")
+    if takes_images(config):
+        arguments.append(TRUST_MEDIA_OPTIONS)
+    if recipe.verifier.dtype != "auto":
+        arguments += ["--dtype", recipe.verifier.dtype]
+    return arguments
 
 
 def state_server_command(recipe: Recipe, config: PreTrainedConfig, aux_layers: Sequence[int], folder: str) -> str:

@@ -12,6 +12,7 @@ from tests.support.rows import read_metrics, read_rows, small_settings, write_ro
 from tests.support.trained import own_answers
 
 pytestmark = [pytest.mark.vllm, pytest.mark.slow]
+OF_TEXT = ["packing the conversations", "compiling the verifier"]
 COMPILED = ["verifier.compile=true", "train.compile=true"]
 
 
@@ -33,7 +34,7 @@ def test_smollm2(tmp_path):
     for name, more in (("plain", []), ("compiled", COMPILED)):
         recipe = load_recipe("smollm2_135m", [*words, *more, f"output_dir={tmp_path / name}"])
         head = train(recipe).head
-    reported = assert_as_uncompiled(head.parent, tmp_path / "plain", ["compiling the verifier", "compiling the head"])
+    reported = assert_as_uncompiled(head.parent, tmp_path / "plain", [*OF_TEXT, "compiling the head"])
 
     conversations = [row["messages"][: [m["role"] for m in row["messages"]].index("assistant")] for row in rows]
     assert vllm.generate(recipe.verifier.name, head, conversations, 48)["counters"][-1] == reported
@@ -50,7 +51,13 @@ def test_qwen3_vl_with_pictures_on_two_ranks(shards, verifier_folder, tmp_path):
     for name, more in (("plain", []), ("compiled", COMPILED)):
         succeed(launch("ddp.yaml", [*words, *more, f"output_dir={tmp_path / name}"]))
         assert launched_as(tmp_path / name) == (2, "DistributedDataParallel", None, shards)
-    paths = ["compiling the verifier", "packing the pictures", "compiling the vision tower", "compiling the head"]
+    paths = [
+        *OF_TEXT,
+        "packing the image chats",
+        "packing the pictures",
+        "compiling the vision tower",
+        "compiling the head",
+    ]
     reported = assert_as_uncompiled(tmp_path / "compiled", tmp_path / "plain", paths)
 
     prompts = [vllm.first_turn(row) for row in rows[:6]]

@@ -55,7 +55,7 @@ def test_a_full_size_head_for_every_published_config(reference_dir, tmp_path):
 
 
 def test_reading_the_source_tells_which_classes_take_a_head():
-    """test_releases.py reads vLLM 0.35 in this way, and this compares the method with a vLLM that runs."""
+    """test_releases.py reads vLLM 0.36 in this way, and this compares the method with a vLLM that runs."""
     read = sources.eagle3_support(sources.Installed(next(vllm.BIN.parent.glob("lib/*/site-packages"))))
     classes = [f"{name}ForCausalLM" for name in ("Llama", "Mistral", "Qwen3_5Moe", "Olmo3", "Gemma2", "Mixtral")]
     classes += [f"{name}ForConditionalGeneration" for name in ("Qwen3VLMoe", "Qwen2VL", "Gemma4", "Idefics3")]

@@ -12,16 +12,16 @@ from tests.engine import sources
 from tests.support.heads import SMALL, with_flags
 
 pytestmark = pytest.mark.vllm
-EMBEDDING_MODELS = {"LlamaModel", "MistralModel", "Qwen2Model"}
+EMBEDDING_MODELS = {"GteModel", "JinaEmbeddingsV3Model", "LlamaModel", "MistralModel", "Qwen2Model"}
 
 
-def test_the_architectures_are_those_of_vllm_0_35(tmp_path):
-    support = sources.eagle3_support(sources.download("0.35.0", tmp_path))
+def test_the_architectures_are_those_of_vllm_0_36(tmp_path):
+    support = sources.eagle3_support(sources.download("0.36.0", tmp_path))
     assert {name for name in support if support[name]} - EMBEDDING_MODELS == WITH_EAGLE3
     assert {name for name in support if not support[name]} == WITHOUT_EAGLE3
 
 
-def test_the_converter_that_vllm_ascend_uses_keeps_every_norm_flag(tmp_path):
+def test_the_converter_of_the_oldest_vllm_for_the_default_head_keeps_every_norm_flag(tmp_path):
     converter = {}
     exec(sources.download("0.23.0", tmp_path).read("vllm/transformers_utils/configs/speculators/algos.py"), converter)
 

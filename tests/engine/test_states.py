@@ -1,6 +1,8 @@
 """`verifier.states=vllm`, and the verifier's own answers, through real servers."""
 
 import re
+import shlex
+import sys
 import tempfile
 
 import psutil
@@ -48,7 +50,9 @@ def test_a_server_that_the_run_starts_gives_the_hooks_losses(own_server, verifie
     assert served.counters == hooked.counters
 
 
-def test_the_printed_server_answers_and_gives_the_hooks_losses_with_images(verifier_folder, tmp_path, capsys):
+def test_a_server_for_other_nodes_needs_its_key_answers_and_gives_the_hooks_losses_with_images(
+    verifier_folder, tmp_path, capsys, monkeypatch
+):
     """On two ranks. The rows have 0, 1 and 2 images, and the run with hooks gets its answers from transformers."""
     data = write_rows(tmp_path / "rows.jsonl", random_rows(24, image_folder=tmp_path))
     words = [
@@ -61,8 +65,15 @@ def test_the_printed_server_answers_and_gives_the_hooks_losses_with_images(verif
 
     main(["train", "--dry-run", *words, "verifier.states=vllm"])
     (shared := tmp_path / "shared").mkdir()
-    line = re.search("^Server +(.*)", capsys.readouterr().out, re.M)[1].replace("SHARED_FOLDER", str(shared))
-    with vllm.serving(line, tmp_path / "server.log", states=True) as url:
+    printed_line = re.search("^Server +(.*)", capsys.readouterr().out, re.M)[1].replace("SHARED_FOLDER", str(shared))
+    monkeypatch.setenv("VLLM_API_KEY", "a key")
+    words.append(f"engine.args={shlex.join(vllm.CPU_ARGUMENTS)}")
+    command = [sys.executable, "-m", "draftsmith", "serve-states", "recipe=smollm2_135m", *words, f"--folder={shared}"]
+    with vllm.serving(shlex.join(command), tmp_path / "server.log", [], states=True) as url:
+        (server,) = (child for child in psutil.Process().children() if "serve" in child.cmdline())
+        assert printed_line.removeprefix("vllm ") in shlex.join(server.cmdline())
+        for path in ("/v1/completions", "/invocations", "/tokenize"):
+            assert vllm.post(url + path, prompt="a") == {"error": "Unauthorized"}
         printed = fork([*words, "verifier.states=vllm", f"engine.urls={url}"], tmp_path / "served", ranks=2).succeed()
     assert "The verifier answers 24 rows first" in printed
     print(max(abs(a - b) for a, b in zip(losses(tmp_path / "served"), losses(tmp_path / "hooks"), strict=True)))

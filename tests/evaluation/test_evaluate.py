@@ -14,7 +14,7 @@ from markdown_it import MarkdownIt
 from draftsmith import UserError, evaluate, export, push
 from draftsmith.cli import main
 from draftsmith.engine.client import Reply
-from draftsmith.engine.server import started
+from draftsmith.engine.launch import started
 from draftsmith.evaluation import run
 from draftsmith.evaluation.advice import advise, ratio_interval
 from draftsmith.evaluation.conditions import read_conditions

@@ -1,5 +1,6 @@
 import json
 import shutil
+from dataclasses import replace
 
 import pytest
 import torch
@@ -178,6 +179,36 @@ def test_another_fine_tune_gets_a_warning_and_the_same_weights_saved_again_do_no
     assert check(head).findings == check(head, str(tmp_path / "again")).findings == []
     assert "another fine-tune" in str(*check(head, str(tmp_path / "tuned")).findings)
     assert "could not be read" in str(*check(head, str(tmp_path / "config only")).findings)
+
+
+@pytest.mark.parametrize("flag", ["fc_norm", "norm_before_fc"])
+def test_for_a_rotated_verifier_an_export_folds_the_gains_so_that_fc_can_be_rotated(flag, verifier, tmp_path):
+    """vllm-ascend multiplies each third of `fc` by the rotation of the verifier's states."""
+    rotated = shutil.copytree(verifier, tmp_path / "rotated")
+    description = {"optional": {"quarot": {"rotation_map": {"global_rotation": "optional/quarot.safetensors"}}}}
+    (rotated / "quant_model_description.json").write_text(json.dumps(description))
+    original = heads.random_head(replace(classic_head().spec, **{flag: True}))
+    folder = heads.export(original, tmp_path, verifier)
+    assert found(folder, verifier) == []
+    assert found(folder, rotated) == [("error", "gains before fc")]
+
+    exported = export(folder, tmp_path / "out", verifier=rotated)
+    assert (exported.mended, exported.findings) == (["gains before fc"], [])
+    width = original.spec.hidden_size
+    rotation, aux = torch.block_diag(*[torch.linalg.qr(torch.randn(width, width)).Q] * 3), torch.randn(5, 3 * width)
+    for source, is_right in ((exported.folder, True), (folder, False)):
+        head = load_head(source)
+        head.fc.weight.data = head.fc.weight.data @ rotation
+        assert torch.allclose(head.fuse(aux @ rotation)[1], original.fuse(aux)[1], atol=1e-4) == is_right
+
+
+def test_training_leaves_a_head_whose_gains_before_fc_are_folded(verifier, tmp_path):
+    head = train(small_recipe(verifier, write_rows(tmp_path / "rows.jsonl", random_rows(8)))).head
+    served, trained = load_head(head), load_head(max((head.parent / "checkpoints").glob("step-*")))
+    assert all((norm.weight == 1).all() for norm in served.fc_norm)
+    assert all((norm.weight != 1).any() for norm in trained.fc_norm)
+    aux = torch.randn(5, served.fc.in_features)
+    assert torch.equal(served.fuse(aux)[1], trained.fuse(aux)[1])
 
 
 def test_what_is_not_an_eagle3_head_is_named(verifier, tmp_path):

@@ -32,7 +32,7 @@ def _sequences(query, key, query_bounds, key_bounds, longest_query, longest_key,
     assert query_bounds.is_contiguous() and len(query_bounds) == len(key_bounds) > 1
     assert (query_bounds[-1], key_bounds[-1]) == (len(query), len(key))
     assert query_bounds.diff().max() <= longest_query and key_bounds.diff().max() <= longest_key
-    for queries, keys in zip(pairwise(query_bounds.tolist()), pairwise(key_bounds.tolist()), strict=True):
+    for queries, keys in zip(pairwise(map(int, query_bounds)), pairwise(map(int, key_bounds)), strict=True):
         yield slice(*queries), slice(*keys)
 
 

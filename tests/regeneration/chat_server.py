@@ -1,14 +1,17 @@
 """An OpenAI-compatible server on loopback, which answers "re: " and the last message, or misbehaves as told."""
 
 import json
+import socket
 import threading
+from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 
 class ChatServer(ThreadingHTTPServer):
     """`behave(body)` may return a status, raw bytes, or an assistant's message. `release` ends its stalls."""
 
-    request_queue_size = 128
+    request_queue_size = 1024
+    metrics = None  # the text of /metrics, if the server has that page
 
     def __init__(self, behave=lambda body: None, port=0, handler=None):
         super().__init__(("127.0.0.1", port), handler or Handler)
@@ -19,6 +22,8 @@ class ChatServer(ThreadingHTTPServer):
     def __exit__(self, *error):
         self.release.set()
         self.shutdown()
+        with suppress(OSError):
+            self.socket.shutdown(socket.SHUT_RDWR)  # a forked client has inherited it, and would keep it open
         self.socket.close()
 
     def handle_error(self, request, address):
@@ -38,7 +43,10 @@ class Handler(BaseHTTPRequestHandler):
         self.wfile.write(value if isinstance(value, bytes) else json.dumps(value).encode())
 
     def do_GET(self):
-        self.reply({"data": [{"id": "served"}]}, 200 if self.path == "/v1/models" else 404)
+        if self.path == "/metrics" and self.server.metrics:
+            self.reply(self.server.metrics.encode())
+        else:
+            self.reply({"data": [{"id": "served"}]}, 200 if self.path.endswith(("/v1/models", "/health")) else 404)
 
     def do_POST(self):
         body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
@@ -49,7 +57,8 @@ class Handler(BaseHTTPRequestHandler):
         elif isinstance(chosen, bytes):
             self.reply(chosen)
         else:
-            self.reply({"choices": [{"finish_reason": chosen.pop("finish_reason", "stop"), "message": chosen}]})
+            choice = {"finish_reason": chosen.pop("finish_reason", "stop"), "message": chosen}
+            self.reply({"choices": [choice], "usage": {"completion_tokens": 600}})
 
     def log_message(self, *arguments):
         pass

@@ -6,7 +6,6 @@ import sys
 import threading
 import time
 from collections import Counter
-from itertools import count
 from types import SimpleNamespace
 
 import datasets
@@ -16,7 +15,7 @@ from transformers import GenerationConfig
 
 from draftsmith import UserError, regenerate
 from draftsmith.cli import main
-from draftsmith.engine import client
+from draftsmith.engine import pool
 from tests.reference.decoder import PlainVerifier
 from tests.regeneration.chat_server import ChatServer, last_text
 from tests.support.processes import ROOT
@@ -29,7 +28,7 @@ ANSWERED = [chat(f"q{n}", f"re: q{n}", id=n, source_row=n + 1) for n in range(40
 
 @pytest.fixture(autouse=True)
 def short_pauses(monkeypatch):
-    monkeypatch.setattr(client, "FIRST_PAUSE_SECONDS", 0.01)
+    monkeypatch.setattr(pool, "FIRST_PAUSE_SECONDS", 0.01)
 
 
 @pytest.fixture
@@ -345,14 +344,18 @@ def test_transformers_running_out_of_memory_is_explained(run, monkeypatch):
         run(PROMPTS, transformers=True)
 
 
-def test_progress_tells_the_time_left(run, monkeypatch):
-    monkeypatch.setattr("draftsmith.progress.time", SimpleNamespace(monotonic=count(0, 60).__next__))
+def test_progress_tells_the_tokens_a_second_and_the_time_left(run, monkeypatch):
+    """The server takes a minute for each row, and writes 600 tokens."""
+    clock = SimpleNamespace(monotonic=lambda: 60 * len(server.bodies))
+    for module in ("progress", "regeneration.meter"):
+        monkeypatch.setattr(f"draftsmith.{module}.time", clock)
     lines = []
     with ChatServer() as server:
-        run(PROMPTS[:3], server, say=lines.append)
+        run(PROMPTS[:3], server, concurrency=1, say=lines.append)
     assert [line for line in lines if line.startswith("row ")] == [
-        f"row {done}/3  0 failed  0.02 rows/s  0:0{3 - done}:00 left" for done in (1, 2, 3)
+        f"row {done}/3  0 failed  10 tokens/s  0.02 rows/s  0:0{3 - done}:00 left" for done in (1, 2, 3)
     ]
+    assert "The verifier has written 1,800 tokens in 180.0 s: 10 tokens/s" in lines
 
 
 def test_mt_bench_becomes_data_to_train_on(reference_dir, verifier_folder, tmp_path, capsys):

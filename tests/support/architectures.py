@@ -14,6 +14,7 @@ REFUSED = {
     "Inkling2ForConditionalGeneration": "hands a head partial sums",
     "Inkling2LoopForConditionalGeneration": "hands a head partial sums",
     "Qwen4ExpForConditionalGeneration": "never captures its states",
+    "Qwen4MoeForConditionalGeneration": "never captures its states",
     "ModernBertDecoderForCausalLM": "changes its logits in a way that draftsmith does not know",
 }
 LAYERS = 6

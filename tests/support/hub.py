@@ -19,10 +19,19 @@ class Hub(ThreadingHTTPServer):
         self.private, self.files, self.large_files = {}, {}, {}
         self.commits = self.bytes_served = 0
         self.drop = None  # requests whose path holds this get no reply
+        self.serves_ranges = True
+        self.main = COMMIT
+        self.history = {}  # commit -> the files that main had then
 
     def publish(self, repo_id, folder):
         self.private[repo_id] = False
         self.files[repo_id] = {path.name: path.read_bytes() for path in folder.iterdir()}
+
+    def push(self, repo_id, folder):
+        """Move the main branch on to a new commit."""
+        self.history[self.main] = self.files[repo_id]
+        self.main = f"{len(self.history):040x}"
+        self.publish(repo_id, folder)
 
 
 class Handler(BaseHTTPRequestHandler):
@@ -99,7 +108,8 @@ class Handler(BaseHTTPRequestHandler):
         hub, repo_id = self.server, "/".join(path.removeprefix("/api/models").split("/")[1:3])
         if repo_id not in hub.private:
             return self.reply({}, 404, X_Error_Code="RepoNotFound")
-        files = hub.files.get(repo_id, {})
+        commit = next((commit for commit in hub.history if commit in path), hub.main)
+        files = hub.history.get(commit) or hub.files.get(repo_id, {})
         digests = {name: hashlib.sha1(content).hexdigest() for name, content in files.items()}
         if re.search("/tree/[^/]+/.", path):  # there are no folders
             return self.reply({}, 404, X_Error_Code="EntryNotFound")
@@ -107,12 +117,14 @@ class Handler(BaseHTTPRequestHandler):
             return self.reply([{"type": "file", "path": n, "size": len(files[n]), "oid": digests[n]} for n in files])
         if path.startswith("/api/"):
             siblings = [{"rfilename": name} for name in files]
-            return self.reply({"id": repo_id, "private": hub.private[repo_id], "sha": COMMIT, "siblings": siblings})
+            return self.reply({"id": repo_id, "private": hub.private[repo_id], "sha": commit, "siblings": siblings})
         if (name := path.split("/")[-1]) not in files:
-            return self.reply({}, 404, X_Error_Code="EntryNotFound", X_Repo_Commit=COMMIT)
+            return self.reply({}, 404, X_Error_Code="EntryNotFound", X_Repo_Commit=commit)
         if wanted := re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", "")):
+            if not hub.serves_ranges:
+                return self.reply({}, 503)
             return self.reply(files[name][int(wanted[1]) : int(wanted[2]) + 1], 206)
-        return self.reply(files[name], ETag=f'"{digests[name]}"', X_Repo_Commit=COMMIT)
+        return self.reply(files[name], ETag=f'"{digests[name]}"', X_Repo_Commit=commit)
 
 
 @contextmanager

@@ -34,7 +34,9 @@ def environment(v2=False, states=False):
     if v2:
         site = ROOT / "tests" / "engine" / "v2"
         variables |= {"TRITON_INTERPRET": "1", "VLLM_USE_V2_MODEL_RUNNER": "1", "PYTHONPATH": str(site)}
-    return variables | ({"PYTHONPATH": str(ROOT / "tests" / "engine" / "states")} if states else {})
+    if states:  # the root is for `serve-states`, whose server imports draftsmith's middleware
+        variables["PYTHONPATH"] = os.pathsep.join([str(ROOT / "tests" / "engine" / "states"), str(ROOT)])
+    return variables
 
 
 def run_script(name, job, v2=False):
@@ -61,10 +63,10 @@ def generate(
 
 
 @contextmanager
-def serving(serve_line, log, **kind):
+def serving(serve_line, log, arguments=CPU_ARGUMENTS, **kind):
     """Run a printed `vllm serve` line in a shell, with what a small CPU needs added, and yield its address."""
     port = free_port()
-    command = f"exec {serve_line} --host 127.0.0.1 --port {port} {shlex.join(CPU_ARGUMENTS)}"
+    command = f"exec {serve_line} --host 127.0.0.1 --port {port} {shlex.join(arguments)}"
     with log.open("w") as file:
         process = subprocess.Popen(
             command,

@@ -2,9 +2,12 @@
 
 import re
 import shutil
+from types import SimpleNamespace
 
+import datasets
 import pytest
 import torch
+from huggingface_hub import HfApi
 from torch.utils.flop_counter import FlopCounterMode
 
 from draftsmith import UserError, load_recipe, probe, train
@@ -67,6 +70,28 @@ def test_the_hours_rest_on_the_operations_that_a_run_does(settings, words, monke
     monkeypatch.setattr(cost, "TRAINING", cost.Pace((1, 1), (torch.inf, torch.inf)))
     hours, _ = cost.training_hours(recipe, spec, work, cost.Weights.of(recipe, config, spec))
     assert hours * 3600 * 1e12 == pytest.approx(sum(counted), rel=0.2)
+
+
+def test_the_disk_includes_the_arrow_copy_of_a_parquet_file(words, tmp_path, capsys, monkeypatch):
+    def unpacked_bytes(*more):
+        return 1e6 * float(re.search(r"unpacked data ([\d.]+) MB", plan([*words, *more], capsys)["Disk"])[1])
+
+    monkeypatch.setenv("DRAFTSMITH_CACHE", str(tmp_path / "cache"))
+    assert unpacked_bytes() == 0
+    rows = [row | {"id": "x" * 50_000} for row in random_rows(20)]
+    datasets.Dataset.from_list(rows).to_parquet(tmp_path / "rows.parquet")
+    parquet = f"data.train={tmp_path}/rows.parquet"
+    estimate = unpacked_bytes(parquet)
+    (copy,) = (tmp_path / "cache").rglob("*.arrow")
+    main(["prepare", *words, parquet])
+    assert estimate == unpacked_bytes(parquet) == pytest.approx(copy.stat().st_size, rel=0.05)
+
+
+def test_the_disk_includes_the_arrow_copy_of_a_hub_data_sets_rows(words, capsys, monkeypatch):
+    split = {"name": "train", "num_examples": 1000, "num_bytes": 8e9}
+    card = {"dataset_info": {"splits": [split], "download_size": 3e9}}
+    monkeypatch.setattr(HfApi, "dataset_info", lambda *arguments, **options: SimpleNamespace(card_data=card))
+    assert "unpacked data 4 GB" in plan([*words, "data.train={path: owner/set, rows: 500}"], capsys)["Disk"]
 
 
 def budgeted_tokens(words, capsys):

@@ -20,6 +20,7 @@ from tests.support.rows import random_rows, read_metrics, small_settings, write_
 
 FLASH, PICTURES = "flash attention", "packing the pictures"
 VERIFIER, TOWER, HEAD = "compiling the verifier", "compiling the vision tower", "compiling the head"
+PACKING = ["packing the conversations", "packing the image chats"]
 # Words in the code of one graph each.
 DECODER_LAYER, TOWER_LAYER, SUMMARY, MERGE = "post_attention_layernorm", "linear_fc1", "argmax", "logaddexp"
 
@@ -57,7 +58,10 @@ def warnings_in(printed):
 
 
 def fast_paths(folder):
-    return json.loads((folder / "run.json").read_text())["launch"]["fast_paths"]
+    """Those beside the packing of conversations, which none of these faults may turn off."""
+    taken = json.loads((folder / "run.json").read_text())["launch"]["fast_paths"]
+    assert set(PACKING) <= set(taken)
+    return [name for name in taken if name not in PACKING]
 
 
 def crash(*arguments):
@@ -136,10 +140,10 @@ def with_gradients(change):
     ("path", "marker", "change", "said"),
     [
         (VERIFIER, DECODER_LAYER, crash, "no kernel image is available"),
-        (VERIFIER, DECODER_LAYER, scaled, "in the logits"),
+        (VERIFIER, DECODER_LAYER, scaled, "in layer 0"),
         (VERIFIER, SUMMARY, scaled, "in the log-sum-exp"),
         (VERIFIER, SUMMARY, lambda results: [results[0] * 0, results[1]], "in the argmax"),
-        (TOWER, TOWER_LAYER, scaled, "in the logits"),
+        (TOWER, TOWER_LAYER, scaled, "in layer 0 of the vision tower"),
         (HEAD, MERGE, crash, "no kernel image is available"),
         (HEAD, MERGE, scaled, "in the gradient of fc_norm.0.weight"),
         (HEAD, "log_softmax", scaled, "in the losses"),
@@ -201,8 +205,12 @@ def test_a_family_that_cannot_be_packed_is_not_compiled(verifier_folder, tmp_pat
         verifier_folder("lfm2"), write_rows(tmp_path / "rows.jsonl", random_rows(6)), tmp_path / "run"
     )
     train(load_recipe("smollm2_135m", [*words, "verifier.compile=true", "train.max_steps=1"]))
-    (warning,) = [line for line in warnings_in(capsys.readouterr().out) if VERIFIER in line]
-    assert warning.endswith("Lfm2ForCausalLM runs one conversation at a time")
+    off = json.loads((tmp_path / "run" / "run.json").read_text())["launch"]["fast_paths_off"]
+    assert off[VERIFIER] == off[PACKING[0]] == "the verifier has conv layers"
+    assert [line for line in capsys.readouterr().out.splitlines() if line.startswith("Fast paths")] == [
+        f"Fast paths that are off because the device is not a CUDA GPU: {FLASH}, {HEAD}",
+        f"Fast paths that are off because the verifier has conv layers: {PACKING[0]}, {VERIFIER}",
+    ]
 
 
 def test_running_out_of_memory_is_not_blamed_on_a_fast_path():
@@ -227,6 +235,7 @@ def halved_gradients(results):
 def test_bfloat16s_wider_tolerance_still_tells_a_wrong_gradient_from_rounding(change, fault, monkeypatch):
     """The gradients of a chain's own keys are a small part of each weight's gradient."""
     compile_with(miscompiling("addcmul", change), monkeypatch)
+    torch.manual_seed(0)
     table, head = torch.randn(SMALL.vocab_size, SMALL.hidden_size).bfloat16(), random_head(SMALL)
     verifier_io = VerifierIO(table, OutputHead(table))
     objective = Objective(

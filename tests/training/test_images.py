@@ -3,12 +3,14 @@ import os
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 from draftsmith import UserError, load_head, load_recipe, train
 from draftsmith.data.corpus import Corpus
+from draftsmith.training.batches import BatchLoader
 from draftsmith.verifier.hooks import Verifier
 from draftsmith.verifier.sources import HookSource
 from tests.support.processes import ROOT
@@ -47,6 +49,22 @@ def test_pixels_are_decoded_in_workers_and_only_until_the_states_are_stored(reci
     assert processes.count(str(os.getpid())) == 1  # the held-out prompts
     assert 1 < len(processes) < len(read_metrics(result.head.parent))
     assert json.loads((result.head / "draftsmith.json").read_text())["mm_processor_kwargs"] == {"max_pixels": 9999}
+
+
+def test_workers_hand_over_their_packs_without_shared_memory(recipe_of, tmp_path, monkeypatch):
+    """A container has 64 MB of it by default, which is less than one pack of pictures."""
+
+    def no_space(*arguments):
+        raise RuntimeError("unable to allocate shared memory(shm): No space left on device")
+
+    alone = train(recipe_of(f"output_dir={tmp_path}/alone"))
+    monkeypatch.setattr(torch.UntypedStorage, "_share_fd_cpu_", no_space)
+    monkeypatch.setattr("shutil.disk_usage", lambda path: SimpleNamespace(free=0))
+    loaders, load = [], BatchLoader.load
+    monkeypatch.setattr(BatchLoader, "load", lambda loader, *packs: loaders.append(loader) or load(loader, *packs))
+    result = train(recipe_of("data.workers=null"))
+    assert loaders[0].workers > 0
+    assert [update["loss"] for update in result.history] == [update["loss"] for update in alone.history]
 
 
 def test_pixels_leave_the_workers_in_the_verifiers_dtype(recipe_of, monkeypatch):

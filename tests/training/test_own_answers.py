@@ -1,6 +1,7 @@
 """`train` has the verifier answer first, and trains on the very tokens that it has written."""
 
 import json
+import os
 import re
 import shutil
 
@@ -8,9 +9,10 @@ import pytest
 
 from draftsmith import UserError, probe, regenerate, train
 from draftsmith.cli import main
-from draftsmith.engine import client
+from draftsmith.engine import pool
+from draftsmith.engine.server import Server
 from draftsmith.errors import Stopped
-from draftsmith.regeneration import answering
+from draftsmith.regeneration import answering, clients
 from draftsmith.training import own_answers
 from draftsmith.training.faults import Watchdog
 from draftsmith.training.parts import read_data, read_verifier_config
@@ -36,7 +38,7 @@ PROMPTS = [{"prompt": f"q{number}"} for number in range(20)]
 @pytest.fixture(autouse=True)
 def own_cache(monkeypatch, tmp_path):
     monkeypatch.setenv("DRAFTSMITH_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setattr(client, "FIRST_PAUSE_SECONDS", 0.01)
+    monkeypatch.setattr(pool, "FIRST_PAUSE_SECONDS", 0.01)
 
 
 @pytest.fixture
@@ -192,6 +194,57 @@ def test_nodes_share_out_the_rows_and_all_ranks_train_on_all_answers(nodes, reci
     assert sorted(map(last_text, server.bodies)) == sorted(row["prompt"] for row in PROMPTS)
     one, two = ([line["loss"] for line in read_metrics(tmp_path / name)] for name in ("one", "two"))
     assert two == pytest.approx(one, rel=1e-4)
+
+
+def slow_on_node_1():
+    clients.USUAL_ROWS = 2
+    if os.environ["RANK"] == "1":
+        Server.model = lambda server, wanted: "slow"
+
+
+@pytest.mark.long
+def test_a_node_with_a_slow_server_holds_back_only_the_rows_that_it_has_taken(verifier_folder, tmp_path):
+    """The second node's requests are answered only when 90 of the 100 rows have been asked for."""
+
+    def behave(body):
+        if len(server.bodies) >= 90:
+            server.release.set()
+        if "slow" in body.get("model", ""):
+            assert server.release.wait(60)
+
+    data = write_rows(tmp_path / "rows.jsonl", [chat(f"q{number}") for number in range(100)])
+    with ChatServer(behave) as server:
+        words = [*small_settings(verifier_folder("qwen3"), data, "run"), f"engine.urls={server.url}"]
+        printed = fork([*words, "train.max_steps=1"], tmp_path / "run", 2, slow_on_node_1, nodes=2).succeed()
+    assert len(server.bodies) == 100
+    assert sum(body["model"] == "slow" for body in server.bodies) <= 10
+    assert "The verifier has written 60,000 tokens" in printed
+
+
+def note_each_ranks_work():
+    def noted(name, function, count):
+        def call(*arguments):
+            print(f"rank {os.environ['RANK']} {name} {count(*arguments)}", flush=True)
+            return function(*arguments)
+
+        return call
+
+    answering.LOCAL_BATCH = 4
+    own_answers.unanswerable_rows = noted("checks", own_answers.unanswerable_rows, lambda source, rows: len(rows))
+    answering.load_model = noted("loads", answering.load_model, lambda *arguments: 1)
+
+
+@pytest.mark.long
+def test_without_vllm_each_rank_checks_and_answers_a_part_of_the_rows(verifier_folder, tmp_path):
+    rows = [chat(row["messages"][0]["content"]) for row in random_rows(20)]
+    words = small_settings(verifier_folder("qwen3"), write_rows(tmp_path / "rows.jsonl", rows), "run")
+    words += ["engine.max_tokens=6", "train.max_steps=1", "data.max_bad_share=0.5"]
+    printed = fork(words, tmp_path / "run", 2, note_each_ranks_work).succeed()
+    assert sorted(re.findall(r"rank \d \w+ \d+", printed)) == [
+        f"rank {rank} {work}" for rank in (0, 1) for work in ("checks 10", "loads 1")
+    ]
+    (file,) = (tmp_path / "cache").glob("answers/*/*.jsonl")
+    assert sorted(row["source_row"] for row in read_rows(file)) == list(range(1, 21))
 
 
 def test_the_written_tokens_are_used_until_the_text_the_prompt_or_the_template_changes(verifier_folder, tmp_path):

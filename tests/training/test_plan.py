@@ -42,7 +42,7 @@ def test_a_dry_run_counts_prepared_tokens_and_warns_of_a_verifier_that_vllm_cann
     main(["train", "--dry-run", *words])
     printed = capsys.readouterr().out
     assert ": 46 tokens" in printed
-    assert "Warning: vLLM 0.35 will not start: its class for Gemma2ForCausalLM has no Eagle3 support" in printed
+    assert "Warning: vLLM 0.36 will not start: its class for Gemma2ForCausalLM has no Eagle3 support" in printed
 
 
 @pytest.mark.parametrize(("steps", "flags"), [(1, ["fc_norm"]), (5, ["fc_norm", "norm_output", "qk_norm"])])

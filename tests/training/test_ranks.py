@@ -293,13 +293,14 @@ def test_the_slurm_script_starts_one_launcher_on_each_node(tmp_path):
     ]
 
 
-def test_the_slurm_script_for_served_states_gives_each_node_its_role(tmp_path):
-    """With stand-ins for Slurm's programs, vLLM, the dry run and the launcher."""
+def test_the_slurm_script_for_served_states_gives_each_node_its_role_and_all_one_new_key(tmp_path):
+    """With stand-ins for Slurm's programs, the server's command and the launcher."""
+    wait = f"until [ -e {tmp_path}/a -a -e {tmp_path}/b ]; do sleep 0.1; done"
     programs = {
         "scontrol": "printf 'a\\nb\\nc\\nd\\n'",
-        "draftsmith": r"""echo "Server       vllm serve 'my \$model' '{\"to\": \"SHARED_FOLDER\"}'" """,
-        "vllm": f"printf '%s|' \"$@\" > {tmp_path}/part-$5; mv {tmp_path}/part-$5 {tmp_path}/$5; exec sleep 600",
-        "accelerate": f"until [ -e {tmp_path}/a -a -e {tmp_path}/b ]; do sleep 0.1; done; printf '%s|' \"$@\"; echo",
+        "draftsmith": f"""printf '%s|' "$@" "$VLLM_API_KEY" > {tmp_path}/part-$6
+            mv {tmp_path}/part-$6 {tmp_path}/$6; exec sleep 600""",
+        "accelerate": f"""{wait}; printf '%s|' "$@"; echo; echo "$VLLM_API_KEY" > {tmp_path}/key""",
         "srun": """if [ "$1" != --kill-on-bad-exit ]; then shift 3; exec "$@"; fi
             echo "$4"; shift 4; for task in 0 1; do SLURM_PROCID=$task "$@"; done""",
     }
@@ -317,8 +318,10 @@ def test_the_slurm_script_for_served_states_gives_each_node_its_role(tmp_path):
         "engine.urls=[http://a:8000,http://b:8000]|"
         for node in (0, 1)
     ]
+    key = (tmp_path / "key").read_text().strip()
+    assert len(bytes.fromhex(key)) == 32
     for node in "ab":
-        expected = f'serve|my $model|{{"to": "{states}/job-7"}}|--host|{node}|--port|8000|'
+        expected = f"serve-states|data.train=my $file|--folder|{states}/job-7|--host|{node}|--port|8000|{key}|"
         assert (tmp_path / node).read_text() == expected
     assert not list(states.iterdir())
 

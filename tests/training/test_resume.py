@@ -136,7 +136,8 @@ def test_the_last_few_and_the_best_are_kept_and_each_can_be_exported(recipe_of, 
     assert not [name for name in last_state(tmp_path / "run") if "embed" in name or "layers.1" in name]
     exported = export(folder / "step-000004", tmp_path / "plain", format="plain").folder
     assert check(exported).ok
-    assert torch.equal(load_head(exported).fc.weight, load_head(head).fc.weight)
+    aux = torch.randn(5, load_head(head).fc.in_features)  # only the served head has its gains folded into `fc`
+    assert torch.equal(load_head(exported).fuse(aux)[1], load_head(head).fuse(aux)[1])
 
 
 def test_small_updates_survive_a_resume_though_the_export_is_bfloat16(recipe_of, stopped, tmp_path):

@@ -9,6 +9,7 @@ from transformers import GenerationConfig
 
 from draftsmith import UserError, load_head, load_recipe, regenerate, train
 from draftsmith.engine.counters import Counters
+from draftsmith.heads.eagle3.model import Eagle3Head
 from draftsmith.heads.kinds import new_head
 from draftsmith.pretrained import read_generation_config
 from draftsmith.recipe.schema import VerifierSettings
@@ -83,7 +84,7 @@ def test_every_trainable_tensor_moves_and_the_verifier_does_not(optimizer, recip
     overrides = ["train.freeze_output_head=false", "head.qk_norm=true", "verifier.dtype=bfloat16", "train.max_steps=3"]
     # An update this small vanishes in a bfloat16 weight of 1. The verifier's output layer is its embedding table.
     recipe = recipe_of(*overrides, f"train.optimizer={optimizer}", "train.learning_rate=1e-4", family="llama")
-    after = load_head(train(recipe).head).state_dict()
+    after = load_head(train(recipe).head.parent / "checkpoints" / "step-000003").state_dict()
     assert [name for name in before if torch.equal(before[name], after[name])] == []
     assert after["lm_head.weight"].shape == (200, 64)
     table = load_file(f"{recipe.verifier.name}/model.safetensors")["model.embed_tokens.weight"]
@@ -185,11 +186,30 @@ def test_a_run_on_cuda_learns_and_resumes(verifier_folder, tmp_path):
     folder = trained.head.parent
     launch = json.loads((folder / "run.json").read_text())["launch"]
     assert launch["device"] == "cuda"
-    assert len(launch["fast_paths"]) == 5, launch["fast_paths"]  # none has fallen back
+    assert (len(launch["fast_paths"]), launch["fast_paths_off"]) == (7, {})
     assert trained.counters["accepted_per_position"][0] > 0
     whole = [line["loss"] for line in read_metrics(folder)]
     shutil.rmtree(max((folder / "checkpoints").glob("step-*")))
     assert losses(train(load_recipe(folder / "recipe.yaml"))) == pytest.approx(whole, rel=0.05)
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_a_float16_verifiers_head_is_validated_in_float16_as_vllm_serves_it(
+    device, verifier_folder, tmp_path, monkeypatch
+):
+    draft, dtypes = Eagle3Head.draft, set()
+
+    def noted(head, *arguments):
+        with head.lm_head.register_forward_hook(lambda module, inputs, logits: dtypes.add(logits.dtype)):
+            return draft(head, *arguments)
+
+    monkeypatch.setattr(Eagle3Head, "draft", noted)
+    settings = ["verifier.dtype=float16", "verifier.compile=false", "train.compile=false", "train.max_steps=1"]
+    result = train(
+        small_recipe(verifier_folder("qwen3"), write_rows(tmp_path / "rows.jsonl", random_rows(6)), *settings)
+    )
+    assert json.loads((result.head.parent / "run.json").read_text())["launch"]["device"] == device
+    assert dtypes == {torch.float16}
 
 
 @pytest.mark.parametrize(("setting", "warns"), [("train.epochs=1", True), ("train.max_steps=2", False)])

@@ -16,8 +16,7 @@ from transformers import AutoConfig
 
 from draftsmith import UserError, load_recipe, train
 from draftsmith.cli import main
-from draftsmith.engine import client
-from draftsmith.engine.placement import place_server
+from draftsmith.engine import pool
 from draftsmith.engine.support import default_aux_layers
 from draftsmith.training.faults import Watchdog
 from draftsmith.verifier.served import REQUESTS_AT_ONCE
@@ -34,7 +33,7 @@ SHORT = ["train.epochs=1", "validation.temperature=0", "train.tokens_per_update=
 
 @pytest.fixture(autouse=True)
 def short_pauses(monkeypatch):
-    monkeypatch.setattr(client, "FIRST_PAUSE_SECONDS", 0.01)
+    monkeypatch.setattr(pool, "FIRST_PAUSE_SECONDS", 0.01)
 
 
 @pytest.fixture(scope="module")
@@ -243,20 +242,8 @@ def test_no_server_outlives_a_killed_run_which_then_goes_on(phase, words, tmp_pa
     assert not processes_of(mark)
 
 
-@pytest.mark.parametrize(
-    ("gigabytes", "options", "arguments", "visible"),
-    [
-        (16, {}, "--data-parallel-size 8", None),
-        (66, {}, "--tensor-parallel-size 2 --data-parallel-size 4", None),
-        (470, {}, "--tensor-parallel-size 8", None),
-        (16, {"given": ["-tp=2"]}, "", None),
-        (66, {"trainers": 4}, "--tensor-parallel-size 2 --data-parallel-size 2", "4,5,6,7"),
-        (16, {"trainers": 2, "given": ["--tensor-parallel-size", "8"]}, "--gpu-memory-utilization 0.30", None),
-        (16, {"trainers": 8}, "--gpu-memory-utilization 0.30 --data-parallel-size 8", None),
-        (16, {"trainers": 8, "given": ["--gpu_memory_utilization", "0.4"]}, "--data-parallel-size 8", None),
-    ],
-)
-def test_a_server_gets_as_many_copies_as_a_node_has_room_for(gigabytes, options, arguments, visible, monkeypatch):
-    monkeypatch.delenv("CUDA_VISIBLE_DEVICES")
-    placed = place_server(weight_bytes=gigabytes * 1e9, gpus=8, gpu_bytes=80e9, **{"given": []} | options)
-    assert (" ".join(placed.arguments), placed.variables.get("CUDA_VISIBLE_DEVICES")) == (arguments, visible)
+def test_a_server_for_other_nodes_needs_a_key(words, tmp_path, monkeypatch, capsys):
+    monkeypatch.delenv("VLLM_API_KEY", raising=False)
+    with pytest.raises(SystemExit):
+        main(["serve-states", "recipe=smollm2_135m", *words(), f"--folder={tmp_path}"])
+    assert "Give it and the trainers a key in VLLM_API_KEY" in capsys.readouterr().err

@@ -1,4 +1,4 @@
-"""Every architecture that vLLM 0.35 serves with an Eagle3 head and that transformers has, as a small random model."""
+"""Every architecture that vLLM 0.36 serves with an Eagle3 head and that transformers has, as a small random model."""
 
 import pytest
 import torch

@@ -1,7 +1,10 @@
 """Capture with compiled layers and packed pictures. tests/training/test_fallbacks.py breaks them."""
 
+from itertools import count
+
 import pytest
 import torch
+from transformers import LlamaConfig
 
 from draftsmith.batch import flash
 from draftsmith.batch.fast_paths import relative_error
@@ -9,11 +12,12 @@ from draftsmith.batch.packs import Sample, build_pack
 from draftsmith.data.chat.media import Shape
 from draftsmith.data.chat.vision import Vision
 from draftsmith.recipe.schema import VerifierSettings
-from draftsmith.verifier.hooks import hook_verifier
-from draftsmith.verifier.loading import tower_layers
-from tests.support.fast_paths import compile_with, cudas_attention, graphs_compiled
+from draftsmith.verifier.config import read_config
+from draftsmith.verifier.hooks import Verifier, hook_verifier
+from draftsmith.verifier.loading import load_model, tower_layers
+from tests.support.fast_paths import compile_with, cudas_attention, graphs_compiled, miscompiling
 from tests.support.rows import picture
-from tests.support.verifiers import FAMILIES, PLACEHOLDERS, VISION_FAMILIES, build_model, processor
+from tests.support.verifiers import FAMILIES, PLACEHOLDERS, TEXT, VISION_FAMILIES, build_model, processor
 
 # One graph for each kind of decoder layer, one for the teacher's summary, and one for a vision tower's layers.
 KINDS_OF_LAYER = {"qwen2_sliding": 2, "gpt_oss": 2, "deepseek_v3": 2, "qwen3_5": 2, "gemma4": 4}
@@ -61,8 +65,9 @@ def test_compiled_layers_capture_the_same_and_no_pack_compiles_another_graph(fam
     with torch.compiler.set_stance("fail_on_recompile"):
         for pack in packs_for(family):
             torch.testing.assert_close(fast.capture(pack), plain.capture(pack), atol=1e-4, rtol=1e-4)
-    assert [path.fault for path in fast.fast_paths] == [None] * 3
-    assert [path.on for path in fast.fast_paths] == [True, sees and family != "llava", sees]
+    paths = fast.compiled_decoder, fast.packed_tower, fast.compiled_tower
+    assert [path.why_off for path in paths] == [None] * 3
+    assert [path.on for path in paths] == [True, sees and family != "llava", sees]
 
 
 def test_every_layer_runs_compiled_in_capture_and_none_outside_it(monkeypatch):
@@ -118,4 +123,54 @@ def test_in_bfloat16_the_fast_paths_pass_their_checks_and_stay_near_float32(fami
     with torch.compiler.set_stance("fail_on_recompile"):
         for pack in packs_for(family):
             assert relative_error(fast.capture(pack).aux.cpu(), exact.capture(pack).aux) < 0.05
-    assert [path.fault for path in fast.fast_paths] == [None] * 3
+    assert not any(path.why_off for path in fast.fast_paths)
+
+
+@pytest.mark.parametrize(("factor", "passes"), [(1.0, True), (1.03, False)])
+def test_in_bfloat16_a_deep_verifier_hides_no_fault_of_3_percent_in_one_layer(factor, passes, monkeypatch):
+    calls = count()
+
+    def in_the_last_layer(results):
+        return [results[0] * factor] if next(calls) == 35 else results
+
+    compile_with(miscompiling("post_attention_layernorm", in_the_last_layer), monkeypatch)
+    config = LlamaConfig(**TEXT | {"num_hidden_layers": 36})
+    verifier = hook_verifier(build_model("llama", config).requires_grad_(False).bfloat16(), [2], compile=True)
+    assert verifier.compiled_decoder.on == passes
+    assert passes or verifier.compiled_decoder.fault.endswith("by 3.0% in layer 35")
+
+
+@pytest.mark.parametrize(("errors", "cause"), [(1, None), (2, "a pack raises RuntimeError: the device is busy")])
+@pytest.mark.parametrize("with_images", [False, True])
+def test_only_a_lasting_error_turns_packing_off_and_it_is_named(with_images, errors, cause, monkeypatch):
+    capture, calls = Verifier.capture, count()
+
+    def failing(verifier, pack):
+        if bool(pack.pixel_inputs) == with_images and next(calls) < errors:
+            raise RuntimeError("the device is busy")
+        return capture(verifier, pack)
+
+    monkeypatch.setattr(Verifier, "capture", failing)
+    verifier = frozen("qwen3_vl")
+    path = verifier.packed_images if with_images else verifier.packed_text
+    assert path in verifier.fast_paths
+    assert (path.on, path.why_off) == (cause is None, cause)
+
+
+@pytest.mark.gpu
+def test_on_cuda_transformers_puts_no_kernels_of_the_hub_into_the_verifier(verifier_folder):
+    settings = VerifierSettings(name=str(verifier_folder("qwen3_vl")))
+    assert not load_model(settings, read_config(settings), torch.device("cuda")).use_kernels
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("family", "dtype", "name", "cause"),
+    [
+        ("deepseek_v3", torch.bfloat16, "flash attention in some layers", "values of another size"),
+        ("qwen3", torch.float32, "flash attention in the verifier", "verifier.dtype is float32"),
+    ],
+)
+def test_on_cuda_a_verifier_without_the_flash_kernel_says_why(family, dtype, name, cause):
+    paths = [*frozen(family, dtype, "cuda").fast_paths, *flash.fast_paths(torch.device("cuda"), torch.bfloat16)]
+    assert cause in next(path.why_off for path in paths if path.name == name)

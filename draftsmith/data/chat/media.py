@@ -4,13 +4,15 @@ import errno
 import hashlib
 import warnings
 from base64 import b64encode
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from io import BytesIO
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import Image, ImageFile, ImageOps
 
 from draftsmith.data.read.locations import Location, MediaAccess, is_remote
 from draftsmith.data.read.rows import BadRow
@@ -29,6 +31,9 @@ class Media:
     location: Location | tuple[Location, ...]  # a tuple holds a video's frames
     access: MediaAccess = field(default_factory=MediaAccess)
     sampling: dict[str, Any] = field(default_factory=dict)  # a logged request's own options for taking frames
+    _encoded: list[str] = field(
+        default_factory=list, init=False, repr=False, compare=False
+    )  # its `data_url`, once made
 
     @property
     def locations(self) -> tuple[Location, ...]:
@@ -109,20 +114,27 @@ def hash64(*parts: Any) -> int:
 
 def load_image(media: Media) -> Image.Image:
     """The image in RGB, turned upright, and on white where it is transparent."""
-    try:
-        # The limit below replaces Pillow's own warning.
-        with (
-            warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning),
-            Image.open(opened := media.open()) as file,
-        ):
-            if file.width * file.height > MAX_IMAGE_PIXELS:
-                raise Image.DecompressionBombError
-            image = ImageOps.exif_transpose(file)
+    with opened_image(media) as file:
+        image = ImageOps.exif_transpose(file)
         if not image.has_transparency_data:
             return image.convert("RGB")
         white, transparent = Image.new("RGB", image.size, "white"), image.convert("RGBA")
         white.paste(transparent, mask=transparent)
         return white
+
+
+@contextmanager
+def opened_image(media: Media, content: BytesIO | None = None) -> Iterator[ImageFile.ImageFile]:
+    """Only the header has been read. `content` is the file, if the caller has read it already."""
+    try:
+        # The limit below replaces Pillow's own warning.
+        with (
+            warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning),
+            Image.open(opened := content or media.open()) as file,
+        ):
+            if file.width * file.height > MAX_IMAGE_PIXELS:
+                raise Image.DecompressionBombError
+            yield file
     except Image.DecompressionBombError:
         raise BadRow("image too large", f"{media.name} has over {MAX_IMAGE_PIXELS:,} pixels") from None
     except Image.UnidentifiedImageError:
@@ -142,14 +154,25 @@ def what_else(opened: Path | BytesIO) -> str | None:
 
 
 def data_url(media: Media) -> str:
-    """For a request, so that a server needs neither our files nor the network."""
+    """For a request, so that a server needs neither our files nor the network. A conversation's turns share it."""
+    if not media._encoded:
+        media._encoded.append(_encode(media))
+    return media._encoded[0]
+
+
+def _encode(media: Media) -> str:
     if frames := media.frames:
-        return FRAMES_URL + ",".join(data_url(frame).partition(",")[2] for frame in frames)
-    data = opened.getvalue() if isinstance(opened := media.open(), BytesIO) else opened.read_bytes()
+        return FRAMES_URL + ",".join(_encode(frame).partition(",")[2] for frame in frames)
+    opened = media.open()
+    try:
+        data = opened.getvalue() if isinstance(opened, BytesIO) else opened.read_bytes()
+    except OSError as error:
+        raise BadRow(f"unreadable {media.kind}", f"{media.name}: {error.strerror}") from None
     if media.kind == "video":
         return f"data:video/mp4;base64,{b64encode(data).decode()}"  # vLLM tells the format from the bytes
-    with Image.open(BytesIO(data)) as image:
-        return f"data:{image.get_format_mimetype() or 'image/png'};base64,{b64encode(data).decode()}"
+    with opened_image(media, BytesIO(data)) as image:
+        media_type = image.get_format_mimetype() or "image/png"
+    return f"data:{media_type};base64,{b64encode(data).decode()}"
 
 
 def portable(media: Media) -> str | list[str]:

@@ -29,7 +29,9 @@ class BadRow(Exception):
 
     def __init__(self, reason: str, detail: str = "", *, is_sound: bool = False) -> None:
         super().__init__(f"{reason}: {detail}" if detail else reason)
-        self.reason, self.is_sound = reason, is_sound or reason in (TOO_LONG, CANNOT_EXPRESS, NOT_CHAT, BATCH_REPLY)
+        self.reason = reason
+        self.detail = detail
+        self.is_sound = is_sound or reason in (TOO_LONG, CANNOT_EXPRESS, NOT_CHAT, BATCH_REPLY)
 
 
 class Numbering:

@@ -108,6 +108,17 @@ class Source:
         return len(self._readers)
 
     @property
+    def unpacked_bytes(self) -> int:
+        """The size of the copies that are read in place of parquet files, compressed files and the like."""
+        copies = 0
+        for reader in self._readers:
+            if isinstance(reader, ArrowTable):
+                copies += 0 if reader.stamps else reader.table.nbytes
+            elif reader.file not in self.files:
+                copies += reader.file.stat().st_size
+        return copies
+
+    @property
     def left_out(self) -> list[str]:
         """The files of a folder that are not read, though they might hold rows."""
         if self._is_saved or not self.path.is_dir():

@@ -1,0 +1,107 @@
+"""Asking servers for the verifier's answers, hundreds at a time.
+
+With threads and the openai client, a request takes several times as much of the CPU.
+"""
+
+import asyncio
+import re
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import aiohttp
+from pydantic_core import PydanticSerializationError, from_json, to_json
+
+from draftsmith.data.read.rows import BadRow
+from draftsmith.engine.capture import discard
+from draftsmith.engine.pool import FAILURES, Attempts, ServerPool
+from draftsmith.engine.server import ErrorStatus, Server
+from draftsmith.errors import first_line
+
+IDLE_SECONDS = 2  # vLLM closes a connection after 5, and a request that was sent just then would fail
+
+
+class Written(NamedTuple):
+    """One answer of the verifier."""
+
+    message: dict[str, Any]
+    finish_reason: str | None
+    prompt_ids: list[int] | None = None  # a server other than vLLM gives no token ids
+    token_ids: list[int] | None = None
+    token_count: int = 0
+
+
+@dataclass(frozen=True)
+class ChatClient:
+    """Asks its own server, and the pool's others only where that one fails."""
+
+    pool: ServerPool
+    server: Server
+    options: dict[str, Any]  # for every request
+    session: aiohttp.ClientSession
+
+    async def ask(self, body: dict[str, Any]) -> Written:
+        attempts = Attempts(self.pool, preferred=self.server)
+        while True:
+            try:
+                with attempts.next_server() as server:
+                    return await self._send(server, {"model": self.pool.models[server]} | self.options | body)
+            except FAILURES as error:
+                await asyncio.sleep(await asyncio.to_thread(attempts.pause_after, server, error))
+
+    async def _send(self, server: Server, body: dict[str, Any]) -> Written:
+        try:
+            content = to_json(body)
+        except PydanticSerializationError as error:
+            raise BadRow("it cannot be sent as JSON", first_line(error)) from None
+        async with self.session.post(f"{server.url}/v1/chat/completions", data=content) as response:
+            reply = await response.read()
+        if not response.ok:
+            error_status = ErrorStatus(response.status, reply)
+            if easier := _easier_request(body, error_status):
+                return await self._send(server, easier)
+            raise error_status
+        completion = from_json(reply)
+        if path := (completion.get("kv_transfer_params") or {}).get("hidden_states_path"):
+            await asyncio.to_thread(discard, path, server)
+        return _written(completion)
+
+
+@asynccontextmanager
+async def chat_client(
+    pool: ServerPool, server: Server, options: dict[str, Any], timeout: float
+) -> AsyncIterator[ChatClient]:
+    async with aiohttp.ClientSession(
+        connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=IDLE_SECONDS, ssl=server.certificates),
+        headers=server.headers,
+        timeout=aiohttp.ClientTimeout(total=timeout),
+        proxy=server.proxy,
+        cookie_jar=aiohttp.DummyCookieJar(),
+    ) as session:
+        yield ChatClient(pool, server, options, session)
+
+
+def _easier_request(body: dict[str, Any], refusal: ErrorStatus) -> dict[str, Any] | None:
+    if refusal.status != 400:
+        return None
+    if "tools" in body and "tool_choice" not in body and re.search("tool.choice", str(refusal)):
+        # Without a tool parser, the tools still go into the prompt, and a call comes back as text.
+        return body | {"tool_choice": "none"}
+    if "max_tokens" in body and re.search("max_tokens|max_completion_tokens|context length", str(refusal)):
+        # The prompt leaves less room than `max_tokens`. Without it, the server uses the room that is left.
+        return {key: value for key, value in body.items() if key != "max_tokens"}
+    return None
+
+
+def _written(completion: dict[str, Any]) -> Written:
+    choice = completion["choices"][0]
+    finish_reason = choice.get("finish_reason")
+    if finish_reason in ("abort", "error"):
+        raise ValueError(f"the server broke off its answer: {finish_reason}")
+    # An answer that one of the request's `stop` texts has ended has no stop token, like one that is cut short.
+    if isinstance(choice.get("stop_reason"), str):
+        finish_reason = "length"
+    token_ids = choice.get("token_ids")
+    count = len(token_ids) if token_ids else int((completion.get("usage") or {}).get("completion_tokens") or 0)
+    return Written(dict(choice["message"]), finish_reason, completion.get("prompt_token_ids"), token_ids, count)

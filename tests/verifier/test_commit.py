@@ -1,0 +1,86 @@
+"""A verifier on the Hub, whose main branch moves and whose requests fail."""
+
+import shutil
+
+import pytest
+
+from draftsmith import UserError, regenerate, train
+from draftsmith.errors import Stopped
+from draftsmith.formats.folder import read_record
+from draftsmith.recipe.schema import VerifierSettings
+from draftsmith.training.faults import Watchdog
+from draftsmith.verifier.config import read_config
+from draftsmith.verifier.files import fingerprint
+from tests.regeneration.chat_server import ChatServer
+from tests.support import mock_vllm
+from tests.support.foreign import edit_tensors
+from tests.support.hub import COMMIT, running_hub
+from tests.support.jobs import stop_after
+from tests.support.rows import chat, random_rows, read_rows, small_recipe, write_rows
+
+
+@pytest.fixture
+def hub(verifier_folder, tmp_path, monkeypatch):
+    monkeypatch.setenv("DRAFTSMITH_CACHE", str(tmp_path / "cache"))
+    with running_hub(monkeypatch, tmp_path / "hub-cache") as hub:
+        hub.publish("owner/model", verifier_folder("qwen3"))
+        yield hub
+
+
+@pytest.fixture
+def tuned(verifier_folder, tmp_path):
+    folder = shutil.copytree(verifier_folder("qwen3"), tmp_path / "tuned")
+    edit_tensors(folder, lambda tensors: [tensor.mul_(1.5) for tensor in tensors.values()])
+    return folder
+
+
+def losses(result):
+    return [update["loss"] for update in result.history]
+
+
+def test_a_push_during_the_answers_changes_nothing_but_the_serve_line(hub, tuned, tmp_path):
+    data = write_rows(tmp_path / "rows.jsonl", [chat(f"q{number}") for number in range(12)])
+    with ChatServer() as server:
+        undisturbed = train(small_recipe("owner/model", data, f"engine.urls={server.url}"))
+    assert undisturbed.serve_command == f"vllm serve {undisturbed.head}"
+
+    shutil.rmtree(tmp_path / "cache")
+    shutil.rmtree(tmp_path / "hub-cache")
+    with ChatServer(lambda body: hub.push("owner/model", tuned) if len(server.bodies) == 1 else None) as server:
+        result = train(small_recipe("owner/model", data, f"engine.urls={server.url}", f"output_dir={tmp_path}/other"))
+    assert losses(result) == losses(undisturbed)
+    assert result.serve_command.endswith(f"--revision {COMMIT}")
+    assert read_record(result.head).verifier_revision == COMMIT
+
+
+def test_a_run_resumes_at_its_commit_and_a_new_one_takes_the_latest(hub, tuned, tmp_path, monkeypatch):
+    data = write_rows(tmp_path / "rows.jsonl", random_rows(12))
+    whole = train(small_recipe("owner/model", data, f"output_dir={tmp_path}/whole"))
+    with monkeypatch.context() as patch, pytest.raises(Stopped):
+        patch.setattr(Watchdog, "inspect", Watchdog.inspect)  # so that it is restored
+        stop_after(1)
+        train(small_recipe("owner/model", data))
+    hub.push("owner/model", tuned)
+    assert losses(train(small_recipe("owner/model", data))) == losses(whole)
+    assert losses(train(small_recipe("owner/model", data, f"output_dir={tmp_path}/new"))) != losses(whole)
+
+
+def test_regenerate_goes_on_at_the_commit_of_its_first_rows(hub, tuned, tmp_path):
+    program = mock_vllm.install(tmp_path)
+    for count in (1, 2):
+        data = write_rows(tmp_path / "rows.jsonl", [chat(f"q{number}") for number in range(count)])
+        written = regenerate(small_recipe("owner/model", data), tmp_path / "out.jsonl", vllm=program)
+        hub.push("owner/model", tuned)
+    assert len(read_rows(written.file)) == 2
+    revisions = [server["arguments"][2:4] for server in mock_vllm.records(tmp_path)]
+    assert revisions == [["--revision", COMMIT]] * 2
+
+
+def test_a_failed_request_gives_the_same_fingerprint_or_none_at_all(hub, verifier_folder, tmp_path):
+    local, remote = VerifierSettings(name=str(verifier_folder("qwen3"))), VerifierSettings(name="owner/model")
+    config = read_config(remote)
+    for hub.drop in ("model.safetensors", "index.json"):
+        with pytest.raises(UserError, match="Cannot load the weights"):
+            fingerprint(remote, config)
+    hub.drop, hub.serves_ranges = None, False
+    assert fingerprint(remote, config) == fingerprint(local, config) is not None
