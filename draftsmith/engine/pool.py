@@ -93,10 +93,10 @@ class Attempts:
             with self.pool.lock:
                 self.pool.in_flight[server] -= 1
 
-    def _turn(self, server: Server) -> tuple[float, int, bool, int]:
-        """A server that has just failed comes last. Among the others, the preferred or the least busy comes first."""
+    def _turn(self, server: Server) -> tuple[int, float, bool, int]:
+        """A request tries each server: first the preferred or the least busy, and last one that has just failed."""
         rest = max(0.0, self.pool.failed_at.get(server, -math.inf) + LONGEST_PAUSE_SECONDS - time.monotonic())
-        return rest, self.tries.get(server, 0), server is not self.preferred, self.pool.in_flight[server]
+        return self.tries.get(server, 0), rest, server is not self.preferred, self.pool.in_flight[server]
 
     def pause_after(self, server: Server, error: Exception) -> float:
         """The seconds before the next try.

@@ -19,6 +19,7 @@ from draftsmith.errors import UserError, first_line
 PAGE_SECONDS = 60
 COUNTER = "vllm:spec_decode_num_{}_total"
 RUNNING_GAUGE = "vllm:num_requests_running"
+WAITING_GAUGE = "vllm:num_requests_waiting"
 CACHE_GAUGE = "vllm:kv_cache_usage_perc"
 
 
@@ -34,7 +35,8 @@ class ErrorStatus(Exception):
 class Load(NamedTuple):
     engines: int  # more than one under vLLM's data parallelism
     running: int  # requests, on all engines
-    cache_share: float  # of the KV cache, which those requests fill
+    waiting: int
+    cache_share: float  # of the KV cache, which the running requests fill
 
 
 class Server:
@@ -45,6 +47,8 @@ class Server:
         self.log = log
         self.key = os.environ.get("VLLM_API_KEY") or "none"
         self.headers = {"authorization": f"Bearer {self.key}", "content-type": "application/json"}
+        if urlsplit(url).username:  # the clients then make that header from the URL
+            del self.headers["authorization"]
         self.certificates = httpx2.create_ssl_context()
         # A proxy cannot reach a server that we have started on this machine.
         self.proxy = None if log else _proxy_for(self.url)
@@ -84,12 +88,13 @@ class Server:
     def load(self) -> Load | None:
         """None if the server does not tell."""
         try:
-            samples = self._metrics(RUNNING_GAUGE, CACHE_GAUGE)
+            samples = self._metrics(RUNNING_GAUGE, WAITING_GAUGE, CACHE_GAUGE)
         except (UserError, ValueError):
             return None
-        running = [sample.value for sample in samples if sample.name == RUNNING_GAUGE]
+        running = sum(int(sample.value) for sample in samples if sample.name == RUNNING_GAUGE)
+        waiting = sum(int(sample.value) for sample in samples if sample.name == WAITING_GAUGE)
         shares = [sample.value for sample in samples if sample.name == CACHE_GAUGE]
-        return Load(len(shares), int(sum(running)), sum(shares) / len(shares)) if shares else None
+        return Load(len(shares), running, waiting, sum(shares) / len(shares)) if shares else None
 
     def failure(self, what: str) -> UserError:
         if self.log is None:

@@ -21,7 +21,7 @@ from draftsmith.progress import Say
 from draftsmith.recipe.schema import Recipe
 from draftsmith.regeneration.answering import LOCAL_BATCH, answer_decoding, request_options
 from draftsmith.verifier.answers import Decoding
-from draftsmith.verifier.files import fingerprint
+from draftsmith.verifier.files import fingerprint_if_at_hand
 
 MAX_TOKENS_WITHOUT_THINKING = 1024
 # For the estimate of transformers' time: the device's speed in a batch's decoding step.
@@ -36,11 +36,11 @@ def training_decoding(recipe: Recipe, config: PreTrainedConfig, template: Templa
     return answer_decoding(recipe, config, template, longest)
 
 
-def answers_key(recipe: Recipe, config: PreTrainedConfig, template: Template) -> list[Any]:
+def answers_key(recipe: Recipe, config: PreTrainedConfig, template: Template, fingerprint: str | None) -> list[Any]:
     """All that decides an answer, beside its row. Files count by their content, so they may move."""
     verifier = recipe.verifier
     return [
-        fingerprint(verifier, config) or [verifier.reference, verifier.revision],
+        fingerprint or [verifier.reference, verifier.revision],
         verifier.model_dump(include={"mm_processor_kwargs", "media_io_kwargs"}),
         [template.identity, template.arguments],
         request_options(training_decoding(recipe, config, template)),
@@ -61,7 +61,9 @@ def cached_answers(
     recipe: Recipe, config: PreTrainedConfig, template: Template, say: Say, wanted: list[Unanswered]
 ) -> list[Path | None]:
     """For `prepare`, which starts no engine: the answers that an earlier run has left, where there are any."""
-    key = answers_key(recipe, config, template) if any(one.is_wanted for one in wanted) else []
+    if not any(one.is_wanted for one in wanted):
+        return [None] * len(wanted)
+    key = answers_key(recipe, config, template, fingerprint_if_at_hand(recipe.verifier, config))
     files = [answers_file(answers_name(one.source, key)) if one.is_wanted else None for one in wanted]
     found = [file if file and file.is_file() and file.stat().st_size else None for file in files]
     for one in (one for one, file, own in zip(wanted, files, found, strict=True) if file and not own):

@@ -74,10 +74,15 @@ def next_limit(limit: int, finished: int, load: Load) -> int:
 
     A new request has yet to grow, so the limit rises only by the rows that have `finished` since it was last set.
     """
-    wanted = min(max(limit + finished, USUAL_ROWS * load.engines), MOST_ROWS * load.engines)
-    if not (load.running and load.cache_share):
-        return wanted
-    return min(wanted, int(load.running / load.cache_share) + SPARE_ROWS * load.engines)
+    usual = USUAL_ROWS * load.engines
+    spare = SPARE_ROWS * load.engines
+    wanted = min(limit + finished, MOST_ROWS * load.engines)
+    if load.waiting > spare:  # the server runs all that it can, and a row in its queue is lost to the other servers
+        wanted = min(wanted, load.running + spare)
+    wanted = max(wanted, usual)
+    if load.running and load.cache_share:
+        wanted = min(wanted, int(load.running / load.cache_share) + spare)
+    return wanted
 
 
 class ClientProcess:

@@ -36,7 +36,7 @@ class Outcome(NamedTuple):
     number: int
     result: dict[str, Any] | BadRow
     tokens: int = 0  # that the verifier has written
-    was_read: bool = True  # if not, the fault is the row's own, and the verifier has never seen it
+    was_read: bool = True  # if not, the fault is the row's own, and not the verifier's
 
 
 class Rewrite:
@@ -160,7 +160,13 @@ class SourceRows:
             return Outcome(number, problem, was_read=False)
 
     def finish(self, number: int, rewrite: Rewrite, problem: BadRow | None = None) -> Outcome:
-        return Outcome(number, problem or self.result_of(rewrite), rewrite.tokens)
+        if not problem:
+            return Outcome(number, self.result_of(rewrite), rewrite.tokens)
+        try:
+            read_prompt_row(*self._locate(number))  # now in full: an image with a sound header may be cut short
+        except BadRow as own_fault:
+            return Outcome(number, own_fault, was_read=False)
+        return Outcome(number, problem, rewrite.tokens)
 
     def _locate(self, number: int) -> tuple[Source, int]:
         part, row = self.numbering.locate(number - 1)

@@ -27,6 +27,7 @@ from draftsmith.regeneration.journal import Journal
 from draftsmith.regeneration.meter import AnswerMeter
 from draftsmith.regeneration.rows import EMPTY_ANSWER, Rewrite, SourceRows
 from draftsmith.training.ranks import Ranks
+from draftsmith.verifier.files import fingerprint
 from draftsmith.verifier.loading import parameter_count
 
 MAX_HOURS_IN_TRANSFORMERS = 2.0
@@ -78,7 +79,8 @@ class OwnAnswers:
             return [*self.earlier, *[None] * len(wanted)][: len(wanted)]
         if not any(one.is_wanted for one in wanted):
             return [None] * len(wanted)
-        key = self.ranks.on_main(lambda: cache.answers_key(self.recipe, self.config, self.template))
+        of_weights = self.ranks.on_main(lambda: fingerprint(self.recipe.verifier, self.config))
+        key = cache.answers_key(self.recipe, self.config, self.template, of_weights)
         return [cache.answers_name(one.source, key) if one.is_wanted else None for one in wanted]
 
     def _open(self, name: str, locks: ExitStack) -> Journal | None:
@@ -189,20 +191,25 @@ class OwnAnswers:
             source, row = rows.numbering.locate(number - 1)
             Journal(tasks[source].file).add(row + 1, outcome)
 
-        def answer_claimed_rows() -> dict[int, BadRow]:
-            failed: dict[int, BadRow] = {}
-            if answering.in_vllm and not ranks.is_first_on_node:
-                return failed
-            with answering.outcomes(rows, _claimed(numbers, counters)) as batches:
-                for number, result, _, was_read in chain.from_iterable(meter.watch(batches)):
-                    if not isinstance(result, BadRow):
-                        store(number, result)
-                    elif was_read:
-                        failed[number] = result
-            return failed
-
-        failed = dict(ChainMap(*ranks.on_each_rank(answer_claimed_rows)))
+        own_failures: dict[int, BadRow] = {}
+        own_error = None
+        try:
+            if ranks.is_first_on_node or not answering.in_vllm:
+                with answering.outcomes(rows, _claimed(numbers, counters)) as batches:
+                    for number, result, _, was_read in chain.from_iterable(meter.watch(batches)):
+                        if not isinstance(result, BadRow):
+                            store(number, result)
+                        elif was_read:
+                            own_failures[number] = result
+        except UserError as error:
+            own_error = error
+            if ranks.nodes > 1:  # the other nodes may go on for hours
+                print(f"Warning: node {ranks.node} answers no more rows. {error}", flush=True)
+        errors = [error for error in ranks.gather(own_error) if error]
+        if errors and counters.add("rows", 0) < len(numbers):
+            raise errors[0]
         meter.finish()
+        failed = dict(ChainMap(*ranks.gather(own_failures)))
         if not failed:
             return
 

@@ -76,6 +76,24 @@ def test_a_request_that_makes_its_server_fail_sends_no_other_request_away(run):
     assert [last_text(body) for body in other.bodies] == ["q0"]
 
 
+def test_a_request_is_tried_on_a_server_that_has_just_failed_rather_than_twice_on_its_own(run):
+    with ChatServer(lambda body: 500) as broken, ChatServer(lambda body: 503 * (len(other.bodies) == 1)) as other:
+        assert len(run(prompts(4), broken, other, concurrency=1, retries=3)) == 4
+
+
+def test_a_truncated_image_that_the_server_refuses_is_named_as_the_cause(run, tmp_path):
+    picture(640, 480).save(tmp_path / "a.jpg")
+    os.truncate(tmp_path / "a.jpg", 2000)
+    with ChatServer(lambda body: 400) as server, pytest.raises(UserError, match=r"unreadable image: \S+a\.jpg"):
+        run([chat("<image>a", images=["a.jpg"])], server, family="qwen3_vl")
+
+
+def test_a_url_may_name_a_user(run):
+    with ChatServer() as server:
+        server.url = server.url.replace("//", "//me@")
+        assert len(run(prompts(1), server)) == 1
+
+
 def test_an_image_is_encoded_once_for_its_conversation_and_never_decoded(run, tmp_path, monkeypatch):
     picture().save(tmp_path / "a.jpg")
     encode = media._encode
@@ -105,16 +123,27 @@ def test_sources_are_answered_side_by_side(run, tmp_path):
 @pytest.mark.parametrize(
     ("limit", "finished", "load", "wanted"),
     [
-        (256, 0, Load(1, 256, 0.1), 256),
-        (256, 100, Load(1, 256, 0.1), 356),
-        (1000, 100, Load(1, 1000, 0.1), 1024),
-        (256, 100, Load(1, 250, 0.8), 312 + 32),
-        (256, 5, Load(1, 20, 1.0), 20 + 32),
-        (52, 5, Load(1, 52, 0.05), 256),
-        (256, 0, Load(1, 0, 0.0), 256),
-        (256, 0, Load(4, 256, 0.1), 1024),
+        (256, 0, Load(1, 256, 0, 0.1), 256),
+        (256, 100, Load(1, 256, 0, 0.1), 356),
+        (1000, 100, Load(1, 1000, 0, 0.1), 1024),
+        (256, 100, Load(1, 250, 0, 0.8), 312 + 32),
+        (256, 5, Load(1, 20, 0, 1.0), 20 + 32),
+        (52, 5, Load(1, 52, 0, 0.05), 256),
+        (256, 0, Load(1, 0, 0, 0.0), 256),
+        (256, 0, Load(4, 256, 0, 0.1), 1024),
+        (600, 100, Load(1, 256, 344, 0.1), 256 + 32),
     ],
-    ids=["new", "growing", "vLLM's most", "nearly full", "long requests", "short again", "idle", "data parallel"],
+    ids=[
+        "new",
+        "growing",
+        "vLLM's most",
+        "nearly full",
+        "long requests",
+        "short again",
+        "idle",
+        "data parallel",
+        "queue",
+    ],
 )
 def test_a_server_gets_as_many_rows_as_its_cache_holds(limit, finished, load, wanted):
     assert clients.next_limit(limit, finished, load) == wanted

@@ -19,6 +19,7 @@ from draftsmith.training.parts import read_data, read_verifier_config
 from draftsmith.training.ranks import join_ranks
 from tests.reference.decoder import PlainVerifier
 from tests.regeneration.chat_server import ChatServer, last_text
+from tests.support import mock_vllm
 from tests.support.jobs import fork, stop_after
 from tests.support.rows import (
     chat,
@@ -219,6 +220,22 @@ def test_a_node_with_a_slow_server_holds_back_only_the_rows_that_it_has_taken(ve
     assert len(server.bodies) == 100
     assert sum(body["model"] == "slow" for body in server.bodies) <= 10
     assert "The verifier has written 60,000 tokens" in printed
+
+
+def no_vllm_on_node_1():
+    if os.environ["RANK"] == "1":
+        os.environ["PATH"] = os.environ["PATH"].partition(os.pathsep)[2]
+
+
+@pytest.mark.long
+def test_a_node_whose_servers_cannot_start_says_so_and_the_others_answer_its_rows(verifier_folder, tmp_path):
+    mock_vllm.install(tmp_path).rename(tmp_path / "mock-vllm")
+    words = small_settings(verifier_folder("qwen3"), write_rows(tmp_path / "rows.jsonl", PROMPTS), "run")
+    words += ["engine.vllm=mock-vllm", "train.max_steps=1"]
+    path = f"{tmp_path}{os.pathsep}{os.environ['PATH']}"
+    printed = fork(words, tmp_path / "run", 2, no_vllm_on_node_1, nodes=2, PATH=path).succeed()
+    assert "Warning: node 1 answers no more rows. Cannot find 'mock-vllm'" in printed
+    assert "kept 20 of 20 rows" in printed
 
 
 def note_each_ranks_work():

@@ -5,6 +5,7 @@ import shutil
 import pytest
 
 from draftsmith import UserError, regenerate, train
+from draftsmith.cli import main
 from draftsmith.errors import Stopped
 from draftsmith.formats.folder import read_record
 from draftsmith.recipe.schema import VerifierSettings
@@ -16,7 +17,7 @@ from tests.support import mock_vllm
 from tests.support.foreign import edit_tensors
 from tests.support.hub import COMMIT, running_hub
 from tests.support.jobs import stop_after
-from tests.support.rows import chat, random_rows, read_rows, small_recipe, write_rows
+from tests.support.rows import chat, random_rows, read_rows, small_recipe, small_settings, write_rows
 
 
 @pytest.fixture
@@ -84,3 +85,10 @@ def test_a_failed_request_gives_the_same_fingerprint_or_none_at_all(hub, verifie
             fingerprint(remote, config)
     hub.drop, hub.serves_ranges = None, False
     assert fingerprint(remote, config) == fingerprint(local, config) is not None
+
+
+def test_prepare_needs_no_weights_to_say_what_the_verifier_will_answer(hub, tmp_path, capsys):
+    hub.drop = "safetensors"
+    words = small_settings("owner/model", write_rows(tmp_path / "rows.jsonl", random_rows(12)), "run")
+    main(["prepare", *words, "data.train.regenerate=true"])
+    assert "`train` will have the verifier answer 12 rows" in capsys.readouterr().out
