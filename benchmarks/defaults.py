@@ -13,9 +13,9 @@ from race_job import OUR_SETTINGS, job_parser, race_recipe
 
 from draftsmith import Recipe, sweep
 from draftsmith.engine.counters import interval_text
+from draftsmith.experiments.compare import ComparedRun
+from draftsmith.runs.folder import BY_PROMPT, read_metrics
 from draftsmith.scoring.intervals import Tally, paired_difference
-from draftsmith.training.compare import ComparedRun
-from draftsmith.training.folder import BY_PROMPT, read_metrics
 
 ALTERNATIVES: dict[str, list[Any]] = {
     "seed": [1],

@@ -31,8 +31,8 @@ from draftsmith.formats.convert import write_head
 from draftsmith.formats.folder import Pairing, Record
 from draftsmith.formats.tensors import read_tensors, rounded
 from draftsmith.scoring.intervals import Tally, paired_difference
-from draftsmith.training.capture import store_states
 from draftsmith.training.optimizer import Muon
+from draftsmith.training.prepare import store_states
 
 THEIR_EAGLE3 = {f"head.{flag}": on for flag, on in peer.FLAGS.items()} | {"train.teacher_temperature": 1}
 THEIR_SETTINGS = {"train.learning_rate": 1e-3, "train.tokens_per_update": 2048, "train.teacher_temperature": 1}
@@ -62,9 +62,10 @@ def train_ours(recipe: Recipe) -> float:
 
 def train_theirs(recipe: Recipe) -> float:
     """Its command line needs an accelerator, so this is a plain loop with its defaults, but for input noise."""
-    initial, split, plan, loader, _ = open_job(recipe, for_training=True)
+    run, split, plan, states, loader, _ = open_job(recipe, for_training=True)
     torch.manual_seed(recipe.seed)
-    model, spec = peer.build_model(initial.spec, initial.draft_ids(split), loader.source.io), initial.spec
+    spec = run.spec
+    model = peer.build_model(spec, run.draft_ids(split), states.io)
     weights = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
     for_muon = [name for name, weight in weights.items() if weight.ndim == 2 and "markov" not in name]
     matrices, rate = [weights[name] for name in for_muon], recipe.train.learning_rate
@@ -79,10 +80,10 @@ def train_theirs(recipe: Recipe) -> float:
     with loader.load(*plan.visits(plan.updates, 0, 1)) as batches:
         for _ in range(updates):
             for shared in islice(batches, plan.packs_per_update):
-                samples, pack, states, _ = shared.for_head(0)
+                samples, pack, of_pack, _ = shared.for_head(0)
                 if samples:
                     with peer.trained_as_ours(pack, recipe.train.step_decay) as more:
-                        given = peer.inputs(pack, states, recipe.train.teacher_temperature) | more
+                        given = peer.inputs(pack, of_pack, recipe.train.teacher_temperature) | more
                         (peer.loss(model, given, steps=3) / plan.packs_per_update).backward()
             torch.nn.utils.clip_grad_norm_(weights.values(), 1.0)
             for each in (muon, adamw, *schedules):

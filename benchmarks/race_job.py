@@ -13,12 +13,13 @@ from draftsmith.engine.launch import started
 from draftsmith.engine.support import serve_arguments
 from draftsmith.evaluation.measure import build_requests, head_counters
 from draftsmith.training.batches import BatchLoader
-from draftsmith.training.initial import InitialHead
-from draftsmith.training.parts import choose_verifier, plan_head, read_data, read_verifier_config
 from draftsmith.training.ranks import join_ranks
+from draftsmith.training.run import Run
 from draftsmith.training.schedule import UpdatePlan
+from draftsmith.training.setup import choose_verifier, plan_runs, prepare_data
 from draftsmith.training.states import open_states
 from draftsmith.training.validation import Validator, plan_prompt_sets
+from draftsmith.verifier.sources import StoredStates
 
 MAX_TOKENS = 96
 # How our side differs from the quickstart. All of it was chosen on the bundled sample's prompts.
@@ -50,34 +51,29 @@ def race_recipe(folder: Path, out: Path, rows: int | None, settings: dict[str, A
 
 
 class Job(NamedTuple):
-    initial: InitialHead
+    run: Run
     split: Split
     plan: UpdatePlan
+    states: StoredStates
     loader: BatchLoader
     validator: Validator
 
 
 def open_job(recipe: Recipe, *, for_training: bool) -> Job:
     """The parts of a run, without its trainer."""
-    ranks, config = join_ranks(), read_verifier_config(recipe)
-    recipe, initial = plan_head(recipe, config, {}, print)
-    split = read_data(recipe, config, ranks, {})
+    ranks = join_ranks()
+    config, (run,) = plan_runs([recipe], ranks)
+    recipe = run.recipe
+    split = prepare_data(recipe, config, ranks)
     plan = UpdatePlan(split.corpus, split.train, recipe)
     prompt_sets = [] if for_training else plan_prompt_sets(recipe, config=config, split=split, ranks=ranks)
-    loader = open_states(
-        recipe,
-        verifier=choose_verifier(recipe, config, [initial.spec], split, ranks),
-        specs=[initial.spec],
-        prompt_sets=prompt_sets,
-        split=split,
-        plan=plan,
-        packs=list(range(len(plan.packs))) if for_training else [],
-        ranks=ranks,
-        servers=ExitStack(),
-    )
-    store = loader.reader.store
-    validator = Validator(prompt_sets, corpus=split.corpus, source=loader.source, store=store, ranks=ranks)
-    return Job(initial, split, plan, loader, validator)
+    verifier = choose_verifier(recipe, config, [run], split, ranks)
+    packs = list(range(len(plan.packs))) if for_training else []
+    states = open_states(recipe, verifier, [run.spec], plan, packs, prompt_sets, ranks, ExitStack())
+    validator = Validator(prompt_sets, split.corpus, states, ranks)
+    validator.store_answers()
+    loader = BatchLoader(recipe, split.corpus, plan, [run.spec], states, ranks)
+    return Job(run, split, plan, states, loader, validator)
 
 
 def score_by_replay(recipe: Recipe, head: Path, prompts: Path, draft_tokens: int) -> dict[str, Any]:
@@ -85,7 +81,7 @@ def score_by_replay(recipe: Recipe, head: Path, prompts: Path, draft_tokens: int
     on_prompts = {"data.validation": str(prompts), "validation.prompts": 1000, "validation.draft_tokens": draft_tokens}
     on_prompts["data.max_length"] = 1024  # every side is scored on all prompts, however short its own packs are
     validator = open_job(load_recipe(recipe, on_prompts), for_training=False).validator
-    scores, by_prompt = validator.score(load_head(head), step=0, say=lambda text: None)
+    scores, by_prompt = validator.score(load_head(head), step=0, log=lambda text: None)
     return scores.validation.as_dict() | {"by_prompt": [by_prompt[key] for key in sorted(by_prompt)]}
 
 

@@ -12,7 +12,7 @@ from tempfile import TemporaryDirectory
 
 from draftsmith import load_recipe, sweep, train
 from draftsmith.recipe.grid import expand
-from draftsmith.training.folder import read_metrics
+from draftsmith.runs.folder import read_metrics
 
 GRID = {"train.learning_rate": [1e-3, 3e-3], "train.ttt_steps": [3, 5]}
 # The first weights and the validation would take most of so short a run, and take little of a real one.

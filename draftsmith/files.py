@@ -18,6 +18,7 @@ from filelock import FileLock
 
 from draftsmith.errors import UserError
 
+FORMAT_VERSION = 2  # of all that users store: runs, checkpoints, heads, reports and the jobs of `regenerate`
 LARGE_FILE_BYTES = 1 << 26
 # The recipes and the sample data lie inside the package in a wheel, and beside it in a clone.
 _PACKAGE = Path(__file__).parent
@@ -159,6 +160,12 @@ def write_json(path: Path, value: Any) -> None:
 
 def read_json(path: Path) -> Any:
     return json.loads(path.read_bytes())
+
+
+def require_known_format(stored: Any, path: Path) -> None:
+    version = stored.get("format_version") if isinstance(stored, dict) else None
+    if isinstance(version, int) and version > FORMAT_VERSION:
+        raise UserError(f"{path} is in format {version}, of a newer draftsmith. Upgrade to read it.")
 
 
 def read_json_or_empty(path: Path) -> dict[str, Any]:

@@ -14,7 +14,7 @@ from rich import table
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
-Say = Callable[[str], None]  # prints a line for the user
+Log = Callable[[str], None]  # prints a line for the user
 SECONDS_BETWEEN_LINES = 5
 LOG_WIDTH = 200
 HALF_LIFE_SECONDS = 20  # old work fades from the speed, which jumps once a run's states come from the store
@@ -56,8 +56,8 @@ class Rate:
 class Meter:
     """Counts `total` items, such as steps, which together are `work` units, such as tokens."""
 
-    def __init__(self, item: str, total: int, *, work: int, unit: str, say: Say, bar: bool = False) -> None:
-        self.item, self.total, self.work_left, self.unit, self.say = item, total, work, unit, say
+    def __init__(self, item: str, total: int, *, work: int, unit: str, log: Log, bar: bool = False) -> None:
+        self.item, self.total, self.work_left, self.unit, self.log = item, total, work, unit, log
         console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)  # users' text passes through it
         columns = BarColumn(), MofNCompleteColumn(), TextColumn("{task.description}")
         self.bar = Progress(*columns, console=console, disable=not (bar and console.is_terminal))
@@ -84,4 +84,4 @@ class Meter:
         self.bar.update(self.task, completed=done, description=status)
         if self.bar.disable and (now - self.said_at >= SECONDS_BETWEEN_LINES or done == self.total):
             self.said_at = now
-            self.say(f"{self.item} {done}/{self.total}  {status}")
+            self.log(f"{self.item} {done}/{self.total}  {status}")

@@ -7,7 +7,6 @@ import sys
 from argparse import Namespace
 from dataclasses import asdict
 from functools import partial
-from itertools import pairwise
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -22,15 +21,15 @@ if TYPE_CHECKING:
 def train(arguments: Namespace) -> None:
     recipe = _recipe(arguments.words)
     if arguments.dry_run:
-        from draftsmith.training.dry_run import describe_plan
+        from draftsmith.planning.dry_run import describe_plan
 
         print("\n".join(describe_plan(recipe)))
     elif arguments.probe:
-        from draftsmith.training.probe import probe
+        from draftsmith.planning.probe import probe
 
         probe(recipe)
     else:
-        from draftsmith.training.run import train
+        from draftsmith.training.train import train
 
         train(recipe)
 
@@ -41,10 +40,10 @@ def sweep(arguments: Namespace) -> None:
     words, grid = split_words(arguments.words)
     settings = _settings(words, has_verifier="verifier.name" in grid)
     recipes = expand(settings, grid)[1]  # a mistake shows before torch loads
-    from draftsmith.training.sweep import describe_groups, sharing_groups, sweep
+    from draftsmith.experiments.sweep import describe_groups, sharing_groups, sweep
 
     if arguments.dry_run:
-        from draftsmith.training.dry_run import describe_memory_of_sweep
+        from draftsmith.planning.dry_run import describe_memory_of_sweep
 
         groups = sharing_groups(recipes)
         print(describe_groups(groups), describe_memory_of_sweep(groups), sep="\n")
@@ -53,7 +52,7 @@ def sweep(arguments: Namespace) -> None:
 
 
 def compare(arguments: Namespace) -> None:
-    from draftsmith.training.compare import compare
+    from draftsmith.experiments.compare import compare
 
     comparison = compare(arguments.runs, arguments.out)
     if arguments.json:
@@ -65,46 +64,12 @@ def compare(arguments: Namespace) -> None:
 
 def prepare(arguments: Namespace) -> None:
     recipe = _recipe(arguments.words)
+    from draftsmith.training.prepare import prepare_tokens, store_states
+
     if arguments.states:
-        from draftsmith.training.capture import store_states
-
-        return store_states(recipe)
-    from draftsmith.data.chat.template import check_arguments, data_template
-    from draftsmith.data.corpus import load_corpus
-    from draftsmith.data.report import totals
-    from draftsmith.data.split import split_corpus
-    from draftsmith.regeneration.cache import cached_answers
-    from draftsmith.training.initial import plan_initial_head
-    from draftsmith.verifier.config import read_config
-
-    config = read_config(recipe.verifier)
-    initial = plan_initial_head(recipe.head, recipe.verifier, config)
-    template = data_template(recipe.data, recipe.verifier, config)
-    say = partial(print, file=sys.stderr if arguments.json else sys.stdout)
-    for warning in check_arguments(template):
-        say(warning)
-    answers = partial(cached_answers, recipe, config, template, say)
-    corpus = load_corpus(recipe.data, recipe.verifier, template, own_answers=answers, retry_downloads=True)
-    split = split_corpus(corpus, recipe.data, prompts=recipe.validation.prompts, seed=recipe.data_seed)
-    if arguments.json:
-        split.require_training_samples()
-        held_out, shares = split.coverage(initial.draft_ids(split))
-        sources = [report.as_dict() | {"coverage": share} for report, share in zip(corpus.reports, shares, strict=True)]
-        print(json.dumps(totals(corpus.reports) | {"coverage": held_out, "sources": sources}))
-        return
-    for index in corpus.usable[: max(arguments.show, 0)]:
-        sample = corpus[index]
-        cuts = [0, *([cut for answer in sample.answers for cut in answer] or [len(sample.input_ids)])]
-        pieces = [corpus.template.tokenizer.decode(sample.input_ids[a:b]) for a, b in pairwise(cuts)]
-        marked = "".join(f"⟦{piece}⟧" if number % 2 else piece for number, piece in enumerate(pieces))
-        print(f"--- {corpus.place(index)}\n{marked}\n")
-    for report in corpus.reports:
-        print(*report.lines(), sep="\n")
-    if arguments.show > 0 and not len(split.train) and sum(report.rows for report in corpus.reports) == 1:
-        print("One row is enough to look at, but not to train on, because a run holds out a validation prompt.")
-        return
-    split.require_training_samples()
-    print(*split.lines(initial.draft_ids(split), kept=initial.kept_ids), sep="\n")
+        store_states(recipe)
+    else:
+        prepare_tokens(recipe, shown=arguments.show, as_json=arguments.json)
 
 
 def regenerate(arguments: Namespace) -> None:

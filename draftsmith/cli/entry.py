@@ -21,7 +21,7 @@ SILENT_SECONDS = 9.0
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    arguments = parse(argv)
+    arguments = parse(sys.argv[1:] if argv is None else argv)
     if not sys.stderr.isatty():
         # In a log, the libraries' progress bars are lines of noise.
         for name in ("HF_HUB_DISABLE_PROGRESS_BARS", "HF_DATASETS_DISABLE_PROGRESS_BARS", "TQDM_DISABLE"):

@@ -32,23 +32,22 @@ DOMAINS_HELP = "the hosts from which the prompts' images and videos may be fetch
 TRUST_HELP = "run code that comes with the verifier"
 
 
-def parse(argv: Sequence[str] | None) -> argparse.Namespace:
-    parser = _parser()
-    # argparse takes one run of positional words, and settings may stand on both sides of a flag.
-    arguments, rest = parser.parse_known_args(argv)
-    if flags := [word for word in rest if word.startswith("-") or "words" not in arguments]:
-        mend = "Settings are written key=value, without dashes." if "words" in arguments else "See its --help."
-        parser.error(f"unknown argument {flags[0]}. {mend}")
-    if rest:
-        arguments.words += rest
-    return arguments
-
-
-def _parser() -> argparse.ArgumentParser:
+def parse(argv: Sequence[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="draftsmith", description="Train Eagle3 and DSpark draft heads for vLLM.")
     parser.add_argument("--version", action="version", version=version("draftsmith"))
     subparsers = parser.add_subparsers(required=True, metavar="COMMAND")
+    _add_commands(subparsers)
+    if not argv or argv[0] not in subparsers.choices:
+        return parser.parse_args(argv)  # this prints the help, the version or the mistake
+    command = subparsers.choices[argv[0]]
+    arguments, unknown = command.parse_known_intermixed_args(argv[1:])  # settings may stand on both sides of a flag
+    if unknown:
+        advice = "Settings are written key=value, without dashes." if "words" in arguments else "See its --help."
+        command.error(f"unknown argument {unknown[0]}. {advice}")
+    return arguments
 
+
+def _add_commands(subparsers: Any) -> None:
     def with_recipe(name: str, summary: str) -> argparse.ArgumentParser:
         command = subparsers.add_parser(
             name,
@@ -92,7 +91,6 @@ def _parser() -> argparse.ArgumentParser:
     _check_flags(with_head("check", "say whether vLLM will serve a head well; exit 1 if not"))
     _push_flags(with_head("push", "upload a head and its model card to the Hugging Face Hub"))
     _evaluate_flags(with_head("evaluate", "measure acceptance and speed-up in vLLM"))
-    return parser
 
 
 def _compare_flags(command: argparse.ArgumentParser) -> None:

@@ -22,10 +22,10 @@ from datasets.table import MemoryMappedTable
 from datasets.utils import tqdm
 
 from draftsmith.data.chat.template import read_template_file
-from draftsmith.data.chat.video import can_decode
 from draftsmith.data.entries import SCHEMA, RowTokenizer
+from draftsmith.data.media.video import can_decode
 from draftsmith.data.prompts import fetch_media
-from draftsmith.data.read.sources import Source
+from draftsmith.data.sources import Source
 from draftsmith.devices import usable_cores
 from draftsmith.errors import UserError
 from draftsmith.files import (
@@ -41,7 +41,7 @@ from draftsmith.files import (
 )
 from draftsmith.recipe.schema import DataSettings, VerifierSettings
 
-CACHE_VERSION = 5  # raise it whenever a change of the code changes a row's entries
+READER_VERSION = 5  # raise it whenever a change of the code changes a row's entries
 ROWS_PER_WORKER = 1000
 MAX_DEFAULT_WORKERS = 64  # one rank tokenizes for its whole node, so its workers may take all the cores
 ROWS_PER_BATCH = 64
@@ -107,7 +107,7 @@ def worker_count(setting: int | None) -> int:
 
 def _folder(source: Source, settings: DataSettings, verifier: VerifierSettings) -> Path:
     return cache_folder() / digest(
-        CACHE_VERSION,
+        READER_VERSION,
         verifier.model_dump(exclude={"states", "dtype", "dequantize", "shard", "compile"}),
         settings.model_dump(include={"max_length", "chat_template_kwargs", "allowed_media_domains"}),
         read_template_file(settings),
@@ -115,7 +115,6 @@ def _folder(source: Source, settings: DataSettings, verifier: VerifierSettings) 
         [str(path.absolute()) for path in (*source.files, source.given_image_root) if path],
         [str(path) for path in source.other_files],
         source.local_digest,
-        source.as_in_format_1,
     )
 
 

@@ -1,45 +1,47 @@
 """The tokenized sources of a run as one collection of samples."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
 import torch
 
 from draftsmith.batch.packs import PlacedMedia, Sample
+from draftsmith.data.answers import AnswerFile
 from draftsmith.data.cache import CachedSource, count_targets, tokenized
 from draftsmith.data.chat.answers import AnswerWriter
-from draftsmith.data.chat.conversation import parse_conversation
-from draftsmith.data.chat.media import Decoded, Media, data_url, pixel_digest
 from draftsmith.data.chat.template import Template
 from draftsmith.data.entries import RowTokenizer, first_prompt
-from draftsmith.data.read.answers import AnswerFile
-from draftsmith.data.read.locations import FAILED_DOWNLOAD
+from draftsmith.data.media.locations import FAILED_DOWNLOAD
+from draftsmith.data.media.reading import Decoded, Media, data_url, pixel_digest
 from draftsmith.data.read.rows import NO_ANSWER, BadRow, Numbering
-from draftsmith.data.read.sources import Source
 from draftsmith.data.report import SourceReport, causes, report_on
+from draftsmith.data.shapes.conversation import parse_conversation
+from draftsmith.data.sources import Source
 from draftsmith.errors import UserError
-from draftsmith.recipe.schema import DataSettings, VerifierSettings
+from draftsmith.recipe.schema import DataSettings, SourceSettings, VerifierSettings
 
 
 @dataclass(frozen=True)
-class Unanswered:
-    """The rows of a training source that the verifier is to answer."""
+class TrainingSource:
+    """A source of data.train, before the verifier has answered it."""
 
     source: Source
     given: CachedSource | None  # its entries with the given answers; None if all its answers are to be replaced
     is_needed: bool  # the source cannot be trained on as it is
 
     @property
-    def is_wanted(self) -> bool:
-        return self.source.settings.regenerate is True or bool(self.rows())
+    def wants_answers(self) -> bool:
+        return self.source.settings.regenerate is True or bool(self.rows_to_answer())
 
-    def rows(self) -> Sequence[int]:
-        if not (self.given and self.source.settings.regenerate):
-            return range(len(self.source) if self.source.settings.regenerate else 0)
+    def rows_to_answer(self) -> Sequence[int]:
+        if not self.source.settings.regenerate:
+            return []
+        if not self.given:
+            return range(len(self.source))
         return self.given.column("row")[self.given.column("dropped") == NO_ANSWER].tolist()
 
     def refuse_broken_rows(self, problems: dict[int, BadRow], max_bad_share: float) -> None:
@@ -54,58 +56,73 @@ class Unanswered:
         raise UserError(f"{refusal}\n{causes(counts, examples)}\nFix them, or raise data.max_bad_share.")
 
 
-def load_corpus(
-    settings: DataSettings,
-    verifier: VerifierSettings,
-    template: Template,
-    *,
-    own_answers: Callable[[list[Unanswered]], list[Path | None]] = lambda wanted: [None] * len(wanted),
-    as_in_format_1: bool = False,
-    retry_downloads: bool = False,
-) -> "Corpus":
-    """Tokenize the sources, or find them in the cache. The training sources come first, then those for validation.
-
-    `own_answers` gives the file of the verifier's own answers for each training source that is to have them.
+@dataclass(frozen=True)
+class CorpusReader:
+    """Tokenizes sources, or finds them in the cache.
 
     Failed downloads are tried again only on request, or if the run could not start without them. Otherwise a resumed
     run would need the network, and could find other rows.
     """
-    writer, max_bad_share = AnswerWriter(template), settings.max_bad_share
 
-    def tokenize(source: Source, takes_prompts: bool = False) -> CachedSource:
-        def is_final(cached: CachedSource) -> bool:
-            if FAILED_DOWNLOAD not in cached.table["dropped"].unique().to_pylist():
-                return True
-            return not (retry_downloads or report_on(source, cached).has_too_many_faults(max_bad_share))
+    settings: DataSettings
+    verifier: VerifierSettings
+    template: Template
+    retry_downloads: bool = False
 
-        return tokenized(RowTokenizer(source, writer, settings.max_length, takes_prompts), settings, verifier, is_final)
+    def open_sources(self) -> list[TrainingSource]:
+        """All that can be refused is refused here, before the verifier spends hours on its answers."""
+        sources = [self._open(self._source(settings)) for settings in self.settings.train]
+        _ = self._validation_sources
+        return sources
 
-    def checked(source: Source, cached: CachedSource) -> tuple[Source, CachedSource, SourceReport]:
-        (report := report_on(source, cached)).refuse_bad_data(max_bad_share)
-        return source, cached, report
+    def tokenize(self, sources: list[TrainingSource], answers: Sequence[Path | None]) -> "Corpus":
+        """`answers` has the file of the verifier's own answers for each source that is to have them."""
+        parts = []
+        for opened, file in zip(sources, answers, strict=True):
+            opened.source.answers = AnswerFile(file) if file else None
+            entries = opened.given if opened.given and not file else self._entries(opened.source)
+            parts.append(self._checked(opened.source, entries))
+        all_sources, tables, reports = map(list, zip(*parts, *self._validation_sources, strict=True))
+        return Corpus(all_sources, tables, reports, self.template, len(sources))
 
-    # All that can be refused is refused before the verifier spends hours on its answers.
-    wanted, held_out = [], []
-    source_of = partial(Source.of, data=settings, as_in_format_1=as_in_format_1, text_only=template.vision is None)
-    for source in map(source_of, settings.train):
+    def _open(self, source: Source) -> TrainingSource:
         if source.settings.regenerate is True:
             if not len(source):
                 raise UserError(f"{source.name} has no rows.")
-            wanted.append(Unanswered(source, None, is_needed=False))
-            continue
-        report = report_on(source, given := tokenize(source))
+            return TrainingSource(source, None, is_needed=False)
+        given = self._entries(source)
+        report = report_on(source, given)
+        max_bad_share = self.settings.max_bad_share
         if report.has_too_many_faults(max_bad_share) or not (source.settings.regenerate and report.dropped[NO_ANSWER]):
             report.refuse_bad_data(max_bad_share)
-        wanted.append(Unanswered(source, given, is_needed=report.is_unusable(max_bad_share)))
-    for source in map(source_of, settings.validation or []):
-        held_out.append(checked(source, tokenize(source, takes_prompts=not as_in_format_1)))
+        return TrainingSource(source, given, is_needed=report.is_unusable(max_bad_share))
 
-    trained = []
-    for one, file in zip(wanted, own_answers(wanted), strict=True):
-        one.source.answers = AnswerFile(file) if file else None
-        trained.append(checked(one.source, one.given if one.given and not file else tokenize(one.source)))
-    sources, tables, reports = map(list, zip(*trained, *held_out, strict=True))
-    return Corpus(sources, tables, reports, template, len(trained))
+    @cached_property
+    def _validation_sources(self) -> list[tuple[Source, CachedSource, SourceReport]]:
+        sources = map(self._source, self.settings.validation or [])
+        return [self._checked(source, self._entries(source, takes_prompts=True)) for source in sources]
+
+    @cached_property
+    def _writer(self) -> AnswerWriter:
+        return AnswerWriter(self.template)
+
+    def _source(self, settings: SourceSettings) -> Source:
+        return Source.of(settings, self.settings, text_only=self.template.vision is None)
+
+    def _entries(self, source: Source, takes_prompts: bool = False) -> CachedSource:
+        def is_final(cached: CachedSource) -> bool:
+            if FAILED_DOWNLOAD not in cached.table["dropped"].unique().to_pylist():
+                return True
+            has_too_many = report_on(source, cached).has_too_many_faults(self.settings.max_bad_share)
+            return not (self.retry_downloads or has_too_many)
+
+        tokenizer = RowTokenizer(source, self._writer, self.settings.max_length, takes_prompts)
+        return tokenized(tokenizer, self.settings, self.verifier, is_final)
+
+    def _checked(self, source: Source, entries: CachedSource) -> tuple[Source, CachedSource, SourceReport]:
+        report = report_on(source, entries)
+        report.refuse_bad_data(self.settings.max_bad_share)
+        return source, entries, report
 
 
 class Corpus:

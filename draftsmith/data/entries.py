@@ -8,12 +8,12 @@ import pyarrow as pa
 
 from draftsmith.batch.packs import Sample
 from draftsmith.data.chat.answers import AnswerWriter
-from draftsmith.data.chat.conversation import Conversation, Message, a_or_an, media_count, parse_conversation
-from draftsmith.data.chat.media import Shape, hash64, pixel_digest, shape_of
 from draftsmith.data.chat.tokens import Tokenized, given_tokens, prompt_sample, tokenize
+from draftsmith.data.media.reading import Shape, hash64, pixel_digest, shape_of
 from draftsmith.data.prompts import PromptRow
 from draftsmith.data.read.rows import MARKERS, NO_ANSWER, TOO_LONG, BadRow
-from draftsmith.data.read.sources import Source
+from draftsmith.data.shapes.conversation import Conversation, Message, a_or_an, media_count, parse_conversation
+from draftsmith.data.sources import Source
 
 SCHEMA = pa.schema(
     {
@@ -63,8 +63,6 @@ class RowTokenizer:
                 about["media_files"] = [_storable(str(file)[:4096]) for file in files]
                 # Decoded in full: a truncated file has a sound header, and must not stop the run hours later.
                 for media in conversation.media:
-                    if media.kind == "video" and self.source.as_in_format_1:
-                        raise BadRow("a video, in a run that began before draftsmith read video")
                     decoded = self.writer.template.decode(media)
                     shapes, digests = [*shapes, shape_of(decoded)], [*digests, pixel_digest(decoded)]
                 samples, about["lost"] = self._tokenize(conversation, fields, shapes)

@@ -9,14 +9,14 @@ from typing import Any
 from datasets.utils import tqdm
 
 from draftsmith.batch.packs import PromptBatch, Sample
-from draftsmith.data.chat.conversation import Conversation, parse_conversation, says_something
-from draftsmith.data.chat.media import Media, load_image, opened_image, shape_of
 from draftsmith.data.chat.template import Template
 from draftsmith.data.chat.tokens import prompt_sample
-from draftsmith.data.chat.video import opened_video
-from draftsmith.data.read.locations import is_remote
+from draftsmith.data.media.locations import is_remote
+from draftsmith.data.media.reading import Media, load_image, opened_image, shape_of
+from draftsmith.data.media.video import opened_video
 from draftsmith.data.read.rows import BATCH_REPLY, BadRow
-from draftsmith.data.read.sources import Source
+from draftsmith.data.shapes.conversation import Conversation, parse_conversation, says_something
+from draftsmith.data.sources import Source
 from draftsmith.errors import UserError, counted
 from draftsmith.recipe.schema import SourceSettings
 
@@ -166,18 +166,19 @@ def by_length(prompts: dict[int, Sample], max_tokens: int) -> Iterator[list[int]
 
 
 def request_batches(
-    requests: dict[int, Conversation],
-    template: Template,
-    max_tokens: int,
-    refuse: Callable[[int, BadRow], None],
-) -> Iterator[PromptBatch]:
-    """Media are decoded a batch at a time. `refuse` is called for a request that the template cannot express."""
+    requests: dict[int, Conversation], template: Template, max_tokens: int
+) -> tuple[Iterator[PromptBatch], dict[int, BadRow]]:
+    """The batches, whose media are decoded one batch at a time, and the requests that the template cannot express."""
     prompts = {}
+    problems = {}
     for key, request in requests.items():
         try:
             prompts[key] = prompt_sample(request, [shape_of(template.decode(one)) for one in request.media], template)
         except BadRow as problem:
-            refuse(key, problem)
-    for keys in by_length(prompts, max_tokens):
+            problems[key] = problem
+
+    def batch_of(keys: list[int]) -> PromptBatch:
         decoded = (template.decode(media) for key in keys for media in requests[key].media)
-        yield PromptBatch(keys, [prompts[key] for key in keys], template.pixel_inputs(decoded))
+        return PromptBatch(keys, [prompts[key] for key in keys], template.pixel_inputs(decoded))
+
+    return map(batch_of, by_length(prompts, max_tokens)), problems

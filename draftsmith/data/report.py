@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from draftsmith.data.cache import CachedSource
-from draftsmith.data.read.locations import FAILED_DOWNLOAD, NOT_ALLOWED
+from draftsmith.data.media.locations import FAILED_DOWNLOAD, NOT_ALLOWED
 from draftsmith.data.read.rows import BATCH_REPLY, CANNOT_EXPRESS, NO_ANSWER, TOO_LONG
-from draftsmith.data.read.sources import Source
+from draftsmith.data.sources import Source
 from draftsmith.errors import UserError, counted
 
 EXAMPLES = 3

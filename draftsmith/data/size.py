@@ -1,6 +1,6 @@
 """How much data a source has, without downloading it: counted if it is prepared, and otherwise estimated."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -10,10 +10,10 @@ from huggingface_hub import HfApi
 
 from draftsmith.data.cache import last_tokenized
 from draftsmith.data.chat.answers import AnswerWriter
-from draftsmith.data.chat.conversation import parse_conversation, says_something, text_of
 from draftsmith.data.chat.tokens import estimate_tokens, tokenize
 from draftsmith.data.read.rows import NO_ANSWER, BadRow
-from draftsmith.data.read.sources import Source
+from draftsmith.data.shapes.conversation import parse_conversation, says_something, text_of
+from draftsmith.data.sources import Source
 from draftsmith.downloads import UNLOADABLE
 from draftsmith.errors import counted
 from draftsmith.recipe.schema import Recipe, SourceSettings
@@ -22,7 +22,6 @@ SAMPLED_ROWS = 200
 BYTES_PER_TOKEN, TOKENS_PER_MESSAGE, TOKENS_PER_IMAGE, USUAL_ANSWER_TOKENS = 4, 10, 1000, 400
 USUAL_ANSWER_SHARE = 0.75
 HUB_SECONDS = 10
-LoadWriter = Callable[[], AnswerWriter | None]  # gives None where the verifier's tokenizer is not at hand
 
 
 @dataclass(frozen=True)
@@ -52,26 +51,26 @@ class RowSize(NamedTuple):
     is_unanswered: bool = False  # the verifier has yet to write its answer
 
 
-def source_size(settings: SourceSettings, recipe: Recipe, load_writer: LoadWriter = lambda: None) -> Size:
+def source_size(settings: SourceSettings, recipe: Recipe, writer: AnswerWriter | None = None) -> Size:
     """With the verifier's tokenizer, some rows are tokenized. Their bytes alone can be off by a factor of 2."""
     source = Source.of(settings, recipe.data)
     if (cached := last_tokenized(source, recipe.data, recipe.verifier)) is not None:
         rows, tokens = len(np.unique(cached.column("row"))), int(cached.column("length").sum())
         bare = cached.column("row")[cached.column("dropped") == NO_ANSWER].tolist() if settings.regenerate else []
-        more = _from_sampled_rows(source, bare, recipe.data.max_length, load_writer)
+        more = _from_sampled_rows(source, bare, recipe.data.max_length, writer)
         answer_tokens = int(cached.column("chains").sum()) + more.answer_tokens
         unpacked = cached.notes.get("unpacked_bytes", 0)
         return Size(rows, tokens + more.tokens, answer_tokens, None, unanswered=len(bare), unpacked_bytes=unpacked)
     if not source.hub_id:
-        size = _from_sampled_rows(source, range(len(source)), recipe.data.max_length, load_writer)
+        size = _from_sampled_rows(source, range(len(source)), recipe.data.max_length, writer)
         return replace(size, unpacked_bytes=source.unpacked_bytes)
     size = _from_the_hub(settings, recipe.data.max_length) or UNKNOWN
     return size.with_rows(min(size.rows, settings.rows or size.rows))
 
 
-def _from_sampled_rows(source: Source, rows: Sequence[int], max_length: int, load_writer: LoadWriter) -> Size:
+def _from_sampled_rows(source: Source, rows: Sequence[int], max_length: int, writer: AnswerWriter | None) -> Size:
     sampled = rows[:: max(1, len(rows) // SAMPLED_ROWS)]
-    totals, writer = np.zeros(3), load_writer() if sampled else None
+    totals = np.zeros(3)
     for row in sampled:
         with suppress(BadRow):
             totals += _row_size(source, row, max_length, writer)

@@ -9,7 +9,7 @@ import torch
 
 from draftsmith.data.corpus import Corpus
 from draftsmith.errors import UserError, counted
-from draftsmith.recipe.schema import DataSettings
+from draftsmith.recipe.schema import Recipe
 
 MAX_HELD_OUT_SHARE = 0.1
 LOW_COVERAGE, GOOD_COVERAGE = 0.75, 0.99
@@ -85,35 +85,45 @@ class Split:
         return counts
 
 
-def split_corpus(corpus: Corpus, settings: DataSettings, *, prompts: int, seed: int) -> Split:
-    """Hold out up to `prompts` samples, and keep every sample with the same first user message out of training."""
-    random = np.random.default_rng(seed)
-    for_training = corpus.source_of[corpus.usable] < len(settings.train)
-    train = corpus.usable[for_training]
-    openings = corpus.openings if corpus.sources[0].as_in_format_1 else _telling_openings(corpus, train)
+def hold_out(corpus: Corpus, recipe: Recipe, kept: np.ndarray | None = None) -> Split:
+    """Choose the validation prompts, and keep every sample with the same first user message out of training.
 
-    candidates = _first_of_each_row(corpus, corpus.usable[~for_training] if settings.validation else train)
-    by_source = corpus.by_source(candidates)
-    if settings.validation:
+    A run that has begun has `kept` its prompts.
+    """
+    sources = recipe.data.train
+    for_training = corpus.source_of[corpus.usable] < len(sources)
+    train = corpus.usable[for_training]
+    openings = _telling_openings(corpus, train)
+    candidates = first_of_each_row(corpus, corpus.usable[~for_training] if recipe.data.validation else train)
+
+    random = np.random.default_rng(recipe.data_seed)
+    held_out = draw_held_out(corpus.by_source(candidates), openings, recipe, random)
+    # The draw is made in any case, because the weights below take the generator's next numbers.
+    if kept is not None and sorted(corpus.prompts[kept]) != sorted(corpus.prompts[held_out]):
+        held_out = kept
+    withheld = np.isin(openings[train], openings[held_out])
+
+    weighted = []
+    for source, samples in zip(sources, corpus.by_source(train[~withheld]), strict=False):
+        weighted.append(np.resize(random.permutation(samples), int(np.ceil(len(samples) * source.weight))))
+    return Split(corpus, np.sort(np.concatenate(weighted)), held_out, int(withheld.sum()))
+
+
+def draw_held_out(
+    by_source: list[np.ndarray], openings: np.ndarray, recipe: Recipe, random: np.random.Generator
+) -> np.ndarray:
+    """Prompts are drawn evenly from the sources' candidates, so that a small source gets an acceptance figure too."""
+    if recipe.data.validation:
         queues = [iter(random.permutation(samples)) for samples in by_source]
     else:
+        candidates = np.concatenate(by_source)
         _, groups, sizes = np.unique(openings[candidates], return_inverse=True, return_counts=True)
-        costs = np.zeros(len(corpus.rows), int)
+        costs = np.zeros(len(openings), int)
         costs[candidates] = sizes[groups]
         max_cost = max(len(candidates) * MAX_HELD_OUT_SHARE, sizes.min())
         queues = [_affordable(openings, own[costs[own] <= max_cost], costs, len(own), random) for own in by_source]
-    # Prompts are drawn evenly from the sources, so that a small source gets an acceptance figure too.
     in_turns = (sample for turn in zip_longest(*queues) for sample in turn if sample is not None)
-    held_out = np.sort(list(islice(in_turns, prompts)))
-    withheld = np.isin(openings[train], openings[held_out])
-    train = train[~withheld]
-
-    weighted = []
-    for source, own in zip(
-        settings.train, map(random.permutation, corpus.by_source(train)[: len(settings.train)]), strict=True
-    ):
-        weighted.append(np.resize(own, int(np.ceil(len(own) * source.weight))))
-    return Split(corpus, np.sort(np.concatenate(weighted)), held_out, int(withheld.sum()))
+    return np.sort(list(islice(in_turns, recipe.validation.prompts)))
 
 
 def _telling_openings(corpus: Corpus, train: np.ndarray) -> np.ndarray:
@@ -123,7 +133,7 @@ def _telling_openings(corpus: Corpus, train: np.ndarray) -> np.ndarray:
     a worked example, tells nothing if the rest of the prompt differs. There the whole prompt counts.
     """
     common = []
-    for rows in corpus.by_source(_first_of_each_row(corpus, train)):
+    for rows in corpus.by_source(first_of_each_row(corpus, train)):
         values, counts = np.unique(corpus.openings[rows], return_counts=True)
         for value in values[counts > max(1, len(rows) * MAX_HELD_OUT_SHARE)]:
             if len(np.unique(corpus.prompts[rows[corpus.openings[rows] == value]])) > 1:
@@ -131,7 +141,7 @@ def _telling_openings(corpus: Corpus, train: np.ndarray) -> np.ndarray:
     return np.where(np.isin(corpus.openings, common), corpus.prompts, corpus.openings)
 
 
-def _first_of_each_row(corpus: Corpus, samples: np.ndarray) -> np.ndarray:
+def first_of_each_row(corpus: Corpus, samples: np.ndarray) -> np.ndarray:
     rows, sources = corpus.rows[samples], corpus.source_of[samples]
     return samples[(np.diff(rows, prepend=-1) != 0) | (np.diff(sources, prepend=-1) != 0)]
 

@@ -48,26 +48,32 @@ def server_environment(program: str) -> dict[str, str]:
     return environment
 
 
-def log_files(log: Path, servers: int) -> list[Path]:
+def log_files(log_file: Path, servers: int) -> list[Path]:
     """Several servers' logs are numbered."""
-    return [log] if servers == 1 else [log.with_stem(f"{log.stem}-{number}") for number in range(servers)]
+    return (
+        [log_file] if servers == 1 else [log_file.with_stem(f"{log_file.stem}-{number}") for number in range(servers)]
+    )
 
 
-def describe_start(log: Path, servers: int) -> str:
+def describe_start(log_file: Path, servers: int) -> str:
     if servers == 1:
-        return f"Starting vLLM; its log is {log}"
-    return f"Starting vLLM {servers} times; the first server's log is {log_files(log, servers)[0]}"
+        return f"Starting vLLM; its log is {log_file}"
+    return f"Starting vLLM {servers} times; the first server's log is {log_files(log_file, servers)[0]}"
 
 
 @contextmanager
-def started(executable: str, arguments: Sequence[str], log: Path) -> Iterator[Server]:
-    with started_together(executable, arguments, [ANYWHERE], log) as (server,):
+def started(executable: str, arguments: Sequence[str], log_file: Path) -> Iterator[Server]:
+    with started_together(executable, arguments, [ANYWHERE], log_file) as (server,):
         yield server
 
 
 @contextmanager
 def started_together(
-    executable: str, arguments: Sequence[str], placements: Sequence[Placement], log: Path, scratch: Path | None = None
+    executable: str,
+    arguments: Sequence[str],
+    placements: Sequence[Placement],
+    log_file: Path,
+    scratch: Path | None = None,
 ) -> Iterator[list[Server]]:
     """Run `executable serve arguments` once for each placement, on loopback, until the block or this process ends.
 
@@ -76,23 +82,23 @@ def started_together(
     command = [require_program(executable), "serve", *arguments]
     with ExitStack() as stack:
         try:
-            servers = stack.enter_context(_running([*command, TRUST_MEDIA_OPTIONS], placements, log, scratch))
+            servers = stack.enter_context(_running([*command, TRUST_MEDIA_OPTIONS], placements, log_file, scratch))
         except UserError as error:
             if TRUST_MEDIA_OPTIONS not in str(error):
                 raise
             # A release from before that flag takes a request's options without it.
-            servers = stack.enter_context(_running(command, placements, log, scratch))
+            servers = stack.enter_context(_running(command, placements, log_file, scratch))
         yield servers
 
 
 @contextmanager
 def _running(
-    command: list[str], placements: Sequence[Placement], log: Path, scratch: Path | None
+    command: list[str], placements: Sequence[Placement], log_file: Path, scratch: Path | None
 ) -> Iterator[list[Server]]:
     count = len(placements)
     processes: dict[Server, subprocess.Popen] = {}
     with ExitStack() as stack:
-        for placement, port, own_log in zip(placements, _free_ports(count), log_files(log, count), strict=True):
+        for placement, port, own_log in zip(placements, _free_ports(count), log_files(log_file, count), strict=True):
             own_command = [*command, *placement.arguments, "--host", "127.0.0.1", "--port", str(port)]
             process = stack.enter_context(_process(own_command, placement.variables, own_log, scratch))
             processes[Server(f"http://127.0.0.1:{port}", own_log)] = process
@@ -110,10 +116,10 @@ def _free_ports(count: int) -> list[int]:
 
 @contextmanager
 def _process(
-    command: list[str], variables: dict[str, str], log: Path, scratch: Path | None
+    command: list[str], variables: dict[str, str], log_file: Path, scratch: Path | None
 ) -> Iterator[subprocess.Popen]:
-    log.parent.mkdir(parents=True, exist_ok=True)
-    with log.open("w") as file:
+    log_file.parent.mkdir(parents=True, exist_ok=True)
+    with log_file.open("w") as file:
         try:
             # In a process group of its own, so that its engine and workers can be stopped with it.
             process = subprocess.Popen(

@@ -15,7 +15,7 @@ import httpx2
 from draftsmith.data.read.rows import BadRow
 from draftsmith.engine.server import ErrorStatus, Server
 from draftsmith.errors import ServerLost, first_line
-from draftsmith.progress import Say
+from draftsmith.progress import Log
 
 T = TypeVar("T")
 FIRST_PAUSE_SECONDS = 1.0
@@ -29,14 +29,14 @@ FAILURES = (ErrorStatus, *NO_REPLY, *MALFORMED_REPLY)
 class ServerPool:
     """A request is given up after `retries` more tries. While no server answers, it waits for `patience` seconds."""
 
-    def __init__(self, servers: Sequence[Server], verifier: str, retries: int, say: Say, patience: float = 0) -> None:
+    def __init__(self, servers: Sequence[Server], verifier: str, retries: int, log: Log, patience: float = 0) -> None:
         self.retries = retries
         self.patience = patience
-        live = _wait_for(servers, patience, say) if patience else servers
+        live = _wait_for(servers, patience, log) if patience else servers
         self.models = {server: server.model(verifier) for server in live}
         for server, model in self.models.items():
             if model.rstrip("/").rpartition("/")[2] != verifier.rpartition("/")[2]:
-                say(f"Warning: {server.url} calls its model '{model}'. Make sure that it is {verifier}.")
+                log(f"Warning: {server.url} calls its model '{model}'. Make sure that it is {verifier}.")
         self.lock = threading.Lock()
         self.in_flight = Counter[Server]()
         self.failed_at: dict[Server, float] = {}
@@ -57,18 +57,18 @@ class ServerPool:
                 self.give_up.wait(attempts.pause_after(server, error))
 
 
-def _wait_for(servers: Sequence[Server], patience: float, say: Say) -> Sequence[Server]:
+def _wait_for(servers: Sequence[Server], patience: float, log: Log) -> Sequence[Server]:
     """The servers that answer in time, or all if none does."""
     deadline = time.monotonic() + patience
     for server in servers:
         if not server.has_model():
-            say(f"Waiting up to {patience:,.0f} seconds for the server at {server.url}")
+            log(f"Waiting up to {patience:,.0f} seconds for the server at {server.url}")
             while time.monotonic() < deadline and not server.has_model():
                 time.sleep(1)
     live = [server for server in servers if server.has_model()] or servers
     for server in servers:
         if server not in live:
-            say(f"Warning: {server.url} does not answer, so the run goes on with the other servers.")
+            log(f"Warning: {server.url} does not answer, so the run goes on with the other servers.")
     return live
 
 

@@ -40,18 +40,18 @@ class Load(NamedTuple):
 
 
 class Server:
-    def __init__(self, url: str, log: Path | None = None) -> None:
+    def __init__(self, url: str, log_file: Path | None = None) -> None:
         if not re.fullmatch(r"https?://(\[[\w:]+\]|[^:/\s]+)(:\d{1,5})?(/\S*)?", url):
             raise UserError(f"'{url}' is not a server's URL. Write it as http://HOST:PORT.")
         self.url = url.rstrip("/").removesuffix("/v1")
-        self.log = log
+        self.log_file = log_file
         self.key = os.environ.get("VLLM_API_KEY") or "none"
         self.headers = {"authorization": f"Bearer {self.key}", "content-type": "application/json"}
         if urlsplit(url).username:  # the clients then make that header from the URL
             del self.headers["authorization"]
         self.certificates = httpx2.create_ssl_context()
         # A proxy cannot reach a server that we have started on this machine.
-        self.proxy = None if log else _proxy_for(self.url)
+        self.proxy = None if log_file else _proxy_for(self.url)
         self._http = httpx2.Client(
             headers=self.headers,
             verify=self.certificates,
@@ -97,9 +97,9 @@ class Server:
         return Load(len(shares), running, waiting, sum(shares) / len(shares)) if shares else None
 
     def failure(self, what: str) -> UserError:
-        if self.log is None:
+        if self.log_file is None:
             return UserError(f"The server at {self.url} {what}")
-        return UserError(f"vLLM {what}\nIts log, {self.log}, says: {log_cause(self.log)}")
+        return UserError(f"vLLM {what}\nIts log, {self.log_file}, says: {log_cause(self.log_file)}")
 
     def is_up(self, page: str = "/health") -> bool:
         try:
@@ -150,9 +150,9 @@ def _proxy_for(url: str) -> str | None:
     return proxy if "://" in proxy else f"http://{proxy}"
 
 
-def log_cause(log: Path) -> str:
+def log_cause(log_file: Path) -> str:
     """The first exception in the log. The later ones only say that the engine has died."""
-    without_colours = re.sub(r"\x1b\[[\d;]*m", "", log.read_text(errors="replace"))
+    without_colours = re.sub(r"\x1b\[[\d;]*m", "", log_file.read_text(errors="replace"))
     lines = [line for line in without_colours.splitlines() if line.strip()]
     for index, line in enumerate(lines):
         if "WARNING" not in line and (found := re.search(r"\b[\w.]*(Error|Exception|error): .+", line)):

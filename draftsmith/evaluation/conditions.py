@@ -14,11 +14,11 @@ PUBLIC_FLAG = r"dtype$|quantization$|backend$|^-q$"
 PUBLIC_VALUE = r"-?[\d.]+[kKmMgG]?|true|false|auto"
 
 
-def read_conditions(log: Path | None, arguments: Sequence[str], hardware: str | None) -> dict[str, object]:
+def read_conditions(log_file: Path | None, arguments: Sequence[str], hardware: str | None) -> dict[str, object]:
     """`log` is that of a server on this machine. Of a server at a URL, only what the user says is known."""
-    if log is None:
+    if log_file is None:
         return {"hardware": hardware, "dtype": None, "vllm_arguments": None}
-    text = log.read_text(errors="replace")
+    text = log_file.read_text(errors="replace")
     dtype, device = re.search(r"\bdtype=torch\.(\w+)", text), re.search(r"\bdevice_config=(\w+)", text)
     hardware = hardware or _local_hardware(device[1] if device else None)
     return {

@@ -33,7 +33,7 @@ from draftsmith.evaluation.measure import (
     time_passes,
 )
 from draftsmith.evaluation.report import Report, write_report
-from draftsmith.files import BUNDLED_DATA, user_path
+from draftsmith.files import BUNDLED_DATA, FORMAT_VERSION, user_path
 from draftsmith.formats.check import check_files
 from draftsmith.formats.folder import RECORD, HeadFiles, read_folder
 from draftsmith.recipe.arguments import Count, Counts, Domains, DraftLengths, Temperature, checked
@@ -98,13 +98,13 @@ def evaluate(
     def serve(drafts: int) -> AbstractContextManager[Server]:
         if url:
             return nullcontext(Server(url if drafts else baseline_url or url))
-        log = out / f"vllm-{drafts}-drafts.log"
-        say(f"Starting vLLM with {f'draft length {drafts}' if drafts else 'the verifier alone'}; its log is {log}")
+        log_file = out / f"vllm-{drafts}-drafts.log"
+        say(f"Starting vLLM with {f'draft length {drafts}' if drafts else 'the verifier alone'}; its log is {log_file}")
         template = None
         if files.record.chat_template:
             (template := out / TEMPLATE_FILE).write_text(files.record.chat_template, encoding="utf-8")
         arguments = serve_arguments(settings, files.location if drafts else None, drafts, template, files.kind)
-        return started(str(vllm), [*arguments, CONTEXT_THAT_FITS, *vllm_args], log)
+        return started(str(vllm), [*arguments, CONTEXT_THAT_FITS, *vllm_args], log_file)
 
     with serve(0) as server:
         if has_baseline and server.counters() is not None:
@@ -123,11 +123,12 @@ def evaluate(
 
     alone = {str(level): speed_figures(passes, requests, None, greedy) for level, passes in baseline.items()}
     report: Report = {
+        "format_version": FORMAT_VERSION,
         "head_digest": files.digest,
         "servers_by_url": bool(url),
         "other_verifier": bool(files.pairing.verifier) and not files.is_for(verifier),
         "vllm_version": version,
-        **read_conditions(server.log, [*media_arguments(files.record), CONTEXT_THAT_FITS, *vllm_args], hardware),
+        **read_conditions(server.log_file, [*media_arguments(files.record), CONTEXT_THAT_FITS, *vllm_args], hardware),
         # The report can be published, and a file's name can be private.
         "prompts": "the bundled prompts" if prompts in BUNDLED_DATA else "a prompt file",
         "requests": len(requests),

@@ -19,7 +19,16 @@ from draftsmith.downloads import loading
 from draftsmith.engine.counters import Counters
 from draftsmith.engine.support import TEMPLATE_FILE, Format, oldest_vllm
 from draftsmith.errors import UserError, first_line
-from draftsmith.files import is_hub_id, read_json, replacing, user_path, write_json, write_tensors
+from draftsmith.files import (
+    FORMAT_VERSION,
+    is_hub_id,
+    read_json,
+    replacing,
+    require_known_format,
+    user_path,
+    write_json,
+    write_tensors,
+)
 from draftsmith.heads.kinds import Spec
 from draftsmith.pretrained import read_generation_config
 from draftsmith.recipe.arguments import DEFAULT_DRAFT_TOKENS, Kind
@@ -27,7 +36,6 @@ from draftsmith.recipe.schema import VerifierSettings
 from draftsmith.verifier.commit import pin
 from draftsmith.verifier.config import read_config
 
-FORMAT_VERSION = 1
 RECORD = "draftsmith.json"
 BLOCK_ARCHITECTURES: dict[str, Kind] = {
     "Qwen3DSparkModel": "dspark",
@@ -85,7 +93,7 @@ class Record(Scores):
     verifier_has_min_p: bool = False
     mm_processor_kwargs: dict[str, JsonValue] = {}
     media_io_kwargs: dict[str, dict[str, JsonValue]] = {}
-    outer_video_markers: bool = True
+    outer_video_markers: bool = False
     chat_template_kwargs: dict[str, JsonValue] = {}
     chat_template: str | None = None  # the template's text, if it was not the verifier's own
     custom_chat_template: bool = False  # the head had a `chat_template`, and `push` has left it out
@@ -114,8 +122,7 @@ def read_record(folder: Path) -> Record:
     path = folder / RECORD
     try:
         values = read_json(path) if path.exists() else {}
-        if isinstance(values, dict) and values.get("format_version", 0) > FORMAT_VERSION:
-            raise UserError(f"{folder} was written by a newer draftsmith. Upgrade to read it.")
+        require_known_format(values, path)
         return Record.model_validate(values)
     except (ValueError, TypeError) as error:
         mend = "Restore it. Without it, the head is read as another trainer's."

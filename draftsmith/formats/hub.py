@@ -14,7 +14,7 @@ from huggingface_hub import HfApi, hf_hub_download
 from draftsmith.downloads import UNLOADABLE
 from draftsmith.engine.support import serve_command
 from draftsmith.errors import UserError, first_line
-from draftsmith.files import is_hub_id, read_json, read_json_or_empty, user_path
+from draftsmith.files import is_hub_id, read_json, read_json_or_empty, require_known_format, user_path
 from draftsmith.formats.card import TAG, model_card
 from draftsmith.formats.convert import import_head, write_head
 from draftsmith.formats.folder import HeadFiles, Record, read_folder
@@ -142,15 +142,12 @@ def _evaluation_section(report: Path, files: HeadFiles, folder: Path) -> str:
         summary, text = read_json(report / "report.json"), (report / "report.md").read_text("utf-8")
     except (OSError, ValueError) as error:
         raise UserError(f"{report} is not the output of `draftsmith evaluate`: {first_line(error)}") from None
+    require_known_format(summary, report / "report.json")
     # `export --draft-tokens` stores the length that the report advises, and leaves the head as it was measured.
     if summary.get("head_digest") not in [files.digest, *(files.record.same_head_as or [])]:
         raise UserError(f"The report in {report} is of another head. Evaluate this one, or leave out --report.")
     for plot in re.findall(r"\]\((\w+\.png)\)", text):
         shutil.copy(report / plot, folder)
-    if "hardware" not in summary:
-        text += (
-            "\nAn older draftsmith wrote this report. It did not note the hardware, or test a speed-up against noise."
-        )
     return re.sub(r"^#", "##", text.strip(), flags=re.MULTILINE)
 
 

@@ -4,7 +4,9 @@ import json
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import reduce
 from io import StringIO
+from operator import getitem
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -30,6 +32,7 @@ TEXT_KEYS = {
 }
 # YAML 1.1 reads 0042 as the octal number 34, and 1:30 as 90. Quoted, they are read as a person would, or refused.
 MISREAD_NUMBER = r"[-+]?(0[\d_]+|\d[\d_]*(:\d+)+(\.\d*)?)"
+BUNDLED = "settings of a bundled recipe"  # a key among the settings, until they are validated
 NULL = "null|Null|NULL|None|none"
 SOURCE_LISTS = ("data.train", "data.validation")
 # What other trainers call these settings.
@@ -69,8 +72,13 @@ def read_settings(recipe: GivenRecipe, overrides: Overrides = ()) -> dict[str, A
         name, settings = path.stem, _read(path)
         if _is_of_a_moved_run(path, settings):
             settings.output_dir = str(path.parent)
-    elif isinstance(recipe, Recipe | Mapping):
-        _set_all(settings, recipe.model_dump(exclude_unset=True) if isinstance(recipe, Recipe) else recipe)
+        if recipe in BUNDLED_RECIPES:
+            bundled: Any = settings
+            settings[BUNDLED] = [f"{section}.{key}" for section, keys in bundled.items() for key in keys]
+    elif isinstance(recipe, Recipe):
+        _set_all(settings, _given_values(recipe))
+    elif isinstance(recipe, Mapping):
+        _set_all(settings, recipe)
     else:
         raise UserError(f"recipe: give a Recipe, a dict, a file or a bundled recipe's name, but got {recipe!r:.60}.")
     if isinstance(overrides, Mapping):
@@ -87,11 +95,40 @@ def read_settings(recipe: GivenRecipe, overrides: Overrides = ()) -> dict[str, A
 
 def validate_recipe(values: dict[str, Any]) -> Recipe:
     try:
-        return Recipe.model_validate(values)
+        recipe = Recipe.model_validate({key: value for key, value in values.items() if key != BUNDLED})
     except ValidationError as error:
         # A mistyped key also shows as a missing one, and the mistyping is the cause.
         problem = min(error.errors(), key=lambda problem: problem["type"] != "extra_forbidden")
         raise UserError(_explain(problem)) from None
+    recipe._bundled = frozenset(values.get(BUNDLED, ()))
+    return recipe
+
+
+def with_settings(recipe: Recipe, settings: Mapping[str, Any]) -> Recipe:
+    """The recipe with these values, by their dotted names, in place of its own. Its verifier stays pinned."""
+    values = _given_values(recipe)
+    for name, value in settings.items():
+        section, _, key = name.rpartition(".")
+        (values.setdefault(section, {}) if section else values)[key] = value
+    changed = validate_recipe(values)
+    return changed.model_copy(update={"verifier": changed.verifier.at_commit(recipe.verifier.commit)})
+
+
+def setting_values(recipe: Recipe) -> dict[str, Any]:
+    """Every setting by its dotted name, as JSON holds it."""
+    values = recipe.model_dump(mode="json")
+    return {name: reduce(getitem, name.split("."), values) for name in setting_names()}
+
+
+def chosen_settings(recipe: Recipe) -> set[str]:
+    """The settings that the user has given. Those of a bundled recipe are defaults, like the schema's."""
+    given = recipe.model_dump(exclude_unset=True)
+    sections = {section: keys for section, keys in given.items() if isinstance(keys, dict)}
+    return {*given, *(f"{section}.{key}" for section, keys in sections.items() for key in keys)} - recipe._bundled
+
+
+def _given_values(recipe: Recipe) -> dict[str, Any]:
+    return recipe.model_dump(exclude_unset=True) | {BUNDLED: sorted(recipe._bundled)}
 
 
 def recipe_yaml(recipe: Recipe) -> str:
@@ -150,7 +187,7 @@ def _is_of_a_moved_run(path: Path, settings: DictConfig) -> bool:
         return False
     folder, named = path.parent.resolve(), user_path(output_dir).resolve()
     begun_in = read_json_or_empty(path.with_name("run.json")).get("output_dir")
-    # A run of format 1 did not note where it began, so another name than its folder's is taken for an edit.
+    # If run.json does not say where the run began, another name than its folder's is taken for an edit.
     return named != folder and (begun_in == output_dir if begun_in else named.name == folder.name)
 
 
@@ -191,6 +228,10 @@ def _set(settings: DictConfig, key: str, value: Any, given: str) -> None:
         key = _spell_out_source(settings, key)
         # A mapping adds to a section, but replaces a data source, whose split must not outlive its path.
         OmegaConf.update(settings, key, value, merge=key not in TEXT_KEYS)
+    if key != BUNDLED and BUNDLED in settings:
+        is_section = key in Recipe.model_fields and isinstance(value, dict)
+        chosen = {f"{key}.{name}" for name in value} if is_section else {".".join(key.split(".")[:2])}
+        settings[BUNDLED] = [name for name in settings[BUNDLED] if name not in chosen]
 
 
 @contextmanager

@@ -59,7 +59,7 @@ class VerifierSettings(Section):
     trust_remote_code: bool = False
     mm_processor_kwargs: dict[str, JsonValue] = {}
     media_io_kwargs: dict[Literal["video"], dict[str, JsonValue]] = {}
-    outer_video_markers: bool = True
+    outer_video_markers: bool = False
     _commit: str | None = None  # no setting: the commit that `revision` named when the job began
 
     @field_validator("media_io_kwargs")
@@ -257,6 +257,10 @@ class Recipe(Section):
     tracking: TrackingSettings = TrackingSettings()
     export: ExportSettings = ExportSettings()
     push: PushSettings = PushSettings()
+    _bundled: frozenset[str] = frozenset()  # the settings that only a bundled recipe has given
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Recipe) and self.model_dump() == other.model_dump()
 
     @model_validator(mode="after")
     def a_conversation_fits_a_pack(self) -> Self:

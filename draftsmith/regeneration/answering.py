@@ -14,10 +14,10 @@ from typing import Any
 import torch
 from transformers import PreTrainedConfig, PreTrainedModel
 
-from draftsmith.data.chat.conversation import request_body
 from draftsmith.data.chat.template import Template
 from draftsmith.data.prompts import request_batches
 from draftsmith.data.read.rows import BadRow
+from draftsmith.data.shapes.conversation import request_body
 from draftsmith.devices import out_of_memory
 from draftsmith.engine.chat import ChatClient, Written, chat_client
 from draftsmith.engine.launch import describe_start, find_program, started_together
@@ -27,7 +27,7 @@ from draftsmith.engine.support import CONTEXT_THAT_FITS, media_arguments, media_
 from draftsmith.errors import counted
 from draftsmith.files import user_path
 from draftsmith.pretrained import read_generation_config
-from draftsmith.progress import Say
+from draftsmith.progress import Log
 from draftsmith.recipe.schema import EngineSettings, Recipe
 from draftsmith.regeneration.clients import AnswerRow, answer_on_servers
 from draftsmith.regeneration.rows import Outcome, Rewrite, SourceRows
@@ -63,8 +63,8 @@ class Answering:
     decoding: Decoding
     in_vllm: bool  # or else in transformers
     device: torch.device
-    log: Path  # of the servers that are started here
-    say: Say
+    log_file: Path  # of the servers that are started here
+    log: Log
     ranks_on_node: int = 1
     concurrency: int | None = None
     retries: int = 5
@@ -83,7 +83,7 @@ class Answering:
                 pool = self._servers(stack)
                 _ = self.template.identity  # computed here, once, for every client
                 connect = partial(self._connect, pool, rows)
-                batches = answer_on_servers(list(pool.models), connect, numbers, self.concurrency, self.say)
+                batches = answer_on_servers(list(pool.models), connect, numbers, self.concurrency, self.log)
             else:
                 stack.callback(_free_memory)
                 batches = self._in_transformers(rows, numbers)
@@ -94,13 +94,13 @@ class Answering:
         servers = [Server(url) for url in dict.fromkeys(engine.urls)]
         if not servers:
             placements = place_servers(self.recipe, self.config, self.device, ranks=self.ranks_on_node)
-            self.say(describe_start(self.log, len(placements)))
+            self.log(describe_start(self.log_file, len(placements)))
             arguments = [*serve_arguments(verifier, template=file and user_path(file)), CONTEXT_THAT_FITS, *engine.args]
-            servers = stack.enter_context(started_together(engine.vllm or "vllm", arguments, placements, self.log))
+            servers = stack.enter_context(started_together(engine.vllm or "vllm", arguments, placements, self.log_file))
         elif media_arguments(verifier):
-            self.say(media_options_note(verifier))
+            self.log(media_options_note(verifier))
         patience = self.patience if engine.urls else 0
-        return ServerPool(servers, verifier.reference, self.retries, self.say, patience)
+        return ServerPool(servers, verifier.reference, self.retries, self.log, patience)
 
     @asynccontextmanager
     async def _connect(self, pool: ServerPool, rows: SourceRows, server: Server) -> AsyncIterator[AnswerRow]:
@@ -110,7 +110,7 @@ class Answering:
             yield partial(_answer_on_a_server, client, rows, self.template)
 
     def _in_transformers(self, rows: SourceRows, numbers: Iterator[int]) -> Generator[list[Outcome], None, None]:
-        self.say(f"Loading {self.recipe.verifier.name} in transformers, which is far slower than vLLM")
+        self.log(f"Loading {self.recipe.verifier.name} in transformers, which is far slower than vLLM")
         torch.manual_seed(self.recipe.seed)
         model, ignored = load_model(self.recipe.verifier, self.config, self.device), Counter[str]()
         while batch := {number: rows.begin(number) for number in islice(numbers, self.concurrency or LOCAL_BATCH)}:
@@ -119,7 +119,7 @@ class Answering:
             problems = _answer_in_transformers(model, self.template, self.decoding, ignored, rewrites)
             yield unreadable + [rows.finish(number, row, problems.get(number)) for number, row in rewrites.items()]
         for name, count in ignored.items():
-            self.say(f"Warning: only vLLM can keep `{name}`. It was ignored in {counted(count, 'row')}.")
+            self.log(f"Warning: only vLLM can keep `{name}`. It was ignored in {counted(count, 'row')}.")
 
 
 def _free_memory() -> None:
@@ -151,7 +151,9 @@ def _answer_in_transformers(
     problems: dict[int, BadRow] = {}
     usual = min(decoding.max_tokens, USUAL_ANSWER_TOKENS)
     while live := {n: r.request for n, r in rewrites.items() if r.waiting and n not in problems}:
-        for batch in request_batches(live, template, usual, problems.__setitem__):
+        batches, inexpressible = request_batches(live, template, usual)
+        problems |= inexpressible
+        for batch in batches:
             answers = generate_answers(model, batch, decoding)
             for number, prompt, answer in zip(batch.keys, batch.samples, answers, strict=True):
                 tokens = answer.tokens[: min(answer.length, template.max_positions - len(prompt.input_ids))]

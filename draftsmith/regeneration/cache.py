@@ -12,12 +12,12 @@ from transformers import PreTrainedConfig
 
 from draftsmith.data.chat.answers import AnswerWriter
 from draftsmith.data.chat.template import Template
-from draftsmith.data.corpus import Unanswered
-from draftsmith.data.read.sources import Source
+from draftsmith.data.corpus import TrainingSource
 from draftsmith.data.size import USUAL_ANSWER_TOKENS
+from draftsmith.data.sources import Source
 from draftsmith.errors import counted
 from draftsmith.files import cache_folder, digest
-from draftsmith.progress import Say
+from draftsmith.progress import Log
 from draftsmith.recipe.schema import Recipe
 from draftsmith.regeneration.answering import LOCAL_BATCH, answer_decoding, request_options
 from draftsmith.verifier.answers import Decoding
@@ -58,17 +58,22 @@ def answers_file(name: str, node: int = 0) -> Path:
 
 
 def cached_answers(
-    recipe: Recipe, config: PreTrainedConfig, template: Template, say: Say, wanted: list[Unanswered]
+    recipe: Recipe, config: PreTrainedConfig, template: Template, sources: list[TrainingSource], log: Log
 ) -> list[Path | None]:
-    """For `prepare`, which starts no engine: the answers that an earlier run has left, where there are any."""
-    if not any(one.is_wanted for one in wanted):
-        return [None] * len(wanted)
+    """For a job that starts no engine: each source's answers, if an earlier run has left any."""
+    found: list[Path | None] = [None] * len(sources)
+    if not any(source.wants_answers for source in sources):
+        return found
     key = answers_key(recipe, config, template, fingerprint_if_at_hand(recipe.verifier, config))
-    files = [answers_file(answers_name(one.source, key)) if one.is_wanted else None for one in wanted]
-    found = [file if file and file.is_file() and file.stat().st_size else None for file in files]
-    for one in (one for one, file, own in zip(wanted, files, found, strict=True) if file and not own):
-        count = counted(len(one.rows()), "row")
-        say(f"`train` will have the verifier answer {count} of {one.source.name}. This report is of the rows as given.")
+    for number, opened in enumerate(sources):
+        if not opened.wants_answers:
+            continue
+        file = answers_file(answers_name(opened.source, key))
+        if file.is_file() and file.stat().st_size:
+            found[number] = file
+        else:
+            rows = f"{counted(len(opened.rows_to_answer()), 'row')} of {opened.source.name}"
+            log(f"`train` will have the verifier answer {rows}. This report is of the rows as given.")
     return found
 
 

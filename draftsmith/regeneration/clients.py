@@ -18,7 +18,7 @@ from multiprocessing.connection import Connection, wait
 
 from draftsmith.engine.server import Load, Server
 from draftsmith.errors import UserError
-from draftsmith.progress import Say
+from draftsmith.progress import Log
 from draftsmith.regeneration.rows import Outcome
 
 AnswerRow = Callable[[int], Awaitable[Outcome]]
@@ -31,7 +31,7 @@ GATHERING_SECONDS = 0.01  # outcomes travel in batches, so that the parent wakes
 
 
 def answer_on_servers(
-    servers: Sequence[Server], connect: Connect, numbers: Iterator[int], concurrency: int | None, say: Say
+    servers: Sequence[Server], connect: Connect, numbers: Iterator[int], concurrency: int | None, log: Log
 ) -> Generator[list[Outcome], None, None]:
     """The outcomes as they arrive. `concurrency` fixes the rows in flight on all servers together."""
     servers = servers[:concurrency]
@@ -42,7 +42,7 @@ def answer_on_servers(
             clients.append(ClientProcess(server, connect, fixed_limit))
             stack.callback(clients[-1].close)
         for client in clients:  # threads start only now, because a forked process inherits the locks that they hold
-            threading.Thread(target=client.watch_server, args=(say,), daemon=True).start()
+            threading.Thread(target=client.watch_server, args=(log,), daemon=True).start()
 
         while _hand_out(numbers, clients):
             ready = wait([client.connection for client in clients], POLL_SECONDS)
@@ -115,7 +115,7 @@ class ClientProcess:
         self.finished += len(results)
         return results
 
-    def watch_server(self, say: Say) -> None:
+    def watch_server(self, log: Log) -> None:
         """Keep the limit in step with the server's load, and say when the server stops answering."""
         counted = 0
         was_up = True
@@ -127,7 +127,7 @@ class ClientProcess:
 
             is_up = bool(load) or self.server.has_model()
             if was_up and not is_up and not self._closed.is_set():
-                say(f"Warning: {self.server.failure('has stopped answering. Any other servers take over its rows.')}")
+                log(f"Warning: {self.server.failure('has stopped answering. Any other servers take over its rows.')}")
             was_up = is_up
 
     def close(self) -> None:

@@ -8,17 +8,16 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from draftsmith.data.read.answers import ROW_NUMBER
+from draftsmith.data.answers import ROW_NUMBER
 from draftsmith.data.read.listing import FAILED_SUFFIX
 from draftsmith.data.read.rows import BadRow
 from draftsmith.errors import UserError
-from draftsmith.files import exclusive, read_json_or_empty, replacing, write_json
+from draftsmith.files import FORMAT_VERSION, exclusive, read_json_or_empty, replacing, require_known_format, write_json
 from draftsmith.regeneration.rows import SourceRows
 
 # If one of these entries of a job has changed, its finished rows are looked for in the data as it is now.
 OF_THE_DATA = ("data", "numbering (data.train's rows)", "splits")
 COMMIT = "commit of the verifier"
-FORMAT_1 = "reading of the data, as in format 1 or not"
 
 
 class Journal:
@@ -95,16 +94,13 @@ class Journal:
                 out.write(file.readline())
 
 
-def was_begun_in_format_1(path: Path) -> bool:
-    """Such a job goes on reading its data as it did then."""
-    job = read_json_or_empty(_job_path(path)) if path.exists() and path.stat().st_size else {}
-    return bool(job) and job.get(FORMAT_1, True)
+def has_begun(path: Path) -> bool:
+    return path.exists() and path.stat().st_size > 0
 
 
 def earlier_pin(path: Path) -> dict[str, Any] | None:
     """The commit of the Hub's verifier that has written the rows so far."""
-    has_rows = path.exists() and path.stat().st_size
-    return read_json_or_empty(_job_path(path)).get(COMMIT) if has_rows else None
+    return read_json_or_empty(_job_path(path)).get(COMMIT) if has_begun(path) else None
 
 
 def _job_path(path: Path) -> Path:
@@ -116,20 +112,21 @@ def open_journal(path: Path, job: dict[str, Any], rows: SourceRows) -> Iterator[
     """`job` holds all that decides the rows. A file can be resumed only by the job that began it."""
     job_path, journal = _job_path(path), Journal(path)
     with exclusive(path.with_name(f".{path.name}.lock"), path):
-        changed, job = [], job | {FORMAT_1: rows.sources[0].as_in_format_1}
-        if path.exists() and path.stat().st_size:
+        changed = []
+        if has_begun(path):
             if not job_path.exists():
                 raise UserError(f"{path} already exists. Give --out a new file.")
             if not (earlier := read_json_or_empty(job_path)):
                 problem = f"{job_path} is damaged, so the settings that {path} was begun with are not known."
                 raise UserError(f"{problem}\nThe rows in it can be trained on. For the rest, give --out a new file.")
-            changed = [name for name in earlier if job.get(name) != earlier.get(name)]
+            require_known_format(earlier, job_path)
+            changed = [name for name in job if earlier.get(name, job[name]) != job[name]]
             if others := [name for name in changed if name not in OF_THE_DATA]:
                 raise UserError(f"{path} was begun with other {others[0]}. Go on as before, or give --out a new file.")
         journal.catch_up()
         if changed:
             journal.renumber(rows)
-        write_json(job_path, job)
+        write_json(job_path, {"format_version": FORMAT_VERSION} | job)
         journal.failed_path.unlink(missing_ok=True)  # those rows get another try
         yield journal
 

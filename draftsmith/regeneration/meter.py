@@ -6,15 +6,15 @@ from collections.abc import Iterator
 from torch.distributed import HashStore, Store
 
 from draftsmith.data.read.rows import BATCH_REPLY, BadRow
-from draftsmith.progress import Meter, Rate, Say
+from draftsmith.progress import Log, Meter, Rate
 from draftsmith.regeneration.rows import Outcome
 
 
 class AnswerMeter:
     """Processes that share a job's rows also share `totals`, so that any of them can report on the whole job."""
 
-    def __init__(self, rows: int, say: Say, *, done_before: int = 0, totals: Store | None = None) -> None:
-        self._say = say
+    def __init__(self, rows: int, log: Log, *, done_before: int = 0, totals: Store | None = None) -> None:
+        self._say = log
         self._totals = HashStore() if totals is None else totals
         self._rows = rows
         self._done_before = done_before
@@ -23,7 +23,7 @@ class AnswerMeter:
     def watch(self, batches: Iterator[list[Outcome]]) -> Iterator[list[Outcome]]:
         """Pass the batches on, and report after each. The clock starts here, once the servers are up."""
         self._started = time.monotonic()
-        meter = Meter("row", self._rows, work=self._rows - self._done_before, unit="rows", say=self._say)
+        meter = Meter("row", self._rows, work=self._rows - self._done_before, unit="rows", log=self._say)
         token_rate = Rate()
         last_rows = 0
         last_tokens = 0

@@ -6,7 +6,13 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any, NamedTuple, get_args
 
-from draftsmith.data.chat.conversation import (
+from draftsmith.data.chat.template import Template
+from draftsmith.data.chat.tokens import token_record
+from draftsmith.data.media.locations import MediaAccess, is_remote
+from draftsmith.data.media.reading import data_url, portable
+from draftsmith.data.prompts import PromptRow, fetch_media, read_prompt_row
+from draftsmith.data.read.rows import BadRow, Numbering
+from draftsmith.data.shapes.conversation import (
     Conversation,
     Message,
     openai_message,
@@ -15,14 +21,8 @@ from draftsmith.data.chat.conversation import (
     parse_conversation,
     says_something,
 )
-from draftsmith.data.chat.media import data_url, portable
-from draftsmith.data.chat.template import Template
-from draftsmith.data.chat.tokens import token_record
-from draftsmith.data.prompts import PromptRow, fetch_media, read_prompt_row
-from draftsmith.data.read.locations import MediaAccess, is_remote
-from draftsmith.data.read.rows import BadRow, Numbering
-from draftsmith.data.read.shapes import NOTES
-from draftsmith.data.read.sources import Source
+from draftsmith.data.shapes.standard import NOTES
+from draftsmith.data.sources import Source
 from draftsmith.engine.chat import Written
 from draftsmith.files import digest
 from draftsmith.recipe.schema import Column
@@ -134,9 +134,8 @@ class SourceRows:
         given = [message for turn, message in enumerate(conversation.messages) if turn not in answered]
         media = [_name(location) for one in conversation.media for location in one.locations]
         arguments = self.template_arguments | conversation.template_arguments
-        constraints = {} if self.sources[0].as_in_format_1 else conversation.constraints  # format 1 did not keep them
         said = [(message["role"], message["content"], _calls(message)) for message in given if message["content"]]
-        return digest(said, conversation.tools, media, sorted(arguments.items()), constraints)
+        return digest(said, conversation.tools, media, sorted(arguments.items()), conversation.constraints)
 
     def all_questions(self) -> Iterator[tuple[int, str]]:
         """The number of each readable row, with `questions_of` it."""

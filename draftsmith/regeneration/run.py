@@ -9,18 +9,18 @@ from pydantic import NonNegativeInt
 
 from draftsmith.data.chat.template import check_arguments, data_template
 from draftsmith.data.read.rows import BATCH_REPLY, NOT_CHAT, BadRow
-from draftsmith.data.read.sources import Source
-from draftsmith.data.read.unpacking import OPENERS, SHEET_SUFFIXES, TABLE_SUFFIXES
+from draftsmith.data.read.unpacking import COMPRESSIONS, SHEET_SUFFIXES, TABLE_SUFFIXES
 from draftsmith.data.report import causes
+from draftsmith.data.sources import Source
 from draftsmith.devices import default_device
 from draftsmith.errors import UserError, counted
 from draftsmith.files import user_path
-from draftsmith.progress import Say
+from draftsmith.progress import Log
 from draftsmith.recipe.arguments import Count, Seconds, Temperature, checked
 from draftsmith.recipe.loading import GivenRecipe, as_recipe
 from draftsmith.recipe.schema import DataSettings
 from draftsmith.regeneration.answering import Answering, answer_decoding, has_vllm, request_options
-from draftsmith.regeneration.journal import COMMIT, Journal, earlier_pin, open_journal, was_begun_in_format_1
+from draftsmith.regeneration.journal import COMMIT, Journal, earlier_pin, has_begun, open_journal
 from draftsmith.regeneration.meter import AnswerMeter
 from draftsmith.regeneration.rows import Outcome, Rewrite, SourceRows
 from draftsmith.verifier.commit import pin, pin_record
@@ -61,7 +61,7 @@ def regenerate(
     config = read_config(verifier)
     if sum(map(bool, (urls, vllm or vllm_args, transformers))) > 1:
         raise UserError("Choose one of --url, --vllm and --transformers.")
-    if out.suffix.lower() in (*OPENERS, *SHEET_SUFFIXES, *TABLE_SUFFIXES):
+    if out.suffix.lower() in (*COMPRESSIONS, *SHEET_SUFFIXES, *TABLE_SUFFIXES):
         raise UserError(f"`regenerate` writes plain JSONL. Give --out a name such as {out.stem.split('.')[0]}.jsonl.")
     given = {
         "urls": [*urls] if urls or vllm or vllm_args else None,
@@ -73,10 +73,11 @@ def regenerate(
     engine = recipe.engine.model_copy(update={name: value for name, value in given.items() if value is not None})
     recipe = recipe.model_copy(update={"engine": engine, "verifier": verifier})
 
-    template, as_in_format_1 = data_template(recipe.data, recipe.verifier, config), was_begun_in_format_1(out)
-    rows = _source_rows(recipe.data, out, as_in_format_1=as_in_format_1, text_only=template.vision is None)
-    for warning in [] if as_in_format_1 else check_arguments(template):
-        say(warning)
+    template = data_template(recipe.data, recipe.verifier, config)
+    rows = _source_rows(recipe.data, out, text_only=template.vision is None)
+    if not has_begun(out):
+        for warning in check_arguments(template):
+            say(warning)
     decoding = answer_decoding(recipe, config, template, recipe.data.max_length)
     options = request_options(decoding)
     job = {
@@ -86,7 +87,7 @@ def regenerate(
         "verifier": [recipe.verifier.reference, recipe.verifier.revision],
         COMMIT: pin_record(verifier),
         "image settings": recipe.verifier.mm_processor_kwargs,
-        "video settings": [recipe.verifier.media_io_kwargs, recipe.verifier.outer_video_markers],
+        "video options": recipe.verifier.media_io_kwargs,
         "template settings": [template.custom, template.arguments],
         "sampling": options,
     }
@@ -98,8 +99,8 @@ def regenerate(
         decoding=decoding,
         in_vllm=not transformers and has_vllm(engine),
         device=default_device(),
-        log=out.with_name(f"{out.stem}.vllm.log"),
-        say=say,
+        log_file=out.with_name(f"{out.stem}.vllm.log"),
+        log=say,
         concurrency=concurrency,
         retries=retries,
         timeout=timeout,
@@ -126,8 +127,8 @@ def regenerate(
     return Regenerated(out, len(journal.offsets), failures)
 
 
-def _source_rows(data: DataSettings, out: Path, **reading: bool) -> SourceRows:
-    sources = [Source.of(settings, data, **reading) for settings in data.train]
+def _source_rows(data: DataSettings, out: Path, *, text_only: bool) -> SourceRows:
+    sources = [Source.of(settings, data, text_only=text_only) for settings in data.train]
     for source in sources:
         if source.would_hold(out):
             raise UserError(f"{out} would be part of {source.name}, which is being read. Give --out another place.")
@@ -136,8 +137,8 @@ def _source_rows(data: DataSettings, out: Path, **reading: bool) -> SourceRows:
     return SourceRows(sources, data.chat_template_kwargs, Rewrite.finished_row)
 
 
-def _write_rows(batches: Iterator[list[Outcome]], rows: SourceRows, journal: Journal, say: Say) -> None:
-    meter = AnswerMeter(len(rows), say, done_before=len(journal.offsets))
+def _write_rows(batches: Iterator[list[Outcome]], rows: SourceRows, journal: Journal, log: Log) -> None:
+    meter = AnswerMeter(len(rows), log, done_before=len(journal.offsets))
     for batch in meter.watch(batches):
         for number, result, *_ in batch:
             if not isinstance(result, BadRow):

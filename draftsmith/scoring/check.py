@@ -8,10 +8,9 @@ from typing import Literal
 
 import torch
 
-from draftsmith.data.chat.conversation import Conversation, text_of
 from draftsmith.data.chat.template import Template, load_template
 from draftsmith.data.prompts import Prompts, answer_in_turns, read_prompts, request_batches
-from draftsmith.data.read.rows import BadRow
+from draftsmith.data.shapes.conversation import Conversation, text_of
 from draftsmith.devices import default_device, out_of_memory
 from draftsmith.engine.counters import Counters
 from draftsmith.engine.support import Finding
@@ -113,13 +112,13 @@ def _predict(
     turns: dict[int, dict[int, list[Turn]]] = defaultdict(lambda: defaultdict(list))  # by row, then by draft length
     vocabulary, temperature = set(head.draft_ids.tolist()), decoding.temperature or None
 
-    def refuse(number: int, problem: BadRow) -> None:
-        prompts.skipped.append(f"{prompts.rows[number].place}: {problem}")
-        turns.pop(number, None)
-
     def reply(asked: dict[int, Conversation]) -> dict[int, str]:
         texts = {}
-        for batch in request_batches(asked, template, decoding.max_tokens, refuse):
+        batches, problems = request_batches(asked, template, decoding.max_tokens)
+        for number, problem in problems.items():
+            prompts.skipped.append(f"{prompts.rows[number].place}: {problem}")
+            turns.pop(number, None)
+        for batch in batches:
             replay, states = answer_and_capture(source, batch, decoding)
             for length in lengths:
                 drafts = replay.drafts(head, source.io, states, length)

@@ -1,1 +1,1 @@
-"""A recipe -> a trained head. `run` builds the parts, and `trainer` is the loop."""
+"""The job's set-up, the loop, one update, validation and ranks. `train.py` has them in order."""

@@ -20,10 +20,11 @@ from draftsmith.batch.states import States
 from draftsmith.data.corpus import Corpus
 from draftsmith.errors import ServerLost, UserError
 from draftsmith.heads.base import Shape
-from draftsmith.training.metrics import Stopwatch
+from draftsmith.recipe.schema import Recipe
 from draftsmith.training.ranks import Ranks
 from draftsmith.training.schedule import EMPTY_PACK, UpdatePlan
-from draftsmith.verifier.sources import StateRequest, StateSource, StateStore
+from draftsmith.training.stopwatch import Stopwatch
+from draftsmith.verifier.sources import StateRequest, StateSource, StateStore, StoredStates
 
 MAX_DEFAULT_WORKERS = 4
 
@@ -59,22 +60,17 @@ class ReadPack(NamedTuple):
     for_heads: list[Pack]
 
 
+@dataclass(frozen=True)
 class PackReader(Dataset):
     """A pack's number and the epoch -> the request for its states. It runs in the workers."""
 
-    def __init__(
-        self,
-        *,
-        corpus: Corpus,
-        plan: UpdatePlan,
-        store: StateStore,
-        specs: Sequence[Shape],
-        seed: int,
-        pixel_dtype: torch.dtype,
-        for_a_server: bool = False,
-    ) -> None:
-        self.corpus, self.plan, self.store, self.pixel_dtype = corpus, plan, store, pixel_dtype
-        self.specs, self.seed, self.for_a_server = specs, seed, for_a_server
+    corpus: Corpus
+    plan: UpdatePlan
+    store: StateStore
+    specs: Sequence[Shape]
+    seed: int
+    pixel_dtype: torch.dtype
+    for_a_server: bool
 
     def __getitem__(self, visit: tuple[int, int]) -> ReadPack | UserError:
         number, epoch = visit
@@ -115,24 +111,37 @@ def _unpacked(descriptor: Any) -> object:
 
 
 class BatchLoader:
-    def __init__(self, reader: PackReader, source: StateSource, *, workers: int | None, ranks: Ranks) -> None:
-        self.reader, self.source, self.device, self.stopwatch = reader, source, ranks.device, Stopwatch(ranks.device)
-        self.ranks = ranks
-        self.workers = min(ranks.cores, MAX_DEFAULT_WORKERS) if workers is None else workers
-        if not reader.corpus.media_kinds:  # text packs cost little to build, but a GPU must not wait even for that
-            self.workers = min(self.workers, int(self.device.type != "cpu"))
+    def __init__(
+        self,
+        recipe: Recipe,
+        corpus: Corpus,
+        plan: UpdatePlan,
+        specs: Sequence[Shape],
+        source: StoredStates,
+        ranks: Ranks,
+    ) -> None:
+        self._specs = specs
+        self._source = source
+        self._ranks = ranks
+        pixel_dtype = source.io.embeddings.dtype
+        self._reader = PackReader(corpus, plan, source.store, specs, recipe.seed, pixel_dtype, source.is_remote)
+        self.workers = min(ranks.cores, MAX_DEFAULT_WORKERS) if recipe.data.workers is None else recipe.data.workers
+        if not corpus.media_kinds:  # text packs cost little to build, but a GPU must not wait even for that
+            self.workers = min(self.workers, int(self._ranks.device.type != "cpu"))
 
     @contextmanager
-    def load(self, packs: list[int], epochs: list[int] | None = None) -> Iterator[Iterator[SharedBatch]]:
+    def load(
+        self, packs: list[int], epochs: list[int] | None = None, stopwatch: Stopwatch | None = None
+    ) -> Iterator[Iterator[SharedBatch]]:
         """The batches of these packs, in order, each as it is in its epoch. The workers end with the block."""
         loader = DataLoader(
-            self.reader,
+            self._reader,
             sampler=list(zip(packs, epochs or [0] * len(packs), strict=True)),
             batch_size=None,
             collate_fn=Parcel if self.workers else _unchanged,
             num_workers=self.workers,
             prefetch_factor=1 if self.workers else None,
-            pin_memory=self.device.type == "cuda",
+            pin_memory=self._ranks.device.type == "cuda",
             worker_init_fn=_ignore_signals,
         )
         with _dead_workers_explained(), ExitStack() as stack:
@@ -141,13 +150,13 @@ class BatchLoader:
                 for worker in loads._workers:
                     stack.callback(worker.kill)
                 stack.callback(loads._shutdown_workers)
-            yield self._batches(loads)
+            yield self._batches(loads, stopwatch or Stopwatch(self._ranks.device))
 
     def empty_batch(self) -> SharedBatch:
-        specs, states = self.reader.specs, self.source.io.empty_states(len(self.source.origin["aux_layers"]))
-        return SharedBatch([], [spec.for_training(build_pack([]), [0]) for spec in specs], states, specs, self.source)
+        specs, states = self._specs, self._source.io.empty_states(len(self._source.origin["aux_layers"]))
+        return SharedBatch([], [spec.for_training(build_pack([]), [0]) for spec in specs], states, specs, self._source)
 
-    def _batches(self, loads: Iterator[ReadPack | UserError]) -> Iterator[SharedBatch]:
+    def _batches(self, loads: Iterator[ReadPack | UserError], stopwatch: Stopwatch) -> Iterator[SharedBatch]:
         waiting = deque[ReadPack]()  # what the source has been asked for and has not yet given
 
         def requests() -> Iterator[StateRequest]:
@@ -155,16 +164,16 @@ class BatchLoader:
                 if isinstance(loaded, UserError):
                     raise loaded
                 waiting.append(loaded)
-                self.stopwatch.lap("data")
+                stopwatch.lap("data")
                 yield loaded.request
 
-        results = self.source.states(requests())
-        for states in self._until_any_rank_fails(results) if self.source.is_remote else results:
+        results = self._source.states(requests())
+        for states in self._until_any_rank_fails(results) if self._source.is_remote else results:
             samples, request, for_heads = waiting.popleft()
-            states = states.to(self.device)
-            self.stopwatch.lap("verifier" if request.needs_verifier or self.source.shards > 1 else "data")
-            yield SharedBatch(samples, for_heads, states, self.reader.specs, self.source)
-            self.stopwatch.lap("head")
+            states = states.to(self._ranks.device)
+            stopwatch.lap("verifier" if request.needs_verifier or self._source.shards > 1 else "data")
+            yield SharedBatch(samples, for_heads, states, self._specs, self._source)
+            stopwatch.lap("head")
 
     def _until_any_rank_fails(self, results: Iterator[States]) -> Iterator[States]:
         """If one rank loses its server, all raise that at the same pack, so that they can save together."""
@@ -174,8 +183,8 @@ class BatchLoader:
                 states = next(results, None)
             except ServerLost as error:
                 lost = error
-            if self.ranks.any(lost is not None):
-                raise next(error for error in self.ranks.gather(lost) if error)
+            if self._ranks.any(lost is not None):
+                raise next(error for error in self._ranks.gather(lost) if error)
             if states is None:
                 return
             yield states

@@ -13,8 +13,8 @@ from typing import Any
 from draftsmith.batch.fast_paths import FastPath
 from draftsmith.data.corpus import Corpus
 from draftsmith.errors import Diverged, UserError
-from draftsmith.progress import Say
-from draftsmith.training.checkpoints import Progress
+from draftsmith.progress import Log
+from draftsmith.runs.checkpoints import Progress
 from draftsmith.training.ranks import Ranks
 from draftsmith.training.schedule import Update, UpdatePlan
 from draftsmith.training.step import UpdateMetrics
@@ -32,10 +32,14 @@ AGREEMENT_TOKENS, LOW_AGREEMENT = 2000, 0.75
 class Watchdog:
     """Looks at every update for a loss that is not finite, and for data that is unlike the verifier's own writing."""
 
-    def __init__(self, *, plan: UpdatePlan, corpus: Corpus, progress: Progress, say: Say, checks_data: bool) -> None:
-        """Of the heads that share their data, only one `checks_data`."""
-        self.plan, self.corpus, self.progress, self.say, self.checks_data = plan, corpus, progress, say, checks_data
-        self.agreeing, self.compared = 0.0, 0
+    def __init__(self, plan: UpdatePlan, corpus: Corpus, progress: Progress, log: Log) -> None:
+        self.plan = plan
+        self.corpus = corpus
+        self.progress = progress
+        self.log = log
+        self.checks_data = True
+        self.agreeing = 0.0
+        self.compared = 0
 
     def inspect(self, update: Update, metrics: UpdateMetrics) -> dict[str, Any]:
         """Warn of a fault, or stop the run for it. Returns what metrics.jsonl gets of the update."""
@@ -48,11 +52,11 @@ class Watchdog:
         return line | {"skipped": self._report_skip(update, metrics)} if metrics.skipped else line
 
     def _report_agreement(self, share: float) -> None:
-        self.say(f"{share:.0%} of the data's answer tokens are what the verifier would have written")
+        self.log(f"{share:.0%} of the data's answer tokens are what the verifier would have written")
         are_own = all(source.answers for source in self.corpus.training_sources)  # sampled ones are not all greedy
         if share < LOW_AGREEMENT and not are_own:
-            self.say("  A head is accepted more often if it learns from the verifier's own answers.")
-            self.say("  With `regenerate: true` on a source, the verifier writes them first.")
+            self.log("  A head is accepted more often if it learns from the verifier's own answers.")
+            self.log("  With `regenerate: true` on a source, the verifier writes them first.")
 
     def _report_skip(self, update: Update, metrics: UpdateMetrics) -> list[str]:
         """Returns the rows that may have caused the skipped update."""
@@ -69,7 +73,7 @@ class Watchdog:
                 "Lower train.learning_rate, or remove those rows; a float16 verifier may need verifier.dtype=bfloat16. "
                 "Any of these makes a new run: give it another output_dir, and a checkpoint in head.init_from."
             )
-        self.say(f"Warning: {fault} The update is skipped.")
+        self.log(f"Warning: {fault} The update is skipped.")
         return rows
 
 
@@ -114,13 +118,13 @@ def report_fast_paths(paths: Sequence[FastPath], ranks: Ranks) -> None:
     for name, where, obstacle in _newly_off([path for path in paths if not path.fault], ranks):
         names_by_obstacle[obstacle].append(name + where)
     for obstacle, names in names_by_obstacle.items():
-        ranks.say(f"Fast paths that are off because {obstacle}: {', '.join(names)}")
+        ranks.log(f"Fast paths that are off because {obstacle}: {', '.join(names)}")
 
 
 def report_faults(paths: Sequence[FastPath], ranks: Ranks) -> None:
     """Say one line for each fast path that has failed since the last call. Every rank must call this."""
     for name, where, fault in _newly_off([path for path in paths if path.fault], ranks):
-        ranks.say(f"Warning: {name} has failed{where}, so the run takes the slower plain path: {fault}")
+        ranks.log(f"Warning: {name} has failed{where}, so the run takes the slower plain path: {fault}")
 
 
 def _newly_off(paths: Sequence[FastPath], ranks: Ranks) -> Iterator[tuple[str, str, str]]:

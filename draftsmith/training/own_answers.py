@@ -14,7 +14,7 @@ from torch.distributed import Store
 from transformers import PreTrainedConfig
 
 from draftsmith.data.chat.template import Template
-from draftsmith.data.corpus import Unanswered
+from draftsmith.data.corpus import TrainingSource
 from draftsmith.data.prompts import unanswerable_rows
 from draftsmith.data.read.rows import BadRow
 from draftsmith.data.report import causes
@@ -26,6 +26,7 @@ from draftsmith.regeneration.answering import Answering, has_vllm
 from draftsmith.regeneration.journal import Journal
 from draftsmith.regeneration.meter import AnswerMeter
 from draftsmith.regeneration.rows import EMPTY_ANSWER, Rewrite, SourceRows
+from draftsmith.runs.identity import another_run
 from draftsmith.training.ranks import Ranks
 from draftsmith.verifier.files import fingerprint
 from draftsmith.verifier.loading import parameter_count
@@ -39,27 +40,34 @@ INSTALL = "Install it with `pip install vllm`, or set engine.vllm or engine.urls
 class Task(NamedTuple):
     """What is left to answer of one source."""
 
-    wanted: Unanswered
+    wanted: TrainingSource
     rows: list[int]  # counted from 1
     file: Path  # of this node's answers
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class OwnAnswers:
     recipe: Recipe
     config: PreTrainedConfig
     template: Template
     ranks: Ranks
-    # Of a run that has begun, the name of each source's answers, or None where it trains on the given ones.
-    earlier: Sequence[str | None] | None
 
-    def __call__(self, wanted: list[Unanswered]) -> list[Path | None]:
-        """For each training source, the file of the verifier's answers, or None to train on it as it is."""
-        names = self._names(wanted)
+    def files(self, wanted: list[TrainingSource], earlier: Sequence[str | None] | None) -> list[Path | None]:
+        """For each training source, the file of the verifier's answers, or None to train on it as it is.
+
+        A run that has begun has the names of its `earlier` answers, and asks for no more.
+        """
+        if earlier is None:
+            names = self._names(wanted)
+        else:
+            names = [*earlier, *[None] * len(wanted)][: len(wanted)]
+            for source, name in zip(wanted, names, strict=True):
+                if source.is_needed and not name:
+                    raise another_run(self.recipe.output_dir, f"it had no answers to {source.source.name}")
         with ExitStack() as locks:
             journals = {name: self._open(name, locks) for name in sorted(set(filter(None, names)))}
             done = {name: self._exchange(journal) for name, journal in journals.items()}
-            if self.earlier is None:
+            if earlier is None:
                 tasks = {
                     name: Task(one, self._todo(one, done[name]), cache.answers_file(name, self.ranks.node))
                     for one, name in zip(wanted, names, strict=True)
@@ -74,14 +82,12 @@ class OwnAnswers:
                 raise UserError(f"This run trains on the verifier's answers in {folder}, which are gone. Restore them.")
         return [cache.answers_file(name, self.ranks.node) if name else None for name in names]
 
-    def _names(self, wanted: list[Unanswered]) -> list[str | None]:
-        if self.earlier is not None:
-            return [*self.earlier, *[None] * len(wanted)][: len(wanted)]
-        if not any(one.is_wanted for one in wanted):
+    def _names(self, wanted: list[TrainingSource]) -> list[str | None]:
+        if not any(one.wants_answers for one in wanted):
             return [None] * len(wanted)
         of_weights = self.ranks.on_main(lambda: fingerprint(self.recipe.verifier, self.config))
         key = cache.answers_key(self.recipe, self.config, self.template, of_weights)
-        return [cache.answers_name(one.source, key) if one.is_wanted else None for one in wanted]
+        return [cache.answers_name(one.source, key) if one.wants_answers else None for one in wanted]
 
     def _open(self, name: str, locks: ExitStack) -> Journal | None:
         """On the first rank of each node. Another run that is writing the same answers is waited for."""
@@ -94,7 +100,7 @@ class OwnAnswers:
                 try:
                     locks.enter_context(own.acquire(blocking=False))
                 except Timeout:
-                    self.ranks.say(f"Waiting for another run, which is writing the answers in {journal.path.parent}")
+                    self.ranks.log(f"Waiting for another run, which is writing the answers in {journal.path.parent}")
                     locks.enter_context(own.acquire())
 
         self.ranks.on_main(lock)  # node 0 goes first, or two jobs could each hold a lock that the other waits for
@@ -125,9 +131,9 @@ class OwnAnswers:
         self.ranks.gather(None)  # a node's other ranks must not read the file before it is whole
         return set(agreed)
 
-    def _todo(self, wanted: Unanswered, done: set[int]) -> list[int]:
+    def _todo(self, wanted: TrainingSource, done: set[int]) -> list[int]:
         """The readable rows that have no answer yet. Each rank checks a part of them."""
-        rows = [row for row in wanted.rows() if row + 1 not in done]
+        rows = [row for row in wanted.rows_to_answer() if row + 1 not in done]
         rank, size = self.ranks.rank, self.ranks.size
         own_rows = rows[len(rows) * rank // size : len(rows) * (rank + 1) // size]
         problems = dict(ChainMap(*self.ranks.on_each_rank(lambda: unanswerable_rows(wanted.source, own_rows))))
@@ -143,12 +149,12 @@ class OwnAnswers:
         if not in_vllm and (problem := self._why_too_slow(count, decoding.max_tokens)):
             if needed:
                 raise UserError(f"{needed[0]} has rows without an answer. {problem}\n{INSTALL}")
-            ranks.say(f"Warning: {problem} So this run trains on the answers that the data has.")
-            ranks.say(f"  By published results, other models' answers cost about a tenth of the acceptance. {INSTALL}")
+            ranks.log(f"Warning: {problem} So this run trains on the answers that the data has.")
+            ranks.log(f"  By published results, other models' answers cost about a tenth of the acceptance. {INSTALL}")
             return False
 
         how = f"at temperature {decoding.temperature}, with up to {decoding.max_tokens:,} tokens each"
-        ranks.say(f"The verifier answers {counted(count, 'row')} first, {how}. Later runs reuse the answers.")
+        ranks.log(f"The verifier answers {counted(count, 'row')} first, {how}. Later runs reuse the answers.")
         answering = Answering(
             recipe=recipe,
             config=self.config,
@@ -156,8 +162,8 @@ class OwnAnswers:
             decoding=decoding,
             in_vllm=in_vllm,
             device=ranks.device,
-            log=cache.answers_file("").with_name(f"vllm-{socket.gethostname()}-{ranks.node}.log"),
-            say=ranks.say,
+            log_file=cache.answers_file("").with_name(f"vllm-{socket.gethostname()}-{ranks.node}.log"),
+            log=ranks.log,
             ranks_on_node=ranks.on_node,
             patience=recipe.engine.retry_seconds,
         )
@@ -166,7 +172,7 @@ class OwnAnswers:
         except UserError as error:
             if needed or any(task.wanted.source.settings.regenerate is True for task in tasks):
                 raise
-            ranks.say(f"Warning: the verifier cannot answer the rows without an answer, so they are left out.\n{error}")
+            ranks.log(f"Warning: the verifier cannot answer the rows without an answer, so they are left out.\n{error}")
             return False
         return True
 
@@ -185,7 +191,7 @@ class OwnAnswers:
         starts = rows.numbering.starts
         numbers = rows.interleaved(start + row for start, task in zip(starts, tasks, strict=True) for row in task.rows)
         counters = ranks.new_counters()
-        meter = AnswerMeter(len(numbers), ranks.say, totals=counters)
+        meter = AnswerMeter(len(numbers), ranks.log, totals=counters)
 
         def store(number: int, outcome: dict[str, Any]) -> None:
             source, row = rows.numbering.locate(number - 1)
@@ -222,7 +228,7 @@ class OwnAnswers:
         if ranks.is_main:
             for number, problem in failed.items():
                 store(number, {"failed": str(problem)})
-        ranks.say(f"{summary}\nThose rows stay as they are.")
+        ranks.log(f"{summary}\nThose rows stay as they are.")
 
 
 def _claimed(numbers: list[int], counters: Store) -> Iterator[int]:

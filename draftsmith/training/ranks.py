@@ -5,9 +5,10 @@ import shutil
 import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from datetime import timedelta
 from itertools import chain
-from typing import Any, TypeVar
+from typing import Any, TextIO, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -19,6 +20,7 @@ from draftsmith.errors import UserError
 from draftsmith.recipe.schema import TrainSettings
 
 T = TypeVar("T")
+CPU = torch.device("cpu")
 UNSUPPORTED = {
     "FSDP": "--use_fsdp",
     "MEGATRON_LM": "Megatron-LM",
@@ -43,24 +45,46 @@ def join_ranks() -> "Ranks":
     stage = zero_stage(accelerator)
     # Over gloo, a rank can wait as long as a download takes, notices a dead rank at once, and leaves its GPU running.
     group = dist.new_group(backend="gloo", timeout=timedelta(days=2)) if world_size > 1 else None
-    return Ranks(accelerator, stage, group)
+    ranks = Ranks(
+        rank=accelerator.process_index,
+        size=world_size,
+        on_node=int(os.environ.get("LOCAL_WORLD_SIZE", world_size)),
+        is_first_on_node=accelerator.is_local_main_process,
+        device=accelerator.device,
+        zero_stage=stage,
+        accelerator=accelerator,
+        group=group,
+    )
+    firsts = ranks.gather(ranks.is_first_on_node)
+    return replace(ranks, node=sum(firsts[: ranks.rank + 1]) - 1, nodes=sum(firsts))
 
 
+@dataclass(frozen=True, kw_only=True)
 class Ranks:
-    """This process's place in the job. Every rank must make the same calls, except those of `say`."""
+    """This process's place in the job. Every rank must make the same calls, except those of `log`.
 
-    def __init__(self, accelerator: Accelerator, zero_stage: int | None, group: Any) -> None:
-        self.accelerator, self.zero_stage, self._group = accelerator, zero_stage, group
-        self.rank, self.size, self.device = accelerator.process_index, accelerator.num_processes, accelerator.device
-        self.is_main, self.is_first_on_node = accelerator.is_main_process, accelerator.is_local_main_process
-        self.on_node = int(os.environ.get("LOCAL_WORLD_SIZE", self.size))
-        firsts = self.gather(self.is_first_on_node)
-        self.node, self.nodes = sum(firsts[: self.rank + 1]) - 1, sum(firsts)
+    The defaults are for a lone process that trains nothing.
+    """
 
-    def say(self, text: str) -> None:
-        """Print on rank 0. It goes to stdout, which launchers leave alone."""
+    rank: int = 0
+    size: int = 1
+    node: int = 0
+    nodes: int = 1
+    on_node: int = 1  # how many ranks this node has
+    is_first_on_node: bool = True
+    device: torch.device = CPU
+    zero_stage: int | None = None
+    accelerator: Any = None
+    group: Any = None  # all ranks, over gloo
+    output: TextIO | None = None  # stdout, which launchers leave alone, unless this is set
+
+    @property
+    def is_main(self) -> bool:
+        return self.rank == 0
+
+    def log(self, text: str) -> None:
         if self.is_main:
-            print(text, flush=True)
+            print(text, file=self.output, flush=True)
 
     @property
     def cores(self) -> int:
@@ -84,8 +108,8 @@ class Ranks:
     def max(self, *values: float) -> list[float]:
         """Each value's maximum over the ranks."""
         tensor = torch.tensor(values, dtype=torch.float64)
-        if self._group:
-            dist.all_reduce(tensor, dist.ReduceOp.MAX, self._group)
+        if self.group:
+            dist.all_reduce(tensor, dist.ReduceOp.MAX, self.group)
         return tensor.tolist()
 
     def any(self, flag: bool) -> bool:
@@ -93,8 +117,8 @@ class Ranks:
 
     def gather(self, own: T) -> list[T]:
         everyones = [own] * self.size
-        if self._group:
-            dist.all_gather_object(everyones, own, self._group)
+        if self.group:
+            dist.all_gather_object(everyones, own, self.group)
         return everyones
 
     def on_main(self, action: Callable[[], T]) -> T:
@@ -105,8 +129,8 @@ class Ranks:
                 outcome = [action()]
             except UserError as error:
                 outcome = [error]
-        if self._group:
-            dist.broadcast_object_list(outcome, 0, self._group)
+        if self.group:
+            dist.broadcast_object_list(outcome, 0, self.group)
         if isinstance(outcome[0], UserError):
             raise outcome[0]
         return outcome[0]
@@ -129,11 +153,17 @@ class Ranks:
         by_rank = self.on_each_rank(lambda: [action()] if self.is_first_on_node else [])
         return list(chain.from_iterable(by_rank))[self.node]
 
+    def require_same_run(self, own: T, difference: Callable[[T, T], str | None]) -> None:
+        by_rank = self.gather(own)
+        for rank, theirs in enumerate(by_rank):
+            if change := difference(by_rank[0], theirs):
+                raise UserError(f"Rank {rank} was started for another run than rank 0: {change}.")
+
     def new_counters(self) -> dist.Store:
         """Named counters, which any rank can add to and read without waiting for the others."""
-        if not self._group:
+        if not self.group:
             return dist.HashStore()
-        return dist.PrefixStore(self.on_main(lambda: uuid.uuid4().hex), self._group.get_group_store())
+        return dist.PrefixStore(self.on_main(lambda: uuid.uuid4().hex), self.group.get_group_store())
 
     def tensors_from_main(self, read: Callable[[], dict[str, torch.Tensor]]) -> dict[str, torch.Tensor]:
         """Run `read` on rank 0 and broadcast its tensors, so that no other rank needs the files."""
@@ -144,8 +174,8 @@ class Ranks:
             return {name: (tensor.shape, tensor.dtype) for name, tensor in tensors.items()}
 
         for name, (shape, dtype) in self.on_main(read_and_describe).items():
-            if self._group:
-                dist.broadcast(tensors.setdefault(name, torch.empty(shape, dtype=dtype)), 0, self._group)
+            if self.group:
+                dist.broadcast(tensors.setdefault(name, torch.empty(shape, dtype=dtype)), 0, self.group)
         return tensors
 
 

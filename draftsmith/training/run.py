@@ -1,63 +1,46 @@
-"""Recipes -> trained heads on disk. `train` has one recipe, and a sweep several that share the verifier's passes."""
+"""One run: its settings, its head's shape, its folder, and what it tells the user at its start and its end."""
 
-import time
+import json
 import uuid
-from collections.abc import Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
+from pydantic import TypeAdapter
+from transformers import PreTrainedConfig
 
+from draftsmith.data.cache import READER_VERSION
 from draftsmith.data.split import Split
 from draftsmith.engine.counters import TOO_RARE, Counters
 from draftsmith.engine.support import NEEDS_V2, serve_command
-from draftsmith.errors import Diverged, UserError, counted
-from draftsmith.files import exclusive, user_path
-from draftsmith.formats.folder import Pairing
-from draftsmith.formats.hub import base_model_id, open_repository, push
+from draftsmith.errors import Diverged, counted
+from draftsmith.files import digest, exclusive, user_path
+from draftsmith.formats.folder import Pairing, Record, SourceUse, Training
 from draftsmith.heads.block.model import BlockSpec
-from draftsmith.progress import Say
-from draftsmith.recipe.arguments import checked
-from draftsmith.recipe.loading import GivenRecipe, Overrides, as_recipe
+from draftsmith.heads.eagle3.model import HeadSpec
+from draftsmith.heads.kinds import Spec
+from draftsmith.progress import Log
+from draftsmith.recipe.loading import chosen_settings, setting_values, with_settings
 from draftsmith.recipe.schema import Recipe
+from draftsmith.regeneration.cache import training_decoding
+from draftsmith.runs.checkpoints import Progress
+from draftsmith.runs.folder import RunFolder, read_metrics
+from draftsmith.runs.identity import CONTENT, Identity, recorded_settings, source_digests
 from draftsmith.scoring.intervals import FEWEST_PROMPTS
-from draftsmith.training.checkpoints import (
-    PLANS_AS_FORMAT_1,
-    Progress,
-    difference,
-    lockstep_settings,
-    run_identity,
-    with_earlier_shape,
-)
-from draftsmith.training.faults import Watchdog, lost_ranks
-from draftsmith.training.folder import RunFolder, earlier_identity, read_metrics, unscored_record
-from draftsmith.training.head_run import HeadRun
-from draftsmith.training.initial import InitialHead, head_kind
-from draftsmith.training.metrics import require_trackers, tracking
-from draftsmith.training.parts import (
-    Learner,
-    build_learner,
-    choose_verifier,
-    plan_head,
-    read_data,
-    read_verifier_config,
-    with_pinned_verifier,
-)
-from draftsmith.training.ranks import Ranks, join_ranks, require_compiler
-from draftsmith.training.schedule import LearningRateClock, UpdatePlan
-from draftsmith.training.states import open_states, remove_scratch_states
-from draftsmith.training.step import choose_optimizer
-from draftsmith.training.trainer import Trainer
-from draftsmith.training.validation import Validator, plan_prompt_sets
+from draftsmith.training.ranks import Ranks
+from draftsmith.training.step import TrainStep
+from draftsmith.training.warm_start import WarmStart
 from draftsmith.verifier.commit import as_served
 from draftsmith.verifier.config import checkpoint_dtype
+from draftsmith.verifier.files import fingerprint
 from draftsmith.verifier.served import ServerSource
 from draftsmith.verifier.sources import HookSource
 
 FEW_UPDATES = 100
+UNPUBLISHED = {"compile", "state_budget_gb", "states_dir", "save_every", "save_minutes", "keep_checkpoints"}
 
 
 @dataclass(frozen=True)
@@ -69,254 +52,185 @@ class Result:
     history: list[dict[str, Any]] = field(default_factory=list, compare=False, repr=False)  # metrics.jsonl's lines
 
 
-class Ending(NamedTuple):
-    """A finished run's result, and the text that tells the user of it."""
-
-    result: Result
-    text: str
+def spec_from(fields: dict[str, Any]) -> Spec:
+    kind: Any = HeadSpec if fields["kind"] == "eagle3" else BlockSpec
+    return TypeAdapter(kind).validate_python(fields)
 
 
-class PlannedRun(NamedTuple):
-    recipe: Recipe
-    initial: InitialHead
-    folder: RunFolder
-    progress: Progress
-    is_finished: bool
-    say: Say
+@dataclass(kw_only=True)
+class Run:
+    given: Recipe
+    recipe: Recipe  # the same, with every derived setting spelled out
+    spec: Spec
+    warm_start: WarmStart | None
+    earlier: Identity | None  # of the run in its folder, if that has begun
+    log: Log
+    failure: Diverged | None = None
+    # `open` sets these.
+    folder: RunFolder = field(init=False)
+    progress: Progress = field(default_factory=Progress)
+    is_finished: bool = False
 
+    @property
+    def trained_drafts(self) -> int:
+        """How many drafts of a round the head learns."""
+        return self.spec.draft_tokens if isinstance(self.spec, BlockSpec) else self.recipe.train.ttt_steps
 
-@checked
-@lost_ranks()
-def train(recipe: GivenRecipe, overrides: Overrides = ()) -> Result:
-    """Train a head as the recipe says, or resume the run in `output_dir`. The best head is left in its `head`."""
-    recipe, ranks = as_recipe(recipe, overrides), join_ranks()
-    if recipe.push.repo_id:
-        base_model_id(recipe.verifier.reference, recipe.push.base_model, "push.base_model")
-    with ExitStack() as locks:
-        (ending,) = train_together([recipe], recipe.output_dir, ranks, locks)
-        if isinstance(ending, Diverged):
-            raise ending
-        if ranks.is_first_on_node:
-            remove_scratch_states(recipe)
-    ranks.leave()
+    @property
+    def kept_ids(self) -> torch.Tensor | None:
+        return self.warm_start.draft_ids if self.warm_start else None
 
-    ranks.say(ending.text)
-    if (to := recipe.push).repo_id and ranks.is_main:
-        try:
-            url = push(ending.result.head, to.repo_id, public=to.public, base_model=to.base_model, license=to.license)
-        except UserError as error:
-            raise UserError(f"{error} Training has finished, so the command will then only push.") from None
-        ranks.say(f"\nPushed to {url}")
-    return ending.result
+    def draft_ids(self, split: Split) -> torch.Tensor:
+        if self.kept_ids is not None and len(self.kept_ids) == self.spec.draft_vocab_size:
+            return self.kept_ids
+        return split.most_frequent_tokens(self.spec.draft_vocab_size, self.kept_ids)
 
-
-def train_together(
-    recipes: Sequence[Recipe], output_dir: str, ranks: Ranks, locks: ExitStack
-) -> list[Ending | Diverged]:
-    """The recipes must agree on the verifier, the data and the updates. What they share goes into `output_dir`."""
-    started = time.monotonic()
-    recipes = with_pinned_verifier(recipes, ranks)
-    shared = recipes[0].model_copy(update={"output_dir": output_dir})
-    for recipe in recipes:
-        _require_same_on_all_ranks(lockstep_settings(recipe), ranks)
-        choose_optimizer(recipe.train.optimizer, ranks.zero_stage)
-    require_compiler(ranks.device, shared.train)
-    ranks.on_main(partial(require_trackers, shared.tracking))
-    if shared.push.repo_id:
-        kind = head_kind(shared.head)
-        ranks.on_main(partial(open_repository, shared.push.repo_id, public=shared.push.public, kind=kind))
-
-    config = read_verifier_config(shared)
-    earlier = [ranks.on_main(partial(earlier_identity, user_path(recipe.output_dir))) for recipe in recipes]
-    says = [ranks.say if r.output_dir == output_dir else _named(ranks.say, Path(r.output_dir).name) for r in recipes]
-    heads = [plan_head(r, config, identity, say) for r, identity, say in zip(recipes, earlier, says, strict=True)]
-    split = read_data(shared, config, ranks, next(filter(None, earlier), {}))
-    verifier = choose_verifier(shared, config, [initial.spec for _, initial in heads], split, ranks)
-    planned = [
-        _open_run(*head, earlier=identity, verifier=verifier, split=split, ranks=ranks, locks=locks, say=say)
-        for head, identity, say in zip(heads, earlier, says, strict=True)
-    ]
-
-    failures = {}
-    if unfinished := [run for run in planned if not run.is_finished]:
-        with ExitStack() as stack:
-            trainer = _build_trainer(shared, unfinished, split, verifier, started, ranks, stack)
-            trainer.fit()
-        failures = {run.folder.path: run.failure for run in trainer.runs}
-        for folder in (run.folder for run in trainer.runs if not run.failure):
-            ranks.on_main(folder.finish)
-    return [failures.get(run.folder.path) or _ending(run, split, ranks) for run in planned]
-
-
-def _named(say: Say, name: str) -> Say:
-    return lambda text: say(f"[{name}] {text}")
-
-
-def _open_run(
-    recipe: Recipe,
-    initial: InitialHead,
-    *,
-    earlier: dict[str, Any],
-    verifier: HookSource | ServerSource,
-    split: Split,
-    ranks: Ranks,
-    locks: ExitStack,
-    say: Say,
-) -> PlannedRun:
-    """Lock the run's folder, and find how far the run has got. A folder that holds another run is refused."""
-    corpus, config, weights_digest = split.corpus, verifier.config, verifier.origin["verifier_weights"]
-    initial = with_earlier_shape(initial, earlier, weights_digest)
-    optimizer = choose_optimizer(recipe.train.optimizer, ranks.zero_stage)
-    identity = run_identity(recipe, initial=initial, corpus=corpus, weights_digest=weights_digest, optimizer=optimizer)
-    folder = RunFolder(
-        path=user_path(recipe.output_dir),
-        identity=identity,
-        spec=initial.spec,
-        pairing=Pairing(recipe.verifier.reference, config.architectures or [], recipe.validation.draft_tokens),
-        record=ranks.on_main(
-            partial(unscored_record, recipe, config=config, initial=initial, corpus=corpus, optimizer=optimizer)
-        ),
-        export_dtype=checkpoint_dtype(config) if recipe.export.dtype == "auto" else torch.float32,
-        keep_checkpoints=recipe.train.keep_checkpoints,
-    )
-    _require_same_on_all_ranks(identity, ranks)
-    ranks.on_main(lambda: locks.enter_context(exclusive(folder.path / ".lock", folder.path)))
-    progress, is_finished = ranks.on_main(partial(folder.earlier_run, say))
-    if is_finished:
-        ranks.say(f"The run in {folder.path} has already finished.")
-    return PlannedRun(recipe, initial, folder, progress, is_finished, say)
-
-
-def _build_trainer(
-    shared: Recipe,
-    planned: Sequence[PlannedRun],
-    split: Split,
-    verifier: HookSource | ServerSource,
-    started: float,
-    ranks: Ranks,
-    stack: ExitStack,
-) -> Trainer:
-    """`stack` ends the servers and the trackers that are started here."""
-    corpus, as_in_format_1 = split.corpus, planned[0].folder.identity[PLANS_AS_FORMAT_1]
-    plan = UpdatePlan(corpus, split.train, shared, as_in_format_1=as_in_format_1)
-    remaining = plan.updates[plan.first_step([run.progress for run in planned]) :]
-    prompt_sets = [plan_prompt_sets(run.recipe, config=verifier.config, split=split, ranks=ranks) for run in planned]
-    loader = open_states(
-        shared,
-        verifier=verifier,
-        specs=[run.initial.spec for run in planned],
-        prompt_sets=[one for own in prompt_sets for one in own],
-        split=split,
-        plan=plan,
-        packs=[number for update in remaining for number in update.packs],
-        ranks=ranks,
-        servers=stack,
-    )
-
-    learners = []
-    for number, (recipe, initial, folder, progress, _, say) in enumerate(planned):
-        learner = build_learner(
-            recipe,
-            initial=initial,
-            checkpoint=folder.checkpoint(progress.step) if progress.step else None,
-            updates_made=progress.step - len(progress.skipped),
-            number=number,
-            loader=loader,
-            split=split,
-            plan=plan,
-            ranks=ranks,
-            say=say,
+    def open(self, verifier: HookSource | ServerSource, split: Split, ranks: Ranks, locks: ExitStack) -> None:
+        """Lock the run's folder, and find how far the run has got. A folder that holds another run is refused."""
+        recipe = self.recipe
+        config = verifier.config
+        identity = self._identity(verifier.origin["verifier_weights"], config, split)
+        ranks.require_same_run(identity, Identity.difference)
+        self._source_names = [source.name for source in split.corpus.sources]
+        self.folder = RunFolder(
+            path=user_path(recipe.output_dir),
+            identity=identity,
+            spec=self.spec,
+            pairing=Pairing(recipe.verifier.reference, config.architectures or [], recipe.validation.draft_tokens),
+            record=ranks.on_main(partial(self._record, config, split)),
+            export_dtype=checkpoint_dtype(config) if recipe.export.dtype == "auto" else torch.float32,
+            keep_checkpoints=recipe.train.keep_checkpoints,
         )
-        _begin(planned[number], learner, verifier_shards=loader.source.shards, updates=len(plan.updates), ranks=ranks)
-        learners.append(learner)
+        ranks.on_main(lambda: locks.enter_context(exclusive(self.folder.path / ".lock", self.folder.path)))
+        self.progress, self.is_finished = ranks.on_main(partial(self.folder.earlier_run, self.log))
+        if self.is_finished:
+            ranks.log(f"The run in {self.folder.path} has already finished.")
 
-    trackers = stack.enter_context(tracking([(run.recipe, str(run.progress.tracker_run)) for run in planned], ranks))
-    runs = [
-        HeadRun(
-            head=learner.head,
-            step=learner.step,
-            clock=LearningRateClock(
-                run.recipe.train, updates=len(plan.updates), progress=run.progress, started=started
-            ),
-            validator=Validator(own_sets, corpus=corpus, source=loader.source, store=loader.reader.store, ranks=ranks),
-            watchdog=Watchdog(
-                plan=plan, corpus=corpus, progress=run.progress, say=run.say, checks_data=run is planned[0]
-            ),
-            folder=run.folder,
-            progress=run.progress,
-            trackers=own_trackers,
-            ranks=ranks,
-            say=run.say,
-            validate_every=run.recipe.validation.every,
-            validate_first=bool(run.initial.tensors) and not run.progress.step,
-            saved_step=run.progress.step,
+    def begin(self, step: TrainStep, *, verifier_shards: int, updates: int, ranks: Ranks) -> None:
+        """Make the run's folder ready, and tell the user how the head will train."""
+        recipe = self.recipe
+        wrapper = type(step.module).__name__ if hasattr(step.module, "module") else None
+        launch = {
+            "world_size": ranks.size,
+            "device": ranks.device.type,
+            "wrapper": wrapper,
+            "zero_stage": ranks.zero_stage,
+            "verifier_shards": verifier_shards,
+            "optimizer": recipe.train.optimizer,
+            "fast_paths": [path.name for path in step.fast_paths if path.on],
+            "fast_paths_off": {path.name: path.why_off for path in step.fast_paths if path.why_off},
+        }
+        # In recipe.yaml a null or an `auto` stays, so that a new run which starts from that file derives its own.
+        left_open = {name: value for name, value in setting_values(self.given).items() if value in (None, "auto")}
+        ranks.on_main(partial(self.folder.begin, self.progress, recipe=with_settings(recipe, left_open), launch=launch))
+        self.progress.tracker_run = self.progress.tracker_run or uuid.uuid4().hex[:12]
+
+        learned = self.trained_drafts
+        served = recipe.validation.draft_tokens
+        if served > learned or (isinstance(self.spec, BlockSpec) and served < learned):
+            drafts = counted(learned, "draft")
+            self.log(f"Note: the head learns {drafts}, and validation.draft_tokens has it serve {served}.")
+        under = f" under {wrapper}" if wrapper else ""
+        self.log(
+            f"Training with {recipe.train.optimizer} on {ranks.size} x {ranks.device.type}{under}. "
+            f"Each update has {counted(recipe.packs_per_update, 'pack')} of up to {recipe.pack_tokens:,} tokens."
         )
-        for run, learner, own_sets, own_trackers in zip(planned, learners, prompt_sets, trackers, strict=True)
-    ]
-    fast_paths = [path for learner in learners for path in learner.fast_paths]
-    return Trainer(runs=runs, plan=plan, loader=loader, ranks=ranks, fast_paths=fast_paths)
+        if recipe.packs_per_update % ranks.size:
+            advice = "Make train.tokens_per_update a multiple of the number of ranks times the pack size."
+            self.log(f"Some ranks will idle. {advice}")
+        if updates < FEW_UPDATES and not (recipe.train.max_steps or self.warm_start):
+            self.log(
+                f"This run has only {counted(updates, 'update')}, and a new head needs hundreds. Give it more data or "
+                "more train.epochs, or lower train.tokens_per_update."
+            )
 
+    def result(self) -> Result:
+        best = self.progress.best
+        assert best and best.validation  # the last step is always validated
+        head = self.folder.head
+        verifier = as_served(self.recipe.verifier)
+        draft_tokens = self.folder.pairing.draft_tokens
+        line = serve_command(str(head.resolve()), "speculators", verifier, best, draft_tokens, self.spec.kind)
+        return Result(head, best.validation, best.sampled_validation, line, read_metrics(self.folder.path))
 
-def _begin(run: PlannedRun, learner: Learner, *, verifier_shards: int, updates: int, ranks: Ranks) -> None:
-    """Make the run's folder ready, and tell the user how the head will train."""
-    recipe, spec, say, module = run.recipe, run.initial.spec, run.say, learner.step.module
-    wrapper = type(module).__name__ if hasattr(module, "module") else None
-    optimizer = choose_optimizer(recipe.train.optimizer, ranks.zero_stage)
-    launch = {
-        "world_size": ranks.size,
-        "device": ranks.device.type,
-        "wrapper": wrapper,
-        "zero_stage": ranks.zero_stage,
-        "verifier_shards": verifier_shards,
-        "optimizer": optimizer,
-        "fast_paths": [path.name for path in learner.fast_paths if path.on],
-        "fast_paths_off": {path.name: path.why_off for path in learner.fast_paths if path.why_off},
-    }
-    ranks.on_main(partial(run.folder.begin, run.progress, recipe=recipe, launch=launch))
-    run.progress.tracker_run = run.progress.tracker_run or uuid.uuid4().hex[:12]
+    def summary(self, result: Result) -> str:
+        best = self.progress.best
+        assert best
+        prompts = len(self.folder.identity.held_out)
+        lines = [
+            f"\nThe best head is from step {best.step}. On {counted(prompts, 'held-out prompt')}: {result.counters}"
+        ]
+        for number, counters in (best.validation_by_source or {}).items():
+            lines.append(f"  {self._source_names[number - 1]}: {counters}")
+        if sampled := result.sampled_counters:
+            lines.append(f"Sampled at temperature {sampled.temperature}: {sampled}")
+        if prompts < FEWEST_PROMPTS:
+            lines.append("So few prompts say little. Score the head on more of them with `draftsmith check --prompts`.")
+        if self.spec.kind != "eagle3":
+            lines.append(NEEDS_V2)
+        if result.counters.can_pay:
+            lines.append(f"The head is in {result.head}. Serve it with vLLM {best.oldest_vllm} or newer:")
+        else:
+            lines.append(f"Do not deploy the head in {result.head}. {TOO_RARE}")
+            lines.append(f"This line only shows whether vLLM {best.oldest_vllm} or newer loads it:")
+        return "\n".join([*lines, "", result.serve_command])
 
-    learned, served = run.initial.trained_drafts(recipe), recipe.validation.draft_tokens
-    if served > learned or (isinstance(spec, BlockSpec) and served < learned):
-        say(f"Note: the head learns {counted(learned, 'draft')}, and validation.draft_tokens has it serve {served}.")
-    say(
-        f"Training with {optimizer} on {ranks.size} x {ranks.device.type}{f' under {wrapper}' if wrapper else ''}. "
-        f"Each update has {counted(recipe.packs_per_update, 'pack')} of up to {recipe.pack_tokens:,} tokens."
-    )
-    if recipe.packs_per_update % ranks.size:
-        say("Some ranks will idle. Make train.tokens_per_update a multiple of the number of ranks times the pack size.")
-    if updates < FEW_UPDATES and not (recipe.train.max_steps or recipe.head.init_from):
-        say(
-            f"This run has only {counted(updates, 'update')}, and a new head needs hundreds. Give it more data or "
-            "more train.epochs, or lower train.tokens_per_update."
+    def _identity(self, weights_digest: str, config: PreTrainedConfig, split: Split) -> Identity:
+        """Checkpoints store the names in `contents`, so an entry that was renamed would no longer be compared."""
+        corpus = split.corpus
+        data = self.recipe.data
+        settings = recorded_settings(self.given)
+        in_effect = recorded_settings(self.recipe)
+        contents: dict[str, Any] = {
+            f"{CONTENT}the verifier's weights": weights_digest,
+            f"{CONTENT}head.init_from": self.warm_start and self.warm_start.digest,
+            f"{CONTENT}data.chat_template": digest(corpus.template.custom),
+            "the weights of data.train's sources": [source.weight for source in data.train],
+            "the number of data.validation's sources": len(data.validation or []),
+        }
+        answers = [source.answers.file.parent.name if source.answers else None for source in corpus.sources]
+        if any(answers):
+            decoding = training_decoding(self.recipe, config, corpus.template)
+            in_effect |= {"engine.max_tokens": decoding.max_tokens, "engine.temperature": decoding.temperature}
+            contents["the `regenerate` of data.train's sources"] = [source.regenerate for source in data.train]
+        if self.earlier:
+            in_effect |= self.earlier.values_in_effect()
+        return Identity(
+            settings=settings,
+            chosen=self.earlier.chosen if self.earlier else sorted(chosen_settings(self.given) & settings.keys()),
+            derived={name: value for name, value in in_effect.items() if value != settings[name]},
+            head=json.loads(json.dumps(asdict(self.spec))) | {"kind": self.spec.kind},
+            contents=contents,
+            sources=source_digests(corpus),
+            reader=READER_VERSION,
+            answers=answers,
+            held_out=[(int(corpus.source_of[sample]), int(corpus.prompts[sample])) for sample in split.held_out],
         )
 
-
-def _require_same_on_all_ranks(own: dict[str, Any], ranks: Ranks) -> None:
-    for rank, theirs in enumerate(everyones := ranks.gather(own)):
-        if change := difference(everyones[0], theirs):
-            raise UserError(f"Rank {rank} was started for another run than rank 0: {change}.")
-
-
-def _ending(run: PlannedRun, split: Split, ranks: Ranks) -> Ending:
-    best, folder = run.progress.best, run.folder
-    assert best and best.validation  # the last step is always validated
-    prompts = counted(len(split.held_out), "held-out prompt")
-    lines = [f"\nThe best head is from step {best.step}. On {prompts}: {best.validation}"]
-    for number, counters in (best.validation_by_source or {}).items():
-        lines.append(f"  {split.corpus.sources[number - 1].name}: {counters}")
-    if sampled := best.sampled_validation:
-        lines.append(f"Sampled at temperature {sampled.temperature}: {sampled}")
-    if len(split.held_out) < FEWEST_PROMPTS:
-        lines.append("So few prompts say little. Score the head on more of them with `draftsmith check --prompts`.")
-    if folder.spec.kind != "eagle3":
-        lines.append(NEEDS_V2)
-    if best.validation.can_pay:
-        lines.append(f"The head is in {folder.head}. Serve it with vLLM {best.oldest_vllm} or newer:")
-    else:
-        lines.append(f"Do not deploy the head in {folder.head}. {TOO_RARE}")
-        lines.append(f"This line only shows whether vLLM {best.oldest_vllm} or newer loads it:")
-    head, draft_tokens = str(folder.head.resolve()), folder.pairing.draft_tokens
-    verifier = ranks.on_main(partial(as_served, run.recipe.verifier))
-    line = serve_command(head, "speculators", verifier, best, draft_tokens, folder.spec.kind)
-    history = ranks.on_main(partial(read_metrics, folder.path))
-    return Ending(Result(folder.head, best.validation, sampled, line, history), "\n".join([*lines, "", line]))
+    def _record(self, config: PreTrainedConfig, split: Split) -> Record:
+        """The record of this run's heads, without their scores. It is published, so it holds no path."""
+        recipe = self.recipe
+        corpus = split.corpus
+        data = [
+            SourceUse(hub_id=source.hub_id, rows=report.kept, tokens=report.tokens, weight=source.settings.weight)
+            for source, report in zip(corpus.training_sources, corpus.reports, strict=False)
+        ]
+        settings = {f"train.{key}": value for key, value in recipe.train.model_dump(exclude=UNPUBLISHED).items()}
+        if self.spec.kind != "eagle3":
+            del settings["train.ttt_steps"]
+        settings["head.start_copying"] = recipe.head.start_copying and not self.warm_start
+        settings |= {
+            "data.max_length": recipe.data.max_length,
+            "seed": recipe.seed,
+            "warm start": bool(self.warm_start),
+        }
+        record = Record(
+            verifier_fingerprint=fingerprint(recipe.verifier, config),
+            mm_processor_kwargs=recipe.verifier.mm_processor_kwargs,
+            media_io_kwargs={str(kind): options for kind, options in recipe.verifier.media_io_kwargs.items()},
+            outer_video_markers=recipe.verifier.outer_video_markers,
+            chat_template=corpus.template.custom,
+            chat_template_kwargs=recipe.data.chat_template_kwargs,
+            training=Training(data=data, settings=settings, parent=self.warm_start.parent if self.warm_start else None),
+        )
+        return record.served_with(self.spec, "speculators", as_served(recipe.verifier), config)

@@ -1,11 +1,11 @@
 """Which packs make each update, which rank gets them, and the learning rate of each update."""
 
+import itertools
 import math
 import time
 from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import islice
 
 import numpy as np
 
@@ -13,7 +13,7 @@ from draftsmith.data.corpus import Corpus
 from draftsmith.files import digest
 from draftsmith.recipe.arguments import DEFAULT_DRAFT_TOKENS
 from draftsmith.recipe.schema import Recipe, TrainSettings
-from draftsmith.training.checkpoints import Progress
+from draftsmith.runs.checkpoints import Progress
 
 OPEN_PACKS = 32  # how many packs are being filled at a time
 TIMED_UPDATES = 3  # the quickest of so many updates in a row is taken for the pace of the run
@@ -31,28 +31,33 @@ class Update:
 class UpdatePlan:
     """Packs are fixed once and each epoch permutes them, so an update is the same at any world size.
 
-    A checkpoint therefore stores only the step's number, and any change to this order would break old checkpoints.
+    A checkpoint therefore stores only the step's number. `runs` say how far the heads that follow this plan have got.
     """
 
-    def __init__(self, corpus: Corpus, samples: np.ndarray, recipe: Recipe, *, as_in_format_1: bool = False) -> None:
+    def __init__(self, corpus: Corpus, samples: np.ndarray, recipe: Recipe, runs: Sequence[Progress] = ()) -> None:
         planned = plan_packs(corpus.lengths[samples], recipe.pack_tokens, recipe.data_seed)
         self.packs = [samples[members] for members in planned]  # each pack's sample numbers
         self.tokens = np.array([corpus.lengths[pack].sum() for pack in self.packs])
         self.chains = np.array([corpus.chains[pack].sum() for pack in self.packs])
         self.keys = [f"pack-{digest(corpus.contents[pack].tolist())}" for pack in self.packs]  # in the state store
         # The order of the packs depends on no setting of the head, so that the heads of a sweep can share it.
-        steps = recipe.train.ttt_steps if as_in_format_1 else DEFAULT_DRAFT_TOKENS
-        self.work = self.tokens + steps * self.chains  # the rows that the head computes and keeps
+        self.work = self.tokens + DEFAULT_DRAFT_TOKENS * self.chains  # the rows that the head computes and keeps
+        self.media_kinds = corpus.media_kinds
         self.packs_per_update = recipe.packs_per_update
-        updates = (update for epoch in range(recipe.train.epochs) for update in self._epoch(epoch, recipe.seed))
-        self.updates = list(islice(updates, recipe.train.max_steps))
+
+        planned_updates = recipe.train.epochs * math.ceil(len(self.packs) / self.packs_per_update)
+        planned_updates = min(planned_updates, recipe.train.max_steps or planned_updates)
+        # A run whose data has shrunk may be past the plan's end. It still makes a last update, which is validated.
+        last_update = max([planned_updates, *(run.step + 1 for run in runs if not run.ended)])
+        updates = (update for epoch in itertools.count() for update in self._epoch(epoch, recipe.seed))
+        self.updates = list(itertools.islice(updates, last_update))
+        self.first_step = min((run.step for run in runs if not run.ended), default=len(self.updates) if runs else 0)
 
     def samples_of(self, pack: int) -> list[int]:
         return [] if pack == EMPTY_PACK else self.packs[pack].tolist()
 
-    def first_step(self, runs: Sequence[Progress]) -> int:
-        """How many updates all of these runs can skip."""
-        return min((run.step for run in runs if not run.ended), default=len(self.updates))
+    def packs_left(self) -> list[int]:
+        return [number for update in self.updates[self.first_step :] for number in update.packs]
 
     def visits(self, updates: Sequence[Update], rank: int, world_size: int) -> tuple[list[int], list[int]]:
         """This rank's packs for these updates, and the epoch of each."""
@@ -104,7 +109,7 @@ class LearningRateClock:
     It also knows when a checkpoint is due. `started` is when this process began the run, by `time.monotonic`.
     """
 
-    def __init__(self, settings: TrainSettings, *, updates: int, progress: Progress, started: float) -> None:
+    def __init__(self, settings: TrainSettings, updates: int, progress: Progress, started: float) -> None:
         self.settings, self.updates, self.progress = settings, updates, progress
         self.origin = started - progress.seconds  # the time before a resume counts too
         self.recent = deque[float](maxlen=TIMED_UPDATES)  # the seconds that the last updates took

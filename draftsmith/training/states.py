@@ -14,7 +14,6 @@ from transformers import PreTrainedConfig
 from draftsmith.batch import flash
 from draftsmith.batch.fast_paths import compiles_on
 from draftsmith.batch.states import VerifierIO
-from draftsmith.data.split import Split
 from draftsmith.devices import compute_dtype, device_bytes, validation_dtype
 from draftsmith.engine.launch import describe_start, started_together
 from draftsmith.engine.pool import ServerPool
@@ -24,12 +23,11 @@ from draftsmith.files import user_path, write_json
 from draftsmith.heads.kinds import Spec
 from draftsmith.heads.proofs import prove_flash_kernel
 from draftsmith.recipe.schema import Recipe
-from draftsmith.training.batches import BatchLoader, PackReader
 from draftsmith.training.faults import report_faults
 from draftsmith.training.memory import memory_for_heads
 from draftsmith.training.ranks import Ranks
 from draftsmith.training.schedule import UpdatePlan
-from draftsmith.training.validation import PromptSet, Validator
+from draftsmith.training.validation import PromptSet
 from draftsmith.verifier.loading import quantization
 from draftsmith.verifier.placement import place_servers
 from draftsmith.verifier.served import ServerSource, state_server_arguments
@@ -60,21 +58,20 @@ def _scratch_folder(recipe: Recipe) -> Path:
 
 def open_states(
     recipe: Recipe,
-    *,
     verifier: HookSource | ServerSource,
     specs: Sequence[Spec],
-    prompt_sets: list[PromptSet],
-    split: Split,
     plan: UpdatePlan,
     packs: list[int],
+    prompt_sets: list[PromptSet],
     ranks: Ranks,
     servers: ExitStack,
-) -> BatchLoader:
-    """The reader of the states of `packs`, which may repeat. The answers to `prompt_sets` are put in the store.
+) -> StoredStates:
+    """The source of the states of `packs`, which may repeat, and of the answers to `prompt_sets`.
 
     The verifier loads, or its server starts, only if the store lacks something. `servers` ends such a server.
     """
-    corpus, store, is_kept = split.corpus, open_store(recipe, verifier.origin), recipe.train.states_dir is not None
+    store = open_store(recipe, verifier.origin)
+    is_kept = recipe.train.states_dir is not None
     spec = replace(specs[0], aux_layers=tuple(verifier.aux_layers))
     missing = [number for number in set(packs) if plan.keys[number] not in store]
     own_answers = {key: one.max_tokens(samples) for one in prompt_sets for key, samples in one.own if key not in store}
@@ -95,49 +92,40 @@ def open_states(
             _connect(recipe, verifier, ranks, servers)
         else:
             verifier.load(
-                media_kinds=corpus.media_kinds,
+                media_kinds=plan.media_kinds,
                 compile=compiles_on(ranks.device, recipe.verifier.compile),
                 mesh=_shard_mesh(recipe, verifier.config, specs, ranks),
-                max_over_ranks=lambda count: int(ranks.max(count)[0]),
-                say=ranks.say,
+                group=ranks.group,
+                log=ranks.log,
             )
         if is_kept and IO_KEY not in store and ranks.is_first_on_node:
             write_json(store.folder / "origin.json", store.origin | {"verifier": recipe.verifier.name})
             store.put(IO_KEY, verifier.io.as_tensors())
         source = StoredStates(store, verifier, verifier.io, writes=writes)
     else:
-        ranks.say(f"All states are in {store.folder}, so the verifier's layers are not loaded")
+        ranks.log(f"All states are in {store.folder}, so the verifier's layers are not loaded")
         io = VerifierIO.from_tensors({name: tensor.to(ranks.device) for name, tensor in store.get(IO_KEY).items()})
         source = StoredStates(store, None, io, writes=writes)
     report_faults([flash.KERNEL, *source.fast_paths], ranks)
-
-    Validator(prompt_sets, corpus=corpus, source=source, store=store, ranks=ranks).store_answers()
-    reader = PackReader(
-        corpus=corpus,
-        plan=plan,
-        store=store,
-        specs=specs,
-        seed=recipe.seed,
-        pixel_dtype=verifier.dtype,
-        for_a_server=source.is_remote,
-    )
-    return BatchLoader(reader, source, workers=recipe.data.workers, ranks=ranks)
+    return source
 
 
 def _connect(recipe: Recipe, source: ServerSource, ranks: Ranks, servers: ExitStack) -> None:
     """To the servers of engine.urls, or else to those that each node starts."""
-    engine, log = recipe.engine, user_path(recipe.output_dir) / f"vllm-node-{ranks.node}.log"
-    ranks.say("Reading the verifier's embeddings, final norm and output head")
+    engine, log_file = recipe.engine, user_path(recipe.output_dir) / f"vllm-node-{ranks.node}.log"
+    ranks.log("Reading the verifier's embeddings, final norm and output head")
     source.read_weights()
 
     def start() -> list[tuple[str, Path | None]]:
         placements = place_servers(recipe, source.config, ranks.device, ranks=ranks.on_node, while_training=True)
-        ranks.say(describe_start(log, len(placements)))
+        ranks.log(describe_start(log_file, len(placements)))
         folder = Path(mkdtemp(prefix="draftsmith-states-"))
         servers.callback(shutil.rmtree, folder, ignore_errors=True)
         arguments = [*state_server_arguments(recipe, source.config, source.aux_layers, folder), *engine.args]
-        running = servers.enter_context(started_together(engine.vllm or "vllm", arguments, placements, log, folder))
-        return [(server.url, server.log) for server in running]
+        running = servers.enter_context(
+            started_together(engine.vllm or "vllm", arguments, placements, log_file, folder)
+        )
+        return [(server.url, server.log_file) for server in running]
 
     if engine.urls:
         known, patience = [Server(url) for url in dict.fromkeys(engine.urls)], engine.retry_seconds
@@ -146,7 +134,7 @@ def _connect(recipe: Recipe, source: ServerSource, ranks: Ranks, servers: ExitSt
         patience = 0  # nobody would start them again
     first = ranks.rank % len(known)  # among idle servers a rank takes the first, so each rank has another first
     known = known[first:] + known[:first]
-    pool = ServerPool(known, recipe.verifier.reference, RETRIES, ranks.say, patience)
+    pool = ServerPool(known, recipe.verifier.reference, RETRIES, ranks.log, patience)
     servers.callback(source.close)
     source.connect(pool)
 
@@ -162,17 +150,17 @@ def _require_room(store: StateStore, size_gb: float, packs: int, ranks: Ranks) -
             "Use fewer rows or another train.states_dir, or unset it to run the verifier during training."
         )
     if size_gb:
-        ranks.say(f"The states of {counted(packs, 'more pack')} will take {size_gb:,.2f} GB in {store.folder}")
+        ranks.log(f"The states of {counted(packs, 'more pack')} will take {size_gb:,.2f} GB in {store.folder}")
 
 
 def _fits_budget(store: StateStore, size_gb: float, budget_gb: float, ranks: Ranks) -> bool:
     if ranks.any(size_gb > (allowed := min(budget_gb, _free_gb(store)))):
-        ranks.say(
+        ranks.log(
             f"Captured states would take {size_gb:,.2f} GB, and train.state_budget_gb and the disk allow "
             f"{allowed:,.2f} GB, so the verifier runs in every epoch"
         )
         return False
-    ranks.say(f"Captured states will take {size_gb:,.2f} GB in {store.root} until the run ends")
+    ranks.log(f"Captured states will take {size_gb:,.2f} GB in {store.root} until the run ends")
     return True
 
 

@@ -9,8 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from draftsmith.batch.fast_paths import FastPath
 from draftsmith.errors import UserError
 from draftsmith.heads.loss import Objective
+from draftsmith.recipe.schema import TrainSettings
 from draftsmith.training.batches import Batch
 from draftsmith.training.optimizer import Muon, build_optimizers
 from draftsmith.training.ranks import Ranks
@@ -42,19 +44,21 @@ def choose_optimizer(setting: str, zero_stage: int | None) -> str:
 
 def build_train_step(
     objective: Objective,
-    *,
-    optimizer: str,
-    max_grad_norm: float,
+    settings: TrainSettings,
     packs_per_rank: int,
     empty: Batch,
+    fast_paths: list[FastPath],
     ranks: Ranks,
-    muon_momentum: float,
-    weight_decay: float,
 ) -> "TrainStep":
     """Wrap the objective in DDP or DeepSpeed, as the launcher asks, and allocate the optimizer's state."""
     accelerator = ranks.accelerator
     optimizers = build_optimizers(
-        objective, optimizer, objective.dtype, ranks.size, muon_momentum=muon_momentum, weight_decay=weight_decay
+        objective,
+        settings.optimizer,
+        objective.dtype,
+        ranks.size,
+        muon_momentum=settings.muon_momentum,
+        weight_decay=settings.weight_decay,
     )
     accelerator.gradient_accumulation_steps = packs_per_rank
     if ranks.zero_stage:
@@ -65,7 +69,7 @@ def build_train_step(
             train_micro_batch_size_per_gpu=1,
             train_batch_size=packs_per_rank * ranks.size,
             gradient_accumulation_steps=packs_per_rank,
-            gradient_clipping=max_grad_norm,
+            gradient_clipping=settings.max_grad_norm,
             bf16={"enabled": False},
             fp16={"enabled": False},
         )
@@ -77,7 +81,9 @@ def build_train_step(
             warnings.filterwarnings("ignore", ".*broadcast_buffers")  # torch 2.11 lacks its new name
             module = accelerator.prepare(objective)
     weights = {name: weight for name, weight in objective.head.named_parameters() if weight.requires_grad}
-    step = TrainStep(module, weights, optimizers, max_grad_norm, packs_per_rank, ranks)
+    step = TrainStep(
+        objective.head, module, weights, optimizers, settings.max_grad_norm, packs_per_rank, fast_paths, ranks
+    )
     # This update changes no weight. It allocates the optimizer's state, so that the first real update needs as much
     # memory as any, and so that a checkpoint can be restored into that state.
     step.begin(chains=1, learning_rate=0.0)
@@ -100,11 +106,13 @@ def _link_zero_state(zero: Any) -> None:
 
 @dataclass
 class TrainStep:
+    head: Any
     module: Any  # the head's objective, wrapped in DDP or DeepSpeed if there are several ranks
     weights: dict[str, nn.Parameter]  # the head's trained weights
     optimizers: list[torch.optim.Optimizer]
     max_grad_norm: float
     packs_per_rank: int
+    fast_paths: list[FastPath]  # of the verifier and of this head
     ranks: Ranks
 
     def begin(self, chains: int, learning_rate: float) -> None:

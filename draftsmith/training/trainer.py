@@ -7,91 +7,102 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from itertools import islice
 
-from draftsmith.batch.fast_paths import FastPath
 from draftsmith.devices import out_of_memory, peak_memory_gb
 from draftsmith.errors import Diverged, ServerLost, Stopped
 from draftsmith.progress import Meter
 from draftsmith.training.batches import BatchLoader, SharedBatch
 from draftsmith.training.faults import PACK_TOO_LARGE, StopRequest, report_fast_paths
-from draftsmith.training.head_run import HeadRun
+from draftsmith.training.head import HeadInTraining
 from draftsmith.training.ranks import Ranks
 from draftsmith.training.schedule import Update, UpdatePlan, per_rank
+from draftsmith.training.stopwatch import Stopwatch
+from draftsmith.verifier.sources import StateSource
 
 
-@dataclass(kw_only=True)
+@dataclass
 class Trainer:
-    runs: list[HeadRun]
+    heads: list[HeadInTraining]
     plan: UpdatePlan
     loader: BatchLoader
+    states: StateSource
     ranks: Ranks
-    fast_paths: list[FastPath]
 
     def fit(self) -> None:
         """Heads that resume from different steps join the loop where their checkpoints are."""
-        plan, ranks, total = self.plan, self.ranks, len(self.plan.updates)
-        self.step = plan.first_step([run.progress for run in self.runs])
-        updates, waiting = plan.updates[self.step :], [run for run in self.runs if not run.is_over]
+        ranks = self.ranks
+        total = len(self.plan.updates)
+        self.step = self.plan.first_step
+        self.stopwatch = Stopwatch(ranks.device)
+        updates = self.plan.updates[self.step :]
         tokens = sum(update.tokens for update in updates)
+        waiting = [head for head in self.heads if not head.is_over]
+        for head in self.heads[1:]:
+            head.watchdog.checks_data = False  # the heads share their data, so the first speaks for all
 
         with ExitStack() as stack:
-            for run in self.runs:
-                stack.callback(run.draw_curves)
-            batches = stack.enter_context(self.loader.load(*plan.visits(updates, ranks.rank, ranks.size)))
-            stop = stack.enter_context(StopRequest(self.loader.source.stop_waiting))
-            waiting, began = self._start_those_due(waiting, waited=0), time.monotonic()
-            meter = Meter("step", total, work=tokens, unit="tokens", say=ranks.say, bar=ranks.is_main)
+            for head in self.heads:
+                stack.callback(head.draw_curves)
+            packs, epochs = self.plan.visits(updates, ranks.rank, ranks.size)
+            batches = stack.enter_context(self.loader.load(packs, epochs, self.stopwatch))
+            stop = stack.enter_context(StopRequest(self.states.stop_waiting))
+            waiting = self._start_those_due(waiting, waited=0)
+            began = time.monotonic()
+            meter = Meter("step", total, work=tokens, unit="tokens", log=ranks.log, bar=ranks.is_main)
             stack.enter_context(meter)
             for update in updates:
                 signalled = self._train_on(update, self._next_batches(batches, stop), stop, meter)
-                if all(run.is_over for run in self.runs):
+                if all(head.is_over for head in self.heads):
                     break
                 if signalled:
                     self._stop(signalled)
                 waiting = self._start_those_due(waiting, waited=time.monotonic() - began)
-        for run in self.runs:
-            if run.progress.step < total and not run.failure:
-                run.say(f"train.max_hours has ended the run after {run.progress.step:,} of {total:,} updates")
+        for head in self.heads:
+            if head.progress.step < total and not head.run.failure:
+                head.run.log(f"train.max_hours has ended the run after {head.progress.step:,} of {total:,} updates")
 
-    def _start_those_due(self, waiting: list[HeadRun], *, waited: float) -> list[HeadRun]:
-        """Returns the runs that go on waiting. The seconds that a run has waited do not use up its time budget."""
-        for run in waiting:
-            if run.progress.step == self.step:
-                run.clock.origin += waited
-                run.start()
-        return [run for run in waiting if run.progress.step > self.step]
+    def _start_those_due(self, waiting: list[HeadInTraining], *, waited: float) -> list[HeadInTraining]:
+        """Returns the heads that go on waiting. The seconds that a run has waited do not use up its time budget."""
+        for head in waiting:
+            if head.progress.step == self.step:
+                head.clock.origin += waited
+                head.start()
+        return [head for head in waiting if head.progress.step > self.step]
 
     def _train_on(self, update: Update, batches: Iterator[SharedBatch], stop: StopRequest, meter: Meter) -> int:
         """Make one update of each head that is due. Returns any signal that a rank has got."""
-        stopwatch, ranks = self.loader.stopwatch, self.ranks
-        due = {n: run for n, run in enumerate(self.runs) if run.progress.step == self.step and not run.is_over}
+        stopwatch = self.stopwatch
+        ranks = self.ranks
+        due = {n: head for n, head in enumerate(self.heads) if head.progress.step == self.step and not head.is_over}
         stopwatch.restart()
         with out_of_memory(f"training, at step {self.step + 1}", PACK_TOO_LARGE):
-            for run in due.values():
-                run.step.begin(update.chains, run.clock.learning_rate)
+            for head in due.values():
+                head.step.begin(update.chains, head.clock.learning_rate)
             for batch in batches:
-                for number, run in due.items():
-                    run.step.add(batch.for_head(number))
-            results = [(run, run.step.finish()) for run in due.values()]
+                for number, head in due.items():
+                    head.step.add(batch.for_head(number))
+            results = [(head, head.step.finish()) for head in due.values()]
         stopwatch.lap("head")
         self.step += 1
 
         signalled, memory = ranks.max(stop.signal, peak_memory_gb(ranks.device))
-        report_fast_paths(self.fast_paths, ranks)
+        report_fast_paths([path for head in self.heads for path in head.step.fast_paths], ranks)
         losses = ", ".join(f"{metrics.loss:.3f}" for _, metrics in results)
-        seconds_left = max((run.clock.seconds_left for run in due.values()), default=float("inf"))
+        seconds_left = max((head.clock.seconds_left for head in due.values()), default=float("inf"))
         meter.advance(self.step, update.tokens, f"loss {losses}", seconds_left)
 
         seconds = stopwatch.read()
         speed = update.tokens / sum(seconds.values())
         timing = {"tokens_per_second": speed, "peak_memory_gb": memory, "seconds": seconds}
-        for run, metrics in results:
+        for head, metrics in results:
             try:
-                run.record(update, metrics, timing, must_save=bool(signalled))
+                head.record(update, metrics, timing, must_save=bool(signalled))
             except Diverged as error:  # one bad learning rate must not cost a sweep its other heads
-                run.failure = Diverged(str(error))  # without the traceback, which would keep the verifier in memory
-                run.trackers.finish(failed=True)
-                if len(self.runs) > 1:
-                    run.say("Warning: this head has diverged, and the others go on without it.")
+                # A new error has no traceback, which would keep the verifier in memory.
+                head.run.failure = Diverged(str(error))
+                if head.trackers:
+                    head.trackers.finish(failed=True)
+                if len(self.heads) > 1:
+                    head.run.log("Warning: this head has diverged, and the others go on without it.")
         return int(signalled)
 
     def _next_batches(self, batches: Iterator[SharedBatch], stop: StopRequest) -> Iterator[SharedBatch]:
@@ -108,10 +119,10 @@ class Trainer:
             raise ServerLost(f"{error}\nThe run has stopped at step {self.step}, and resumes there.") from None
 
     def _save_all(self) -> None:
-        for run in self.runs:
-            run.save_unless_saved()
+        for head in self.heads:
+            head.save_unless_saved()
 
     def _stop(self, number: int) -> None:
-        self.ranks.say(f"{signal.Signals(number).name}: stopped at step {self.step}. The same command resumes there.")
+        self.ranks.log(f"{signal.Signals(number).name}: stopped at step {self.step}. The same command resumes there.")
         self.ranks.leave()
         raise Stopped(number)

@@ -18,14 +18,14 @@ from draftsmith.files import digest
 from draftsmith.formats.folder import Scores
 from draftsmith.heads.base import Head
 from draftsmith.pretrained import read_generation_config
-from draftsmith.progress import Say
+from draftsmith.progress import Log
 from draftsmith.recipe.schema import Recipe
 from draftsmith.scoring.intervals import Tally, total
 from draftsmith.scoring.replay import Replay, answer_and_capture
 from draftsmith.training.ranks import Ranks
 from draftsmith.training.schedule import per_rank
-from draftsmith.verifier.answers import Answer, Decoding, default_temperature, greedy_decoding
-from draftsmith.verifier.sources import StateSource, StateStore
+from draftsmith.verifier.answers import Answer, Decoding, greedy_decoding
+from draftsmith.verifier.sources import StoredStates
 
 TOO_MANY_PROMPTS = "Lower validation.prompts or validation.max_tokens."
 
@@ -49,7 +49,7 @@ def plan_prompt_sets(recipe: Recipe, *, config: PreTrainedConfig, split: Split, 
     """The greedy set, which chooses the best head, and a sampled one unless the temperature is 0."""
     settings, corpus, published = recipe.validation, split.corpus, read_generation_config(recipe.verifier, config)
     greedy = greedy_decoding(published, corpus.template.tokenizer, settings.max_tokens, settings.draft_tokens)
-    temperature = default_temperature(published) if settings.temperature is None else settings.temperature
+    temperature = settings.temperature
     prompts = {sample: corpus.first_prompt(sample) for sample in split.held_out.tolist()}
     batches, sets = list(by_length(prompts, settings.max_tokens)), []
     for decoding in [greedy, replace(greedy, temperature=temperature)] if temperature else [greedy]:
@@ -60,11 +60,12 @@ def plan_prompt_sets(recipe: Recipe, *, config: PreTrainedConfig, split: Split, 
     return sets
 
 
+@dataclass(frozen=True)
 class Validator:
-    def __init__(
-        self, prompt_sets: list[PromptSet], *, corpus: Corpus, source: StateSource, store: StateStore, ranks: Ranks
-    ) -> None:
-        self.prompt_sets, self.corpus, self.source, self.store, self.ranks = prompt_sets, corpus, source, store, ranks
+    prompt_sets: list[PromptSet]
+    corpus: Corpus
+    source: StoredStates
+    ranks: Ranks
 
     @out_of_memory("answering the validation prompts", TOO_MANY_PROMPTS)
     def store_answers(self) -> None:
@@ -74,9 +75,9 @@ class Validator:
             how = f"at temperature {decoding.temperature}" if decoding.temperature else "greedily"
             # A rank without a batch still calls the source, because the ranks may share one verifier.
             for number, (key, samples) in enumerate(prompt_set.own + [("", [])] * (count - len(prompt_set.own)), 1):
-                samples = [] if key in self.store else samples
+                samples = [] if key in self.source.store else samples
                 if samples:
-                    self.ranks.say(f"The verifier answers the held-out prompts {how}: batch {number} of {count}")
+                    self.ranks.log(f"The verifier answers the held-out prompts {how}: batch {number} of {count}")
                     torch.manual_seed(int(key[-8:], 16))
                 prompts = [prompt_set.prompts[sample] for sample in samples]
                 if self.source.is_remote:
@@ -87,22 +88,22 @@ class Validator:
                 if samples:
                     tokens = torch.tensor([token for answer in replay.answers for token in answer.tokens])
                     lengths = torch.tensor([answer.length for answer in replay.answers])
-                    self.store.put(key, states._asdict() | {"tokens": tokens, "lengths": lengths})
+                    self.source.store.put(key, states._asdict() | {"tokens": tokens, "lengths": lengths})
 
-    def score(self, head: Head, step: int, say: Say) -> tuple[Scores, dict[str, Tally]]:
+    def score(self, head: Head, step: int, log: Log) -> tuple[Scores, dict[str, Tally]]:
         """Print the head's scores, and return them, with each prompt's greedy tally under a hash of the prompt."""
         greedy, *sampled_sets = self.prompt_sets
         by_sample, draft_tokens, sampled = self.count(head, greedy), greedy.decoding.draft_tokens, None
         overall = total(by_sample.values(), draft_tokens)
-        say(f"step {step}: {overall}")
+        log(f"step {step}: {overall}")
         sources = _grouped(by_sample, self.corpus.source_of)
         numbered = {source + 1: total(own, draft_tokens) for source, own in sources.items() if len(sources) > 1}
         for number, counters in numbered.items():
-            say(f"  {self.corpus.sources[number - 1].name}: {counters}")
+            log(f"  {self.corpus.sources[number - 1].name}: {counters}")
         for prompt_set in sampled_sets:
             temperature = prompt_set.decoding.temperature
             sampled = total(self.count(head, prompt_set).values(), draft_tokens, temperature)
-            say(f"  at temperature {temperature}: {sampled}")
+            log(f"  at temperature {temperature}: {sampled}")
         scores = Scores(
             step=step, validation=overall, sampled_validation=sampled, validation_by_source=numbered or None
         )
@@ -114,12 +115,12 @@ class Validator:
         """The counters of all ranks' prompts, by sample number."""
         own, draft_tokens = list[tuple[int, Counters]](), prompt_set.decoding.draft_tokens
         for key, samples in prompt_set.own:
-            stored = self.store.get(key)
+            stored = self.source.store.get(key)
             lengths = stored.pop("lengths").tolist()
             tokens = stored.pop("tokens").split([length + draft_tokens for length in lengths])
             answers = [Answer(written.tolist(), length) for written, length in zip(tokens, lengths, strict=True)]
             replay = Replay.of([prompt_set.prompts[sample] for sample in samples], answers, draft_tokens)
-            states = States(**stored).of_layers(head.spec.aux_layers, self.store.origin["aux_layers"])
+            states = States(**stored).of_layers(head.spec.aux_layers, self.source.store.origin["aux_layers"])
             own += zip(samples, replay.score(head, self.source.io, states), strict=True)
         return dict(sorted(pair for pairs in self.ranks.gather(own) for pair in pairs))
 

@@ -7,6 +7,7 @@ from importlib.util import find_spec
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import nn
 from transformers import PreTrainedModel
 
@@ -40,26 +41,33 @@ from draftsmith.verifier.proofs import prove_on_pack
 PROOF_LENGTHS = (150, 371)
 # What decides M-RoPE's positions. Each has a row for every image (token type 1) or for every video (type 2).
 GRID_INPUTS = {"image_grid_thw": 1, "video_grid_thw": 2, "second_per_grid_ts": 2}
-MaxOverRanks = Callable[[int], int]  # an all-reduce max, so that ranks that share a model run equally many passes
 
 
-def unshared(count: int) -> int:
-    """The maximum over ranks, for a verifier that one rank has to itself."""
-    return count
+def max_over(group: dist.ProcessGroup | None, count: int) -> int:
+    """Ranks that share a model must run equally many passes. A rank that has the model to itself has no group."""
+    if group is None:
+        return count
+    largest = torch.tensor(int(count))
+    dist.all_reduce(largest, dist.ReduceOp.MAX, group)
+    return int(largest)
 
 
 def hook_verifier(
-    model: PreTrainedModel, aux_layers: Sequence[int], max_over_ranks: MaxOverRanks = unshared, compile: bool = False
+    model: PreTrainedModel, aux_layers: Sequence[int], group: dist.ProcessGroup | None = None, compile: bool = False
 ) -> "Verifier":
     """A verifier that has been checked on text."""
-    verifier = Verifier(model, aux_layers, max_over_ranks, compile)
+    verifier = Verifier(model, aux_layers, group, compile)
     verifier.check_text()
     return verifier
 
 
 class Verifier:
-    def __init__(self, model: PreTrainedModel, aux_layers: Sequence[int], max_over_ranks: MaxOverRanks, compile: bool):
-        self.model, self.decoder, self.max_over_ranks = model, find_decoder(model), max_over_ranks
+    def __init__(
+        self, model: PreTrainedModel, aux_layers: Sequence[int], group: dist.ProcessGroup | None, compile: bool
+    ):
+        self.model = model
+        self.decoder = find_decoder(model)
+        self.group = group
         self.io = VerifierIO(model.get_input_embeddings().weight, output_head_of(model))
         self._aux_layers, self._tower_layers = aux_layers, tower_layers(model)
         self._stages = _stages(self.decoder, aux_layers)
@@ -126,7 +134,7 @@ class Verifier:
         at_once = self.can_pack_images if pack.pixel_inputs else self.can_pack
         if not self.can_pack_images:
             passes = 1 if at_once else len(pack.lengths)
-            for _ in range(passes, self.max_over_ranks(passes)):  # keep in step with ranks that have more
+            for _ in range(passes, max_over(self.group, passes)):  # keep in step with ranks that have more
                 self._run(pack.input_ids[:1], None, {})
         if at_once:
             with self._layers_for(pack):

@@ -16,7 +16,7 @@ from transformers import PreTrainedConfig
 from draftsmith.batch.fast_paths import FastPath
 from draftsmith.batch.packs import Pack, PlacedMedia, PromptBatch
 from draftsmith.batch.states import States, VerifierIO
-from draftsmith.data.chat.vision import Vision
+from draftsmith.data.media.vision import Vision
 from draftsmith.data.read.rows import BadRow
 from draftsmith.devices import has_bfloat16
 from draftsmith.downloads import loading
@@ -31,7 +31,7 @@ from draftsmith.verifier.answers import Answer, Decoding
 from draftsmith.verifier.files import embedding_table, final_tensors, fingerprint
 from draftsmith.verifier.hooks import final_norm, output_head_of
 from draftsmith.verifier.loading import find_decoder, skeleton, verifier_dtype
-from draftsmith.verifier.sources import STORE_FORMAT, StateRequest
+from draftsmith.verifier.sources import STORE_LAYOUT, StateRequest
 
 PACKS_AHEAD = 2
 SIGNAL_SECONDS = 20  # after a signal, a stalled server must not use up the time for a checkpoint
@@ -86,8 +86,7 @@ class ServerSource:
     def origin(self) -> dict[str, Any]:
         """The layers' weights are not here to be hashed, so a few values of the last layer stand for them."""
         sampled = fingerprint(self.settings, self.config) or [self.settings.reference, self.settings.revision]
-        return {
-            "format_version": STORE_FORMAT,
+        return STORE_LAYOUT | {
             "verifier_weights": digest(sampled, self.config.model_type, hasattr(self.config, "quantization_config")),
             "dtype": str(self.dtype),
             "computed_by": "vllm",

@@ -1,7 +1,7 @@
 """Where the verifier's states come from: the interface, hooks on a verifier in this process, and the store."""
 
 from collections import deque
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
@@ -11,24 +11,26 @@ import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor
+from torch.distributed import ProcessGroup
 from torch.distributed.device_mesh import DeviceMesh
 from transformers import PreTrainedConfig
 
 from draftsmith.batch.fast_paths import FastPath
 from draftsmith.batch.packs import Pack, PlacedMedia, PromptBatch, Sample, build_pack
 from draftsmith.batch.states import States, VerifierIO
-from draftsmith.data.chat.vision import Vision
+from draftsmith.data.media.vision import Vision
 from draftsmith.devices import has_bfloat16
 from draftsmith.errors import UserError
 from draftsmith.files import digest, write_tensors
 from draftsmith.heads.kinds import Spec
+from draftsmith.progress import Log
 from draftsmith.recipe.schema import VerifierSettings
 from draftsmith.verifier.answers import Answer, Decoding, generate_answers
 from draftsmith.verifier.files import weights_digest
-from draftsmith.verifier.hooks import MaxOverRanks, hook_verifier, unshared
+from draftsmith.verifier.hooks import hook_verifier, max_over
 from draftsmith.verifier.loading import describe_precision, load_model, stays_quantized, verifier_dtype
 
-STORE_FORMAT = 1
+STORE_LAYOUT = {"format_version": 1}  # a part of every origin, so a change of the files' layout gives new folders
 IO_KEY = "embeddings-and-output-head"
 
 
@@ -85,8 +87,7 @@ class HookSource:
 
     @cached_property
     def origin(self) -> dict[str, Any]:
-        return {
-            "format_version": STORE_FORMAT,
+        return STORE_LAYOUT | {
             "verifier_weights": weights_digest(self.settings),
             "dtype": str(self.dtype),
             "quantized": stays_quantized(self.settings, self.config),
@@ -100,21 +101,22 @@ class HookSource:
         media_kinds: Collection[str],
         compile: bool = False,
         mesh: DeviceMesh | None = None,
-        max_over_ranks: MaxOverRanks = unshared,
-        say: Callable[[str], None] = lambda line: None,
+        group: ProcessGroup | None = None,
+        log: Log = lambda line: None,
     ) -> Self:
         """Load the weights, and check that capture reproduces the model, also on these kinds of media.
 
-        With a mesh, its ranks share the layers, and keep in step through the all-reduce `max_over_ranks`.
+        With a mesh, its ranks share the layers, and keep in step through `group`, which has all of the job's ranks.
         """
-        self.shards, self.max_over_ranks = (mesh.size(), max_over_ranks) if mesh else (1, unshared)
-        say("Loading the verifier" + (f", sharded over {self.shards} ranks" if mesh else ""))
+        self.shards = mesh.size() if mesh else 1
+        self.group = group if mesh else None
+        log("Loading the verifier" + (f", sharded over {self.shards} ranks" if mesh else ""))
         model = load_model(self.settings, self.config, self.device, mesh)
-        self.max_over_ranks(0)  # waits for the slowest rank, which the first pass would do only until NCCL's timeout
-        say(describe_precision(model, self.config))
+        max_over(self.group, 0)  # waits for the slowest rank, which the first pass would do only until NCCL's timeout
+        log(describe_precision(model, self.config))
         if compile:
-            say("Compiling the verifier's layers, and comparing them with the uncompiled ones")
-        self.verifier = hook_verifier(model, self.aux_layers, self.max_over_ranks, compile)
+            log("Compiling the verifier's layers, and comparing them with the uncompiled ones")
+        self.verifier = hook_verifier(model, self.aux_layers, self.group, compile)
         if self.vision and media_kinds:
             self.verifier.check_vision(self.vision.example)
         if self.vision and self.vision.sampler and "video" in media_kinds:
@@ -124,14 +126,14 @@ class HookSource:
 
     def states(self, requests: Iterable[StateRequest]) -> Iterator[States]:
         for request in requests:
-            if not self.max_over_ranks(request.needs_verifier):
+            if not max_over(self.group, request.needs_verifier):
                 yield self.io.empty_states(len(self.aux_layers))
             else:
                 yield self.verifier.capture(request.pack)
 
     def answer(self, prompts: PromptBatch, decoding: Decoding) -> list[Answer]:
         generate = partial(generate_answers, self.verifier.model, sharded=self.shards > 1)
-        if not self.max_over_ranks(len(prompts.samples)):
+        if not max_over(self.group, len(prompts.samples)):
             return []
         if not prompts.samples:  # this rank only lends its shards to the others
             generate(PromptBatch([0], [Sample([0], [])], {}), replace(decoding, max_tokens=2))

@@ -5,9 +5,9 @@ import json
 import pytest
 
 from draftsmith import UserError
-from draftsmith.data.chat.conversation import parse_conversation
 from draftsmith.data.read.rows import BadRow
-from draftsmith.data.read.shapes import standard_row
+from draftsmith.data.shapes.conversation import parse_conversation
+from draftsmith.data.shapes.standard import standard_row
 from tests.support.rows import chat, write_rows
 
 
@@ -152,7 +152,5 @@ def test_a_picture_column_is_only_named_for_a_verifier_that_takes_text(split_of,
         {"request": chat("Q"), "response": "A", "video": "a.mp4"},
     ],
 )
-def test_a_run_of_format_1_does_not_gain_the_rows_that_it_dropped(row):
+def test_reasoning_parts_and_a_logged_video_are_read(row):
     assert read(row).answers
-    with pytest.raises(BadRow, match="when this run began"):
-        standard_row(row, as_in_format_1=True)

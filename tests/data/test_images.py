@@ -14,7 +14,7 @@ import torch
 from PIL import Image, ImageFile
 
 from draftsmith import UserError
-from draftsmith.data.chat.media import Media, Shape, load_image
+from draftsmith.data.media.reading import Media, Shape, load_image
 from draftsmith.data.read.rows import BadRow
 from tests.support import rows
 from tests.support.rows import chat, picture, random_rows, small_recipe, write_rows

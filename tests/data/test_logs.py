@@ -10,9 +10,9 @@ from hypothesis import strategies as st
 
 from draftsmith import UserError, regenerate, train
 from draftsmith.cli import main
-from draftsmith.data.chat.conversation import parse_conversation
 from draftsmith.data.read.rows import BadRow
-from draftsmith.data.read.shapes import standard_row
+from draftsmith.data.shapes.conversation import parse_conversation
+from draftsmith.data.shapes.standard import standard_row
 from tests.regeneration.chat_server import ChatServer
 from tests.support.logs import APIS, REASONING, TEXT, batch_reply, batch_request, chat_chunks, event_text
 from tests.support.media import MediaServer, write_video

@@ -7,11 +7,8 @@ import pytest
 from tokenizers import AddedToken
 
 from draftsmith import UserError
-from draftsmith.data.chat.template import data_template
-from draftsmith.data.corpus import load_corpus
 from draftsmith.data.read.rows import CANNOT_EXPRESS
-from draftsmith.verifier.config import read_config
-from tests.support.rows import small_recipe
+from tests.support.rows import corpus_of, small_recipe
 from tests.support.verifiers import CONFIGS, processor
 
 TEMPLATES = ["llama3_1", "qwen2_5", "qwen2_5_vl", "qwen3", "qwen3_vl"]
@@ -48,14 +45,13 @@ def test_the_supervised_text_is_the_answers_and_nothing_else(name, file, referen
     settings = [f"data.chat_template={reference_dir}/verifiers/chat_templates/{name}.jinja", "data.max_length=32768"]
     settings += ["data.chat_template_kwargs.enable_thinking=false", "data.max_bad_share=0"]
     recipe = small_recipe(tokenizer_folder["qwen3_vl" if sees else "qwen3"], path, *settings)
-    template = data_template(recipe.data, recipe.verifier, read_config(recipe.verifier))
     if file == "mllm_demo.json" and not sees:
         with pytest.raises(UserError, match="images, but the verifier takes only text"):
-            load_corpus(recipe.data, recipe.verifier, template)
+            corpus_of(recipe)
         return
 
     corpus, end, text = (
-        load_corpus(recipe.data, recipe.verifier, template),
+        corpus_of(recipe),
         "<|eot_id|>" if name == "llama3_1" else "<|im_end|>",
         path.read_text(),
     )
@@ -67,7 +63,7 @@ def test_the_supervised_text_is_the_answers_and_nothing_else(name, file, referen
             assert samples == []
             dropped += 1
             continue
-        got = [template.tokenizer.decode(s.input_ids[a:b]) for s in samples for a, b in s.answers]
+        got = [corpus.template.tokenizer.decode(s.input_ids[a:b]) for s in samples for a, b in s.answers]
         for supervised, answer in zip(got, wanted, strict=True):
             if isinstance(answer, str):
                 assert supervised == (answer.strip() if name == "llama3_1" else answer) + end

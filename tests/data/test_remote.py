@@ -7,7 +7,7 @@ import pytest
 
 from draftsmith import UserError, check, regenerate, train
 from draftsmith.cli import main
-from draftsmith.data.read import locations
+from draftsmith.data.media import locations
 from tests.regeneration.chat_server import ChatServer
 from tests.support.media import MediaServer, write_video
 from tests.support.rows import chat, picture, random_rows, read_rows, small_recipe, small_settings, write_rows

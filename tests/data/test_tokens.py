@@ -8,11 +8,11 @@ from hypothesis import strategies as st
 from draftsmith import UserError
 from draftsmith.data.chat import tokens
 from draftsmith.data.chat.answers import AnswerWriter
-from draftsmith.data.chat.conversation import parse_conversation
 from draftsmith.data.chat.template import load_template
 from draftsmith.data.chat.tokens import tokenize
 from draftsmith.data.read.rows import BadRow
-from draftsmith.data.read.shapes import standard_row
+from draftsmith.data.shapes.conversation import parse_conversation
+from draftsmith.data.shapes.standard import standard_row
 from draftsmith.recipe.schema import VerifierSettings
 from draftsmith.verifier.config import read_config
 from tests.support.rows import chat

@@ -10,8 +10,8 @@ import transformers
 
 from draftsmith import UserError, check, regenerate, train
 from draftsmith.batch.packs import build_pack
-from draftsmith.data.chat import video
-from draftsmith.data.chat.media import Media
+from draftsmith.data.media import video
+from draftsmith.data.media.reading import Media
 from draftsmith.recipe.schema import VideoSampling
 from draftsmith.verifier.hooks import hook_verifier
 from tests.regeneration.chat_server import ChatServer

@@ -2,9 +2,9 @@
 
 import pytest
 
-from draftsmith.data.chat.conversation import parse_conversation, request_body
 from draftsmith.data.read.rows import BadRow
-from draftsmith.data.read.shapes import standard_row
+from draftsmith.data.shapes.conversation import parse_conversation, request_body
+from draftsmith.data.shapes.standard import standard_row
 from tests.support import vllm
 from tests.support.published import (
     ARGUMENTS,

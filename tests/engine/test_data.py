@@ -6,13 +6,20 @@ from base64 import b64encode
 import pytest
 
 from draftsmith import regenerate
-from draftsmith.data.chat.template import data_template
-from draftsmith.data.corpus import load_corpus
-from draftsmith.verifier.config import read_config
 from tests.reference.decoder import PlainVerifier
 from tests.support import logs, vllm
 from tests.support.media import write_video
-from tests.support.rows import WORDS, chat, picture, random_rows, read_rows, small_recipe, split_of, write_rows
+from tests.support.rows import (
+    WORDS,
+    chat,
+    corpus_of,
+    picture,
+    random_rows,
+    read_rows,
+    small_recipe,
+    split_of,
+    write_rows,
+)
 from tests.support.verifiers import TEMPLATES
 
 pytestmark = pytest.mark.vllm
@@ -70,9 +77,7 @@ def compare_prompts(server, verifier, template_text, folder):
     reply = {"choices": [{"message": {"content": "Done."}}]}
     data = write_rows(folder / "log.jsonl", [{"request": request, "response": reply} for request in asked.values()])
     recipe = small_recipe(verifier, data, f"data.chat_template={folder}/template.jinja", "data.max_length=2048")
-    corpus = load_corpus(
-        recipe.data, recipe.verifier, data_template(recipe.data, recipe.verifier, read_config(recipe.verifier))
-    )
+    corpus = corpus_of(recipe)
     decode = corpus.template.tokenizer.decode
     for index, (name, request) in enumerate(asked.items()):
         # Only the chat endpoint renames this field.
@@ -140,9 +145,8 @@ def test_videos_of_many_lengths_get_the_servers_tokens(server, verifier_folder, 
     ):
         url = f"data:video/mp4;base64,{b64encode(write_video(tmp_path / 'a.mp4', frames, fps).read_bytes()).decode()}"
         rows.append(chat([{"type": "video_url", "video_url": {"url": url}}], "Done."))
-    recipe = small_recipe(
-        verifier_folder("qwen3_vl"), write_rows(tmp_path / "rows.jsonl", rows), "data.max_length=2048"
-    )
+    settings = ["data.max_length=2048", "verifier.outer_video_markers=true"]  # as the release under test has them
+    recipe = small_recipe(verifier_folder("qwen3_vl"), write_rows(tmp_path / "rows.jsonl", rows), *settings)
     corpus = split_of(recipe).corpus
     for index, row in enumerate(rows):
         served = vllm.post(f"{server}/tokenize", messages=row["messages"][:1])["tokens"]

@@ -7,7 +7,7 @@ import pytest
 from PIL import Image
 from speculators import SpeculatorModelConfig
 
-from draftsmith.data.chat.media import Media, load_image
+from draftsmith.data.media.reading import Media, load_image
 from draftsmith.files import write_json
 from draftsmith.formats.config import to_config
 from draftsmith.formats.folder import Pairing

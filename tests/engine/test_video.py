@@ -51,9 +51,11 @@ def test_a_video_runs_counters_equal_vllms(family, as_in_0_35, verifier_folder, 
     """With `as_in_0_35`, vLLM drops the outer markers as that release does, and there are options for the frames."""
     verifier, rows = verifier_folder(family), prompts(tmp_path, 20)
     settings, engine = ["data.max_length=512", "train.tokens_per_update=512"], {}
-    if as_in_0_35:
+    if not as_in_0_35:
+        settings += ["verifier.outer_video_markers=true"]
+    else:
         monkeypatch.setenv("WITHOUT_OUTER_VIDEO_MARKERS", "1")
-        settings += ["verifier.outer_video_markers=false", "verifier.media_io_kwargs.video={fps: 3, num_frames: 2}"]
+        settings += ["verifier.media_io_kwargs.video={fps: 3, num_frames: 2}"]
         settings += ["verifier.mm_processor_kwargs.max_pixels=12000"]
         engine = {
             "media_io_kwargs": {"video": {"fps": 3, "num_frames": 2}},

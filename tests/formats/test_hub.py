@@ -10,7 +10,6 @@ from draftsmith import UserError, check, export, load_head, push, train
 from draftsmith.cli import main
 from draftsmith.data.chat.template import load_template
 from draftsmith.formats.folder import Record, write_record
-from draftsmith.training import run
 from draftsmith.verifier.config import read_config
 from draftsmith.verifier.files import weights_digest
 from tests.support import heads
@@ -106,7 +105,7 @@ def test_a_private_head_does_not_go_into_a_public_repository(hub, trained):
 
 def test_a_repository_with_another_model_is_left_alone(hub, trained, pushing_recipe, verifier_folder, monkeypatch):
     hub.publish("owner/base", verifier_folder("qwen3"))
-    monkeypatch.setattr(run, "read_data", None)
+    monkeypatch.setattr("draftsmith.training.train.prepare_data", None)
     with pytest.raises(UserError, match="no Eagle3 head, and would lose it"):
         push(trained.head, "owner/base", base_model="owner/base", public=True)
     with pytest.raises(UserError, match="no Eagle3 head, and would lose it"):
@@ -165,7 +164,7 @@ def test_a_refused_token_stops_a_push_and_a_run_before_it_trains(
     token, message, hub, trained, pushing_recipe, monkeypatch
 ):
     monkeypatch.setenv("HF_TOKEN", token)
-    monkeypatch.setattr(run, "read_data", None)
+    monkeypatch.setattr("draftsmith.training.train.prepare_data", None)
     hub.private["me/head"] = True
     with pytest.raises(UserError, match=message):
         push(trained.head, "me/head", base_model="owner/base")
@@ -182,7 +181,7 @@ def test_a_dropped_connection_loses_nothing(stage, hub, pushing_recipe, tmp_path
     assert hub.commits == 0
 
     hub.drop = None
-    monkeypatch.setattr(run, "_build_trainer", None)
+    monkeypatch.setattr("draftsmith.training.train.Trainer", None)
     head = train(recipe).head
     assert hub.files["me/head"]["model.safetensors"] == (head / "model.safetensors").read_bytes()
 

@@ -21,6 +21,7 @@ def test_a_stored_record_is_written_again_with_all_its_values(tmp_path):
     write_record(tmp_path, read_record(STORED))
     before, after = (json.loads((folder / "draftsmith.json").read_text()) for folder in (STORED, tmp_path))
     before["training"]["data"][0].pop("hub_id")  # an absent field stands for null
+    assert (before.pop("format_version"), after["format_version"]) == (1, 2)
     assert {key: value for key, value in before.items() if value is not None}.items() <= after.items()
 
 
@@ -32,7 +33,7 @@ def test_a_stored_record_is_written_again_with_all_its_values(tmp_path):
         ('{"format_version": "one"}', "is damaged"),
         ('{"validation": {"drafts": 3}}', "is damaged: validation.accepted_per_position"),
         ('{"chat_template_kwargs": "thinking"}', "is damaged: chat_template_kwargs"),
-        ('{"format_version": 2, "validation": []}', "newer draftsmith"),
+        ('{"format_version": 3, "validation": []}', "newer draftsmith"),
     ],
 )
 def test_a_record_that_cannot_be_read_is_named(text, cause, head):

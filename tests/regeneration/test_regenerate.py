@@ -257,29 +257,16 @@ def test_rows_that_repeat_a_prompt_are_told_apart_when_the_data_has_changed(run)
     assert len(server.bodies) == 6
 
 
-OF_FORMAT_1 = ("data", "numbering (data.train's rows)", "verifier", "image settings", "template settings", "sampling")
-
-
-def test_a_job_of_format_1_reads_its_rows_as_it_did(run, tmp_path):
-    job, rows = tmp_path / ".out.jsonl.job", [{"question": f"q{n}", "context": "passage"} for n in range(3)]
-    with ChatServer() as server:
-        run([{"question": "q0"}], server)  # format 1 did not read `context`
-        job.write_text(json.dumps({key: json.loads(job.read_text())[key] for key in OF_FORMAT_1}))
-        for size in (2, 3):
-            assert [row["messages"][1]["content"] for row in run(rows[:size], server)] == [
-                f"re: q{n}" for n in range(size)
-            ]
-
-
-def test_a_job_file_that_is_empty_is_named_and_one_of_format_1_goes_on(run, tmp_path):
+def test_a_job_file_that_is_empty_or_of_a_newer_format_is_named(run, tmp_path):
     job = tmp_path / ".out.jsonl.job"
     with ChatServer() as server:
         run(PROMPTS[:2], server)
-        in_format_1 = {k: v for k, v in json.loads(job.read_text()).items() if k in OF_FORMAT_1}
-        job.write_text("")
-        with pytest.raises(UserError, match=r"\.job is damaged"):
-            run(PROMPTS[:2], server)
-        job.write_text(json.dumps(in_format_1))
+        written = json.loads(job.read_text())
+        for text, problem in {"": r"\.job is damaged", json.dumps(written | {"format_version": 3}): "format 3"}.items():
+            job.write_text(text)
+            with pytest.raises(UserError, match=problem):
+                run(PROMPTS[:2], server)
+        job.write_text(json.dumps(written))
         assert run(PROMPTS[:2], server) == ANSWERED[:2]
     assert len(server.bodies) == 2
 

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from PIL import ImageFile
 
 from draftsmith import UserError, regenerate
-from draftsmith.data.chat import media
+from draftsmith.data.media import reading as media
 from draftsmith.engine import pool
 from draftsmith.engine.placement import place_on_cores, place_on_gpus
 from draftsmith.engine.server import Load

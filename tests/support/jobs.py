@@ -20,7 +20,7 @@ ON_CPU = {"PATH": f"{SCRIPTS}{os.pathsep}{os.environ['PATH']}", "GLOO_SOCKET_IFN
 FORKS = multiprocessing.get_context("forkserver")
 FORKS.set_forkserver_preload(
     [
-        "draftsmith.training.run",
+        "draftsmith.training.train",
         "matplotlib.figure",
         "torch._dynamo",
         "torch.distributed.fsdp",

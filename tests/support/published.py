@@ -7,9 +7,9 @@ from typing import NamedTuple
 import transformers as hf
 
 from draftsmith.data.chat.answers import AnswerWriter
-from draftsmith.data.chat.conversation import parse_conversation
 from draftsmith.data.chat.template import load_template
-from draftsmith.data.read.shapes import standard_row
+from draftsmith.data.shapes.conversation import parse_conversation
+from draftsmith.data.shapes.standard import standard_row
 from draftsmith.recipe.schema import VerifierSettings
 from draftsmith.verifier.config import read_config
 from tests.support.verifiers import byte_tokenizer

@@ -8,8 +8,8 @@ from PIL import Image
 
 from draftsmith import load_recipe
 from draftsmith.data.chat.template import data_template
-from draftsmith.data.corpus import load_corpus
-from draftsmith.data.split import split_corpus
+from draftsmith.data.corpus import CorpusReader
+from draftsmith.data.split import hold_out
 from draftsmith.verifier.config import read_config
 
 WORDS = ["red", "stone", "river", "why", "seven", "lamp", "under", "quick", "tea", "north", "glass", "echo"]
@@ -65,10 +65,16 @@ def small_recipe(verifier, data, *overrides):
     return load_recipe("smollm2_135m", [*small_settings(verifier, data, data.parent / "run"), *overrides])
 
 
+def corpus_of(recipe, template=None):
+    """The recipe's rows as they are given."""
+    template = template or data_template(recipe.data, recipe.verifier, read_config(recipe.verifier))
+    reader = CorpusReader(recipe.data, recipe.verifier, template)
+    sources = reader.open_sources()
+    return reader.tokenize(sources, [None] * len(sources))
+
+
 def split_of(recipe):
-    template = data_template(recipe.data, recipe.verifier, read_config(recipe.verifier))
-    corpus = load_corpus(recipe.data, recipe.verifier, template)
-    return split_corpus(corpus, recipe.data, prompts=recipe.validation.prompts, seed=recipe.data_seed)
+    return hold_out(corpus_of(recipe), recipe)
 
 
 def read_rows(path):

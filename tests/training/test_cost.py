@@ -13,7 +13,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from draftsmith import UserError, load_recipe, probe, train
 from draftsmith.cli import main
 from draftsmith.data.size import source_size
-from draftsmith.training import cost
+from draftsmith.planning import cost
 from draftsmith.training.trainer import Trainer
 from draftsmith.verifier.config import derive_spec, read_config
 from tests.support.rows import chat, random_rows, small_settings, write_rows

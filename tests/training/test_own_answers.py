@@ -15,8 +15,8 @@ from draftsmith.errors import Stopped
 from draftsmith.regeneration import answering, clients
 from draftsmith.training import own_answers
 from draftsmith.training.faults import Watchdog
-from draftsmith.training.parts import read_data, read_verifier_config
 from draftsmith.training.ranks import join_ranks
+from draftsmith.training.setup import plan_runs, prepare_data
 from tests.reference.decoder import PlainVerifier
 from tests.regeneration.chat_server import ChatServer, last_text
 from tests.support import mock_vllm
@@ -53,7 +53,9 @@ def recipe_of(verifier_folder, tmp_path):
 
 def answers(recipe):
     """The texts that a run of the recipe trains on."""
-    corpus = read_data(recipe, read_verifier_config(recipe), join_ranks(), {}).corpus
+    ranks = join_ranks()
+    config, (run,) = plan_runs([recipe], ranks)
+    corpus = prepare_data(run.recipe, config, ranks).corpus
     decode = corpus.template.tokenizer.decode
     spans = (corpus[index].input_ids[a:b] for index in corpus.usable for a, b in corpus[index].answers)
     return [decode(span).removesuffix("<|im_end|>") for span in spans]

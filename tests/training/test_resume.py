@@ -7,7 +7,6 @@ import shutil
 import signal
 import time
 from functools import partial
-from pathlib import Path
 
 import pytest
 import torch
@@ -16,14 +15,14 @@ from draftsmith import UserError, check, export, load_head, load_recipe, train
 from draftsmith.engine.counters import Counters
 from draftsmith.errors import Stopped
 from draftsmith.recipe.schema import TrainSettings
-from draftsmith.training import checkpoints, run, schedule
+from draftsmith.runs import checkpoints
+from draftsmith.training import schedule
 from draftsmith.training.faults import Watchdog
 from draftsmith.training.step import TrainStep
 from draftsmith.training.validation import Validator
 from tests.support.jobs import fork, last_state, state_error, steps_logged, stop_after
-from tests.support.rows import chat, random_rows, read_metrics, read_rows, small_recipe, split_of, write_rows
+from tests.support.rows import chat, random_rows, read_metrics, read_rows, small_recipe, write_rows
 
-FORMAT_1 = Path(__file__).parents[1] / "fixtures" / "format-1"
 MEASURED = ("tokens_per_second", "peak_memory_gb", "seconds")
 
 
@@ -105,8 +104,8 @@ def test_a_resume_takes_the_same_content_at_other_paths_and_names_any_difference
     edited = write_rows(tmp_path / "edited.jsonl", [*rows[:-1], chat("new", "row")])
     for change, named in {
         f"data.train={edited}": "the content of data source 1 differs",
-        "head.aux_layers=[1,2]": r"the head's aux_layers was \[2, 4, 5\], and is now \[1, 2\]",
-        "head.draft_vocab_size=99": "the head's draft_vocab_size was 200, and is now 99",
+        "head.aux_layers=[1,2]": r"head.aux_layers was \[2, 4, 5\], and is now \[1, 2\]",
+        "head.draft_vocab_size=99": "head.draft_vocab_size was 200, and is now 99",
         "data.max_length=128": r"data\.max_length was 256, and is now 128",
         "seed=1": "seed was 0, and is now 1",
     }.items():
@@ -158,7 +157,7 @@ def test_time_triggers_saves_and_max_hours_fits_the_schedule(recipe_of, stopped,
     monkeypatch.setattr(TrainStep, "begin", lambda *a, **k: minutes.append(minutes[-1] + (not k)) or begin(*a, **k))
     clock = type("Clock", (), {"monotonic": lambda: 60.0 * minutes[-1]})
     monkeypatch.setattr(schedule, "time", clock)
-    monkeypatch.setattr(run, "time", clock)
+    monkeypatch.setattr("draftsmith.training.train.time", clock)
     settings = ["train.epochs=100", "train.max_hours=0.25", "train.save_minutes=4", "train.keep_checkpoints=9"]
     stopped(6, recipe_of(*settings))
     minutes.append(9999)  # the time between two starts does not count
@@ -230,11 +229,11 @@ def test_a_damaged_checkpoint_is_set_aside_for_the_one_before(name, damage, reci
 def test_a_run_without_a_whole_checkpoint_or_with_a_newer_one_is_left_alone(recipe_of, stopped, tmp_path):
     stopped(2, recipe_of())
     state = tmp_path / "run" / "checkpoints" / "step-000002" / "checkpoint.json"
-    state.write_text('{"format_version": 1, "identity": {}, "progress": {"step": "two"}}')
+    state.write_text(json.dumps(json.loads(state.read_text()) | {"progress": {"step": "two"}}))
     with pytest.raises(UserError, match=r"is damaged: step: Input should be a valid integer.*\n.*no whole checkpoint"):
         train(recipe_of())
     state.write_text('{"format_version": 99}')
-    with pytest.raises(UserError, match="written by a newer draftsmith"):
+    with pytest.raises(UserError, match="in format 99, of a newer draftsmith"):
         train(recipe_of())
 
 
@@ -263,31 +262,6 @@ def test_a_finished_run_that_was_moved_mends_its_head_and_names_another_setting(
     assert load_recipe(now / "recipe.yaml").output_dir == "edited"
 
 
-def test_a_run_of_format_1_keeps_its_rows_though_more_of_its_files_can_now_be_read(tmp_path, monkeypatch, capsys):
-    monkeypatch.chdir(shutil.copytree(FORMAT_1, tmp_path / "format-1"))
-    streamed = {"request": chat("new"), "response": [{"choices": [{"delta": {"content": "Streamed."}}]}]}
-    Path("logs").mkdir()
-    write_rows(Path("logs/rows.jsonl"), [*read_rows(Path("rows.jsonl")), streamed])
-    Path("logs/more.csv").write_text("prompt,completion\nnewer,From a sheet.\n")
-    recipe, rows = (
-        load_recipe("run/recipe.yaml", ["data.train=logs", "data.max_bad_share=0.5"]),
-        len(read_rows(Path("rows.jsonl"))),
-    )
-    for _ in range(2):  # its new checkpoints must say so too
-        train(recipe)
-        assert f"kept {rows} of {rows + 1} rows" in capsys.readouterr().out
-    assert split_of(recipe).corpus.reports[0].kept == rows + 2
-
-
-def test_a_run_of_format_1_keeps_its_optimizer_though_its_recipe_has_gained_settings(tmp_path, monkeypatch, capsys):
-    for name, gained in {"old": [], "new": ["train.weight_decay=0.7", "train.muon_momentum=0.9"]}.items():
-        monkeypatch.chdir(shutil.copytree(FORMAT_1, tmp_path / name))
-        for _ in range(2):  # its new checkpoints must accept that recipe too
-            train(load_recipe("run/recipe.yaml", gained))
-    assert "before train.weight_decay was a setting, so it keeps the value 0.0" in capsys.readouterr().out
-    assert learned(tmp_path / "new" / "run") == learned(tmp_path / "old" / "run")
-
-
 @pytest.mark.parametrize("setting", ["train.weight_decay=0.7", "train.muon_momentum=0.5"])
 def test_the_optimizers_settings_reach_a_run_and_may_not_change_within_it(recipe_of, tmp_path, setting):
     train(recipe_of("train.max_steps=3"))
@@ -295,29 +269,6 @@ def test_the_optimizers_settings_reach_a_run_and_may_not_change_within_it(recipe
         train(recipe_of("train.max_steps=3", setting))
     train(recipe_of("train.max_steps=3", setting, f"output_dir={tmp_path / 'other'}"))
     assert learned(tmp_path / "other") != learned(tmp_path / "run")
-
-
-def test_the_recipe_of_a_format_1_run_follows_a_move_and_obeys_an_edit(tmp_path):
-    file = shutil.copytree(FORMAT_1 / "run", tmp_path / "run") / "recipe.yaml"
-    assert load_recipe(file).output_dir == str(tmp_path / "run")
-    file.write_text(file.read_text().replace("output_dir: run", "output_dir: second"))
-    assert load_recipe(file).output_dir == "second"
-
-
-def test_a_checkpoint_a_head_and_stored_states_of_format_1_still_open(tmp_path, monkeypatch, capsys):
-    monkeypatch.chdir(shutil.copytree(FORMAT_1, tmp_path / "format-1"))
-    wanted = json.loads(Path("expected.json").read_text())
-    counters = check("run/head", "verifier", prompts="rows.jsonl", max_tokens=8).counters
-    assert {key: counters.as_dict()[key] for key in wanted["counters"]} == wanted["counters"]
-    assert load_head("run/checkpoints/step-000002").spec == load_head("run/head").spec
-
-    stored = json.loads(Path("run/run.json").read_text())["identity"]
-    train(load_recipe("run/recipe.yaml"))
-    assert stored.items() <= json.loads(Path("run/run.json").read_text())["identity"].items()
-    printed = capsys.readouterr().out
-    assert "Resuming from run/checkpoints/step-000002" in printed
-    assert "the verifier's layers are not loaded" in printed
-    assert [line["loss"] for line in read_metrics(Path("run"))] == pytest.approx(wanted["losses"], rel=1e-4)
 
 
 def test_a_head_with_neither_checkpoints_nor_a_record_is_not_taken_for_a_finished_run(recipe_of, tmp_path):

@@ -13,7 +13,7 @@ from draftsmith.heads.eagle3.model import Eagle3Head
 from draftsmith.heads.kinds import new_head
 from draftsmith.pretrained import read_generation_config
 from draftsmith.recipe.schema import VerifierSettings
-from draftsmith.training import parts
+from draftsmith.training import head as head_module
 from draftsmith.training.validation import Validator
 from draftsmith.verifier import sources
 from draftsmith.verifier.answers import greedy_decoding
@@ -77,7 +77,7 @@ def test_every_trainable_tensor_moves_and_the_verifier_does_not(optimizer, recip
         before.update({name: tensor.clone() for name, tensor in head.state_dict().items()})
         return head
 
-    monkeypatch.setattr(parts, "new_head", remember)
+    monkeypatch.setattr(head_module, "new_head", remember)
     monkeypatch.setattr(
         sources, "hook_verifier", lambda *arguments: verifiers.append(hook_verifier(*arguments)) or verifiers[0]
     )

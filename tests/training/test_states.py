@@ -8,7 +8,7 @@ from PIL import Image, ImageOps
 
 from draftsmith import UserError, load_recipe, train
 from draftsmith.cli import main
-from draftsmith.training.capture import store_states
+from draftsmith.training.prepare import store_states
 from draftsmith.verifier import sources
 from draftsmith.verifier.hooks import Verifier
 from draftsmith.verifier.sources import HookSource, stored_bytes

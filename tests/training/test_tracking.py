@@ -10,7 +10,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from wandb.proto.wandb_internal_pb2 import Record
 
 from draftsmith import UserError, load_recipe, train
-from draftsmith.training import metrics
+from draftsmith.runs import tracking
 from tests.support.jobs import fork, steps_logged, stop_after
 from tests.support.processes import free_port
 from tests.support.rows import read_metrics
@@ -107,7 +107,7 @@ def test_a_login_counts_only_for_the_server_that_wandb_would_use(machine, base_u
     monkeypatch.setenv("NETRC", str(tmp_path / "netrc"))
     settings = wandb.Settings(**{"base_url": base_url} if base_url else {})
     monkeypatch.setattr(wandb, "setup", lambda: SimpleNamespace(settings=settings))
-    assert metrics._has_wandb_login() == found
+    assert tracking._has_wandb_login() == found
 
 
 def test_another_of_accelerates_trackers(words, tmp_path):

@@ -1,4 +1,3 @@
-import json
 import re
 from pathlib import Path
 
@@ -9,16 +8,12 @@ from transformers import AutoTokenizer
 
 from draftsmith import UserError, check, export, load_head, load_recipe, train
 from draftsmith.engine.counters import Counters
-from draftsmith.errors import Stopped
 from draftsmith.formats.folder import read_folder
 from draftsmith.recipe.loading import read_settings
-from draftsmith.training import parts
-from draftsmith.training.checkpoints import PLANS_AS_FORMAT_1
 from draftsmith.training.faults import Watchdog
 from draftsmith.training.validation import Validator
 from tests.reference.decoder import PlainVerifier, speculate
 from tests.support.foreign import edit_tensors, save_as
-from tests.support.jobs import stop_after
 from tests.support.rows import chat, random_rows, read_metrics, small_recipe, write_rows
 from tests.support.trained import train_on_own_answers
 
@@ -133,22 +128,6 @@ def test_a_head_that_accepts_nothing_is_not_recommended(in_chinese, monkeypatch,
     train(in_chinese())
     printed = capsys.readouterr().out
     assert "Do not deploy" in printed and "Serve it" not in printed
-
-
-def test_a_warm_start_that_began_in_format_1_keeps_its_vocabulary_and_its_rate(in_chinese, tmp_path, monkeypatch):
-    recipe = in_chinese("head.draft_vocab_size=130", "train.warmup_share=0")
-    with monkeypatch.context() as patch, pytest.raises(Stopped):
-        patch.setattr(parts, "plans_as_format_1", lambda earlier: True)
-        patch.setattr(Watchdog, "inspect", Watchdog.inspect)
-        stop_after(1)
-        train(recipe)
-    for file in tmp_path.glob("run/checkpoints/*/checkpoint.json"):
-        saved = json.loads(file.read_text())
-        del saved["identity"][PLANS_AS_FORMAT_1]
-        file.write_text(json.dumps(saved))
-    result = train(recipe)
-    assert load_head(result.head).spec.draft_vocab_size == 100
-    assert result.history[-1]["learning_rate"] == pytest.approx(1e-3 / 3)
 
 
 def test_a_warm_start_that_cannot_hold_is_refused(source, warm_start):

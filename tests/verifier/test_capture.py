@@ -7,14 +7,12 @@ from safetensors.torch import load_file, save_file
 
 from draftsmith import UserError
 from draftsmith.batch.packs import build_pack
-from draftsmith.data.chat.template import load_template
-from draftsmith.data.corpus import load_corpus
 from draftsmith.recipe.schema import VerifierSettings
 from draftsmith.verifier.config import read_config
 from draftsmith.verifier.hooks import hook_verifier
 from draftsmith.verifier.loading import load_model
 from tests.reference.decoder import PlainVerifier
-from tests.support.rows import random_rows, small_recipe, write_rows
+from tests.support.rows import corpus_of, random_rows, small_recipe, write_rows
 from tests.support.verifiers import FAMILIES, ID, VISION_FAMILIES, build_model, save_verifier
 
 LAYERS = (0, 2, 5, 8)  # the embeddings, a layer after DeepStack features, a plain one, and the final norm's input
@@ -35,9 +33,7 @@ def captured(verifier_folder, tmp_path_factory):
         rows = random_rows(4, image_folder=folder if family in VISION_FAMILIES else None)
         rows[3]["messages"] = rows[3]["messages"][:2]
         recipe = small_recipe(verifier_folder(family), write_rows(folder / "rows.jsonl", rows))
-        corpus = load_corpus(
-            recipe.data, recipe.verifier, load_template(recipe.verifier, read_config(recipe.verifier), {})
-        )
+        corpus = corpus_of(recipe)
         samples = [corpus[index] for index in corpus.usable]
         pack, verifier = build_pack(samples, corpus.pixel_inputs(corpus.usable, samples)), load(verifier_folder(family))
         return rows, samples, pack, verifier.capture(pack), verifier

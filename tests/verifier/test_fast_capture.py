@@ -9,8 +9,8 @@ from transformers import LlamaConfig
 from draftsmith.batch import flash
 from draftsmith.batch.fast_paths import relative_error
 from draftsmith.batch.packs import Sample, build_pack
-from draftsmith.data.chat.media import Shape
-from draftsmith.data.chat.vision import Vision
+from draftsmith.data.media.reading import Shape
+from draftsmith.data.media.vision import Vision
 from draftsmith.recipe.schema import VerifierSettings
 from draftsmith.verifier.config import read_config
 from draftsmith.verifier.hooks import Verifier, hook_verifier

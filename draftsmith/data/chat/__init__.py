@@ -1,1 +1,1 @@
-"""A row -> the tokens and pixels that vLLM would build for it."""
+"""A conversation -> the tokens that vLLM would give the verifier."""

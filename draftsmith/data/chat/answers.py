@@ -9,10 +9,10 @@ import re
 from collections import Counter
 from dataclasses import replace
 
-from draftsmith.data.chat.conversation import Conversation, Message, message_of, text_of
 from draftsmith.data.chat.markers import NEXT, TAG, TEXT, WITH_TEXT, Markers, ReasoningBlock, shared_start
 from draftsmith.data.chat.template import Template
 from draftsmith.data.read.rows import CANNOT_EXPRESS, CUT_SHORT, BadRow
+from draftsmith.data.shapes.conversation import Conversation, Message, message_of, text_of
 
 # Servers without a reasoning parser, and many data sets, leave reasoning in the content between these tags.
 THINK_TAGS = ReasoningBlock("<think>", "</think>")

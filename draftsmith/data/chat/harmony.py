@@ -6,7 +6,7 @@ These two steps make the template's text equal Harmony's where the two are known
 import json
 import re
 
-from draftsmith.data.chat.conversation import Message, text_of
+from draftsmith.data.shapes.conversation import Message, text_of
 
 INSTRUCTIONS = "<|start|>developer<|message|># Instructions\n\n"
 RESULT = re.compile(r'(<\|start\|>functions\.\S+) to=assistant<\|channel\|>commentary<\|message\|>("(?:[^"\\]|\\.)*")')

@@ -10,9 +10,9 @@ from functools import cached_property
 from itertools import takewhile
 from typing import Any, NamedTuple
 
-from draftsmith.data.chat.conversation import Conversation, Message, message_of
 from draftsmith.data.chat.template import Template
 from draftsmith.data.read.rows import BadRow
+from draftsmith.data.shapes.conversation import Conversation, Message, message_of
 
 TEXT, THOUGHT, FUNCTION, NEXT = "Zq7text", "Zq7thought", "Zq7function", "Zq7next"
 TAG = r"(?:<[^<>\s]+>|\[[^\[\]\s]+\])"  # such as </think>, <|end|> or [THINK]

@@ -14,10 +14,10 @@ from torch import Tensor
 from transformers import AutoProcessor, AutoTokenizer, PreTrainedConfig
 
 from draftsmith.data.chat import harmony
-from draftsmith.data.chat.conversation import Conversation, Message, media_count, text_of
-from draftsmith.data.chat.media import Decoded, Media
-from draftsmith.data.chat.vision import Vision
+from draftsmith.data.media.reading import Decoded, Media
+from draftsmith.data.media.vision import Vision
 from draftsmith.data.read.rows import CANNOT_EXPRESS, BadRow
+from draftsmith.data.shapes.conversation import Conversation, Message, media_count, text_of
 from draftsmith.downloads import OFFLINE_MEND, loading
 from draftsmith.errors import UserError, first_line
 from draftsmith.files import digest, user_path

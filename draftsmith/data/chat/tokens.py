@@ -9,10 +9,10 @@ import numpy as np
 
 from draftsmith.batch.packs import Sample
 from draftsmith.data.chat.answers import AnswerWriter
-from draftsmith.data.chat.conversation import Conversation, Message, a_or_an, media_count, says_something, text_of
-from draftsmith.data.chat.media import Shape
 from draftsmith.data.chat.template import Template
+from draftsmith.data.media.reading import Shape
 from draftsmith.data.read.rows import CANNOT_EXPRESS, NO_ANSWER, BadRow, decoded
+from draftsmith.data.shapes.conversation import Conversation, Message, a_or_an, media_count, says_something, text_of
 from draftsmith.files import digest
 
 # Text beyond this many characters for each token allowed is certain to be cut, so it is not tokenized.

@@ -1,1 +1,1 @@
-"""Files and Hub data sets -> rows in one standard shape."""
+"""Files of any kind -> rows that can be read by number."""

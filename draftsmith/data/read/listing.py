@@ -13,7 +13,8 @@ from draftsmith.data.read.unpacking import kind_of
 from draftsmith.files import read_json_or_empty
 
 FAILED_SUFFIX = ".failed.jsonl"  # the file in which `regenerate` lists the rows that it could not rewrite
-SUFFIXES_IN_FORMAT_1 = (".jsonl", ".ndjson", ".json", ".jsonl.gz", ".ndjson.gz", ".json.gz", ".parquet")
+# Beside a file with one of these, a sheet or a file of the same name is taken for a copy or for labels.
+MAIN_SUFFIXES = (".jsonl", ".ndjson", ".json", ".jsonl.gz", ".ndjson.gz", ".json.gz", ".parquet")
 # Nobody expects rows in these, so they are left out without a word.
 NOT_DATA = (*IMAGE_SUFFIXES, *VIDEO_SUFFIXES, ".md", ".py", "license")
 
@@ -30,7 +31,7 @@ def without_exports(files: list[Path]) -> list[Path]:
         suffix, compression = kind_of(file.name)
         return file.with_name(file.name[: -len(suffix + compression)] + ".")
 
-    originals = {file for file in files if file.name.lower().endswith(SUFFIXES_IN_FORMAT_1)}
+    originals = {file for file in files if file.name.lower().endswith(MAIN_SUFFIXES)}
     stems = set(map(stem, originals))
     return [file for file in files if file in originals or stem(file) not in stems]
 

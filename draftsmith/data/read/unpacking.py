@@ -1,25 +1,21 @@
 """A data file of any kind -> plain JSONL or Arrow in the cache, made once, in which a row can be found by number."""
 
-import bz2
 import csv
-import gzip
 import json
-import lzma
 import math
 import re
 import shutil
-import zlib
 from codecs import BOM_UTF8, BOM_UTF16_BE, BOM_UTF16_LE
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import partial
 from itertools import chain, islice
 from pathlib import Path, PurePath
-from typing import IO, Any
+from typing import IO
 
 import pyarrow as pa
 import pyarrow.parquet as pq
+from fsspec.compression import compr
 
 from draftsmith.errors import UserError, counted, first_line
 from draftsmith.files import cache_folder, cached_file, file_digest
@@ -32,15 +28,9 @@ UNREADABLE = "draftsmith: unreadable"  # the only key of a line that stands for 
 JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 SHEET_SUFFIXES = (".csv", ".tsv")
 TABLE_SUFFIXES = (".parquet", ".arrow", ".feather")
-OPENERS: dict[str, Callable[[Path], Any]] = {
-    ".gz": gzip.open,
-    ".bz2": bz2.open,
-    ".xz": lzma.open,
-    ".zst": partial(pa.input_stream, compression="zstd"),
-    ".zstd": partial(pa.input_stream, compression="zstd"),
-    ".lz4": partial(pa.input_stream, compression="lz4"),
-}
-DATA_SUFFIXES = tuple(kind + end for kind in JSON_SUFFIXES + SHEET_SUFFIXES + TABLE_SUFFIXES for end in ("", *OPENERS))
+COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2", ".xz": "xz", ".zst": "zstd", ".zstd": "zstd", ".lz4": "lz4"}
+PLAIN_SUFFIXES = JSON_SUFFIXES + SHEET_SUFFIXES + TABLE_SUFFIXES
+DATA_SUFFIXES = tuple(kind + end for kind in PLAIN_SUFFIXES for end in ("", *COMPRESSIONS))
 # How a file begins -> what it is, and what to do with it.
 OTHER_FORMATS = {
     rb"version https://git-lfs": "a git-LFS pointer, and not the file itself. Run `git lfs pull`",
@@ -75,7 +65,7 @@ def changed(name: str) -> UserError:
 def kind_of(name: str) -> tuple[str, str]:
     """The suffix of the format, and that of the compression or ""."""
     path = PurePath(name.lower())
-    return (PurePath(path.stem).suffix, path.suffix) if path.suffix in OPENERS else (path.suffix, "")
+    return (PurePath(path.stem).suffix, path.suffix) if path.suffix in COMPRESSIONS else (path.suffix, "")
 
 
 def first_bytes(file: Path, name: str, compression: str) -> bytes:
@@ -83,7 +73,7 @@ def first_bytes(file: Path, name: str, compression: str) -> bytes:
         start = opened.read(1 << 20)
     if not compression or start.startswith(b"version https://git-lfs"):
         return start
-    with _unpacking(name), OPENERS[compression](file) as packed:
+    with _unpacked(file, name, compression) as packed:
         return packed.read(1 << 20)
 
 
@@ -94,14 +84,13 @@ def refuse_other_formats(start: bytes, name: str, suffix: str) -> None:
     for signature, suffixes in SIGNATURES.items():
         if start.startswith(signature) and suffix not in suffixes:
             raise UserError(f"{name} is a {suffixes[0]} file under another name. End its name in {suffixes[0]}.")
-    is_named = suffix in JSON_SUFFIXES + SHEET_SUFFIXES + TABLE_SUFFIXES
-    if start.strip() and not (is_named or re.search(rb"(?m)^\s*[\[{]", start.removeprefix(BOM_UTF8))):
+    if start.strip() and not (suffix in PLAIN_SUFFIXES or re.search(rb"(?m)^\s*[\[{]", start.removeprefix(BOM_UTF8))):
         raise UserError(f"{name} holds no JSON. If it is a table with a header, end its name in .csv or .tsv.")
 
 
 def decompressed(file: Path, name: str, compression: str) -> Path:
     def write(out: IO[bytes]) -> None:
-        with _unpacking(name), OPENERS[compression](file) as packed:
+        with _unpacked(file, name, compression) as packed:
             shutil.copyfileobj(packed, out)
 
     return _converted(file, name, "", write)
@@ -210,16 +199,18 @@ def _converted(file: Path, name: str, ending: str, write: Callable[[IO[bytes]], 
     return cached_file(cache_folder() / "unpacked" / f"{version}{ending}", write_unless_changed)
 
 
-def _unpacking(name: str) -> Any:
-    return _explained(f"Cannot unpack {name}")
+@contextmanager
+def _unpacked(file: Path, name: str, compression: str) -> Iterator[IO[bytes]]:
+    with _explained(f"Cannot unpack {name}"), file.open("rb") as packed:
+        yield compr[COMPRESSIONS[compression]](packed, mode="rb")
 
 
 @contextmanager
 def _explained(failure: str) -> Iterator[None]:
-    """The libraries raise OSError for damaged content too. An error of the disk has a number, and passes."""
+    """Each library has errors of its own for damaged content. An error of the disk has a number, and passes."""
     try:
         yield
-    except (OSError, EOFError, ValueError, zlib.error, lzma.LZMAError, pa.ArrowException) as error:
+    except Exception as error:
         if getattr(error, "errno", None):
             raise
         raise UserError(f"{failure}: {first_line(error)}") from None

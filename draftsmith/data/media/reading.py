@@ -1,0 +1,184 @@
+"""A row's images and videos: read as vLLM reads them, and written into a request for a server."""
+
+import errno
+import hashlib
+import warnings
+from base64 import b64encode
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from io import BytesIO
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from PIL import Image, ImageFile, ImageOps
+
+from draftsmith.data.media.locations import Location, MediaAccess, is_remote
+from draftsmith.data.read.rows import BadRow
+from draftsmith.errors import first_line
+
+MAX_IMAGE_PIXELS = 178_956_970  # vLLM's own limit
+DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EROFS)  # from fetching into the cache, and no fault of the row
+FRAMES_URL = "data:video/jpeg;base64,"  # vLLM's URL for a list of frames, which follow with commas between them
+
+
+@dataclass(frozen=True)
+class Media:
+    """An image or a video that has not been read yet."""
+
+    kind: str  # "image" or "video"
+    location: Location | tuple[Location, ...]  # a tuple holds a video's frames
+    access: MediaAccess = field(default_factory=MediaAccess)
+    sampling: dict[str, Any] = field(default_factory=dict)  # a logged request's own options for taking frames
+    _encoded: list[str] = field(
+        default_factory=list, init=False, repr=False, compare=False
+    )  # its `data_url`, once made
+
+    @property
+    def locations(self) -> tuple[Location, ...]:
+        return self.location if isinstance(self.location, tuple) else (self.location,)
+
+    @property
+    def name(self) -> str:
+        return self.access.describe(self.locations[0], self.kind)
+
+    @property
+    def frames(self) -> list["Media"] | None:
+        """The images of a video that is given as a list of them."""
+        if self.kind == "video" and isinstance(self.location, str) and self.location.startswith(FRAMES_URL):
+            return [Media("image", f"data:,{one}") for one in self.location.removeprefix(FRAMES_URL).split(",")]
+        return [Media("image", one, self.access) for one in self.location] if isinstance(self.location, tuple) else None
+
+    @property
+    def files(self) -> list[Path]:
+        """The files on this machine that hold it, or that will once it is fetched."""
+        named = (one for one in self.locations if isinstance(one, str) and not one.startswith("data:"))
+        return [self.access.file(location) for location in named]
+
+    def open(self) -> Path | BytesIO:
+        try:
+            opened = self.access.open(self.locations[0], self.kind)
+            if isinstance(opened, Path) and not opened.exists():
+                mend = "data.image_root sets where relative paths start"
+                raise BadRow(f"missing {self.kind}", f"{self.name} ({mend})")
+        except ValueError as error:
+            raise BadRow(f"unreadable {self.kind}", f"{self.name}: {first_line(error)}") from None
+        return opened
+
+
+class Timing(NamedTuple):
+    """Which frames of a video the verifier sees."""
+
+    indices: tuple[int, ...]
+    total_frames: int
+    fps: float  # of the whole video
+    is_list: bool  # it was given as a list of frames
+
+
+class Shape(NamedTuple):
+    """All of an image or a video that decides its tokens."""
+
+    size: tuple[int, int]  # width and height
+    timing: Timing | None = None  # None for an image
+
+
+class Video(NamedTuple):
+    frames: np.ndarray  # [frames, height, width, 3], uint8
+    timing: Timing
+
+
+Decoded = Image.Image | Video
+
+
+def shape_of(decoded: Decoded) -> Shape:
+    if isinstance(decoded, Video):
+        return Shape((decoded.frames.shape[2], decoded.frames.shape[1]), decoded.timing)
+    return Shape(decoded.size)
+
+
+def pixel_digest(decoded: Decoded) -> int:
+    return (
+        hash64(decoded.frames.data, repr(decoded.timing).encode())
+        if isinstance(decoded, Video)
+        else hash64(decoded.tobytes())
+    )
+
+
+def hash64(*parts: Any) -> int:
+    hashed = hashlib.sha256()
+    for part in parts:
+        hashed.update(part)
+    return int.from_bytes(hashed.digest()[:8], signed=True)
+
+
+def load_image(media: Media) -> Image.Image:
+    """The image in RGB, turned upright, and on white where it is transparent."""
+    with opened_image(media) as file:
+        image = ImageOps.exif_transpose(file)
+        if not image.has_transparency_data:
+            return image.convert("RGB")
+        white, transparent = Image.new("RGB", image.size, "white"), image.convert("RGBA")
+        white.paste(transparent, mask=transparent)
+        return white
+
+
+@contextmanager
+def opened_image(media: Media, content: BytesIO | None = None) -> Iterator[ImageFile.ImageFile]:
+    """Only the header has been read. `content` is the file, if the caller has read it already."""
+    try:
+        # The limit below replaces Pillow's own warning.
+        with (
+            warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning),
+            Image.open(opened := content or media.open()) as file,
+        ):
+            if file.width * file.height > MAX_IMAGE_PIXELS:
+                raise Image.DecompressionBombError
+            yield file
+    except Image.DecompressionBombError:
+        raise BadRow("image too large", f"{media.name} has over {MAX_IMAGE_PIXELS:,} pixels") from None
+    except Image.UnidentifiedImageError:
+        raise BadRow("unreadable image", f"{media.name} is {what_else(opened) or 'not an image file'}") from None
+    except (BadRow, MemoryError):
+        raise
+    except Exception as error:  # each of Pillow's decoders has its own errors for a damaged file
+        if isinstance(error, OSError) and error.errno in DISK_ERRORS:
+            raise
+        raise BadRow("unreadable image", f"{media.name}: {first_line(error)}") from None
+
+
+def what_else(opened: Path | BytesIO) -> str | None:
+    """What a file is that no decoder takes, if that is easy to tell."""
+    with opened.open("rb") if isinstance(opened, Path) else BytesIO(opened.getvalue()[:99]) as file:
+        return "a git-LFS pointer; run `git lfs pull`" if file.read(99).startswith(b"version https://git-lfs") else None
+
+
+def data_url(media: Media) -> str:
+    """For a request, so that a server needs neither our files nor the network. A conversation's turns share it."""
+    if not media._encoded:
+        media._encoded.append(_encode(media))
+    return media._encoded[0]
+
+
+def _encode(media: Media) -> str:
+    if frames := media.frames:
+        return FRAMES_URL + ",".join(_encode(frame).partition(",")[2] for frame in frames)
+    opened = media.open()
+    try:
+        data = opened.getvalue() if isinstance(opened, BytesIO) else opened.read_bytes()
+    except OSError as error:
+        raise BadRow(f"unreadable {media.kind}", f"{media.name}: {error.strerror}") from None
+    if media.kind == "video":
+        return f"data:video/mp4;base64,{b64encode(data).decode()}"  # vLLM tells the format from the bytes
+    with opened_image(media, BytesIO(data)) as image:
+        media_type = image.get_format_mimetype() or "image/png"
+    return f"data:{media_type};base64,{b64encode(data).decode()}"
+
+
+def portable(media: Media) -> str | list[str]:
+    """A reference that is valid wherever the row that holds it lies."""
+    if isinstance(media.location, tuple):
+        return [str(portable(frame)) for frame in media.frames or []]
+    if isinstance(media.location, bytes):
+        return data_url(media)
+    return media.location if media.location.startswith("data:") or is_remote(media.location) else str(media.files[0])

@@ -1,0 +1,1 @@
+"""Rows and logs of any shape -> one `Conversation`."""

@@ -1,0 +1,269 @@
+"""A recipe's source -> its files or its table, as one numbered run of rows."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from fnmatch import fnmatch
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any
+
+import datasets
+
+from draftsmith.data.answers import AnswerFile
+from draftsmith.data.media.locations import MediaAccess
+from draftsmith.data.read import listing
+from draftsmith.data.read.files import ArrowTable, Reader, open_file
+from draftsmith.data.read.rows import UNKNOWN_SHAPE, BadRow, Numbering
+from draftsmith.data.read.unpacking import DATA_SUFFIXES, JSON_SUFFIXES, SHEET_SUFFIXES, changed, kind_of
+from draftsmith.data.shapes.logs import Links
+from draftsmith.data.shapes.standard import standard_row
+from draftsmith.downloads import UNLOADABLE
+from draftsmith.errors import UserError, first_line
+from draftsmith.files import (
+    BUNDLED_DATA,
+    cache_folder,
+    digest,
+    file_digest,
+    given_rows_folder,
+    is_hub_id,
+    read_json_or_empty,
+    user_path,
+    write_json,
+)
+from draftsmith.recipe.schema import DataSettings, SourceSettings
+
+UNREADABLE_DATA_SET = (*UNLOADABLE, datasets.exceptions.DatasetsError)
+READER_OPTIONS = ("field", "columns", "filters", "names", "column_names", "skiprows")  # only `datasets` obeys these
+NamedFile = tuple[Path, str]  # a file on this machine, and what the user knows it as
+
+
+class Source:
+    """One entry of data.train or data.validation. Nothing is read or downloaded until a row is asked for."""
+
+    def __init__(
+        self,
+        settings: SourceSettings,
+        image_root: str | None = None,
+        allowed_domains: Sequence[str] = (),
+        *,
+        text_only: bool = False,
+    ) -> None:
+        self.settings = settings
+        self.name = settings.path
+        self.text_only = text_only  # whether the verifier takes no images
+        self.path = BUNDLED_DATA.get(settings.path, user_path(settings.path))
+        self.given_image_root = user_path(image_root).resolve() if image_root else None
+        self.allowed_domains, self._failed_downloads = tuple(allowed_domains), dict[str, str]()
+        self._is_saved, self._card = listing.is_saved_data_set(self.path), listing.read_card(self.path)
+        self.files, self.other_files = self._find_files()
+        self.hub_id = None if self.files else settings.path
+        self._is_data_set = bool(self.hub_id or self._is_saved or self._card is not None)
+        if not self._is_data_set and (settings.config or settings.split != "train"):
+            raise UserError(f"{self.name} has no splits or configs. Name the files that you want, with a glob.")
+        self.answers: AnswerFile | None = None  # the verifier's own, which take the place of the given ones
+        self._links = Links(partial(self._open, None))
+
+    @classmethod
+    def of(cls, settings: SourceSettings, data: DataSettings, *, text_only: bool = False) -> "Source":
+        return cls(settings, data.image_root, data.allowed_media_domains, text_only=text_only)
+
+    def __len__(self) -> int:
+        return min(self._numbering.total, self.settings.rows or self._numbering.total)
+
+    def __getitem__(self, row: int) -> dict[str, Any]:
+        """The row in the standard shape."""
+        part, within = self._numbering.locate(row)
+        raw = self._links.completed(self._readers[part][within], self._readers[part])
+        fields = standard_row(raw, self.settings.columns, text_only=self.text_only)
+        return self.answers.applied_to(fields, row) if self.answers else fields
+
+    def place(self, row: int) -> str:
+        """Where a user finds the row."""
+        part, within = self._numbering.locate(row)
+        return self._readers[part].place(within)
+
+    def media_access(self, row: int) -> MediaAccess:
+        if self.given_image_root or self.hub_id or self.path.parent == given_rows_folder():
+            root = self.given_image_root or Path.cwd()
+        elif self._is_data_set or self.path.is_file():
+            root = self.path if self._is_data_set else self.path.parent
+        else:
+            root = Path(self._readers[self._numbering.locate(row)[0]].name).parent
+        return MediaAccess(root.absolute(), self.allowed_domains, self._failed_downloads)
+
+    def would_hold(self, file: Path) -> bool:
+        """Whether the file, once it is written, would be read as a part of this source."""
+        file, own = file.resolve(), self.path.resolve()
+        in_folder = own in file.parents and file.name.lower().endswith(DATA_SUFFIXES)
+        at_any_depth = "**" in self.name and fnmatch(str(file), str(own).replace("**/", "*"))
+        return in_folder or file == own or (not own.exists() and (file.match(str(own)) or at_any_depth))
+
+    @property
+    def file_count(self) -> int:
+        return len(self._readers)
+
+    @property
+    def unpacked_bytes(self) -> int:
+        """The size of the copies that are read in place of parquet files, compressed files and the like."""
+        copies = 0
+        for reader in self._readers:
+            if isinstance(reader, ArrowTable):
+                copies += 0 if reader.stamps else reader.table.nbytes
+            elif reader.file not in self.files:
+                copies += reader.file.stat().st_size
+        return copies
+
+    @property
+    def left_out(self) -> list[str]:
+        """The files of a folder that are not read, though they might hold rows."""
+        if self._is_saved or not self.path.is_dir():
+            return []
+        read = {reader.name for reader in self._readers}
+        was_cut_short = self.settings.rows and self._numbering.total >= self.settings.rows
+        unread = [] if was_cut_short or self.name in read else [file for file in self.files if str(file) not in read]
+        return [str(file.relative_to(self.path)) for file in sorted(unread + self.other_files)]
+
+    @cached_property
+    def local_digest(self) -> str:
+        """A digest of the content of its files on this machine."""
+        return self._digest_now()
+
+    @property
+    def version(self) -> str:
+        """A digest that changes whenever the content does."""
+        return self.local_digest if self.files else digest([reader.version for reader in self._readers])
+
+    def require_unchanged(self) -> None:
+        if not all(file.exists() for file in self.files) or self._digest_now() != self.local_digest:
+            raise changed(self.name)
+
+    def _digest_now(self) -> str:
+        return digest([file_digest(file) for file in self.files + [self.path / "README.md"] * (self._card is not None)])
+
+    def _find_files(self) -> tuple[list[Path], list[Path]]:
+        """The data files, and a folder's other files."""
+        if self.path.is_file():
+            return [self.path], []
+        if self.path.is_dir():
+            found = listing.files_in(self.path)
+            suffixes = (".arrow",) if self._is_saved else DATA_SUFFIXES
+            files = [file for file in found if file.name.lower().endswith(suffixes)]
+            files = files if self._is_saved else listing.without_exports(files)
+            others = sorted({*found} - {*files})
+            if not files:
+                only = f", only such files as {others[0].name}" if others else ""
+                raise UserError(f"The folder {self.name} holds no JSONL, JSON, CSV, parquet or Arrow file{only}.")
+            return files, others
+        if is_hub_id(self.name) and not self.name.lower().endswith(DATA_SUFFIXES):
+            return [], []
+        if not (files := listing.files_matching(str(self.path))):
+            raise UserError(f"There is no data file {self.name}. Give a path, a glob, or a Hub id such as owner/name.")
+        return listing.each_once(files), []
+
+    @cached_property
+    def _numbering(self) -> Numbering:
+        return Numbering(self._readers)
+
+    @cached_property
+    def _readers(self) -> list[Reader]:
+        return self._open(self.settings.rows)
+
+    def _open(self, limit: int | None) -> list[Reader]:
+        if not self._is_data_set:
+            return self._opened(((file, self.name if file == self.path else str(file)) for file in self.files), limit)
+        try:
+            return self._saved() if self._is_saved else self._published(limit)
+        except UNREADABLE_DATA_SET as error:
+            kind = "a data set" if self.files else "a file or a Hub data set"
+            raise UserError(f"Cannot read '{self.name}' as {kind}: {first_line(error.__cause__ or error)}") from None
+
+    def _opened(self, files: Iterable[NamedFile], limit: int | None) -> list[Reader]:
+        readers, side_files, rows = list[Reader](), list[Reader](), 0
+        has_json = any(file.name.lower().endswith(listing.MAIN_SUFFIXES) for file in self.files)
+        for file, name in files:
+            try:
+                reader = open_file(file, name, limit)
+            except UserError:
+                if self.path.is_dir() and has_json and kind_of(name)[0] in SHEET_SUFFIXES:
+                    continue  # a sheet of labels beside the rows, which the report names as left out
+                raise
+            if self.path.is_dir() and self._is_side_file(reader):
+                side_files.append(reader)
+                continue
+            readers.append(reader)
+            if limit and (rows := rows + len(reader)) >= limit:
+                break
+        return readers or side_files
+
+    def _is_side_file(self, reader: Reader) -> bool:
+        """A folder may hold a program's state as one JSON object, or a sheet of labels, beside its rows."""
+        suffix = kind_of(reader.name)[0]
+        if len(reader) and (suffix in SHEET_SUFFIXES or (suffix == ".json" and len(reader) == 1)):
+            try:
+                standard_row(reader[0], self.settings.columns)
+            except BadRow as problem:
+                return problem.reason == UNKNOWN_SHAPE or problem.reason.startswith("no column")
+        return False
+
+    def _saved(self) -> list[Reader]:
+        saved = datasets.load_from_disk(self.path)
+        table = self._own_split(saved) if isinstance(saved, dict) else saved
+        files = tuple(Path(file["filename"]) for file in table.cache_files)
+        return [ArrowTable(table.data, self.name, table._fingerprint, files)]
+
+    def _published(self, limit: int | None) -> list[Reader]:
+        """A Hub data set or its clone. Without a network, the files of the last download are read."""
+        memo = cache_folder() / "hub" / f"{digest(self.name, self.settings.config, self.settings.split, limit)}.json"
+        earlier = [(Path(file), name) for file, name in read_json_or_empty(memo).get("files", [])]
+        can_work_offline = earlier and all(file.exists() for file, _ in earlier)
+        try:
+            builder = datasets.load_dataset_builder(self.hub_id or str(self.path), self.settings.config)
+        except UNREADABLE_DATA_SET:
+            if can_work_offline:
+                return self._opened(earlier, limit)
+            raise
+        splits = builder.config.data_files  # offline, a builder knows its cached tables and no files
+        if can_work_offline and not splits:
+            return self._opened(earlier, limit)
+        urls = list(self._own_split(splits)) if splits else []
+        if not (urls and self._can_read_alone(urls, builder.config)):
+            builder.download_and_prepare()
+            table = builder.as_dataset(self.settings.split)
+            return [ArrowTable(table.data, self.name, table._fingerprint)]
+        if not self.hub_id:
+            return self._opened(((file, str(file)) for file in self._files_of_clone(urls, splits)), limit)
+
+        downloaded: list[NamedFile] = []
+        readers = self._opened(self._download(urls, limit, downloaded), limit)
+        with suppress(OSError):  # the cache may be read-only
+            write_json(memo, {"files": [(str(file), name) for file, name in downloaded]})
+        return readers
+
+    def _can_read_alone(self, urls: list[str], config: Any) -> bool:
+        """`datasets` would download every split, and turn the answer "42" into a number."""
+        suffixes = [*JSON_SUFFIXES, ".parquet"]
+        if getattr(config, "sep", ",") in ",\t":
+            suffixes += SHEET_SUFFIXES
+        has_options = any(getattr(config, option, None) for option in READER_OPTIONS)
+        return not has_options and all(kind_of(url)[0] in suffixes for url in urls)
+
+    def _download(self, urls: list[str], limit: int | None, downloaded: list[NamedFile]) -> Iterator[NamedFile]:
+        """With a limit, a file is downloaded only when its rows are needed."""
+        for group in [[url] for url in urls] if limit else [urls]:
+            for url, file in zip(group, datasets.DownloadManager().download(group), strict=True):
+                downloaded.append((Path(file), f"{self.name} {Path(url).name}"))
+                yield downloaded[-1]
+
+    def _files_of_clone(self, urls: list[str], splits: dict[str, list[str]]) -> list[Path]:
+        """If only the files' names say what the splits are, a file that names no split is for training."""
+        ours = {file.resolve(): file for file in self.files}
+        files = [ours.get(Path(url).resolve(), Path(url)) for url in urls]
+        if self.settings.split == "train" and "configs" not in (self._card or {}):
+            in_a_split = {Path(url).resolve() for own in splits.values() for url in own}
+            files += [file for real, file in ours.items() if real not in in_a_split]
+        return list(dict.fromkeys(files))
+
+    def _own_split(self, splits: dict[str, Any]) -> Any:
+        if self.settings.split not in splits:
+            raise ValueError(f"it has no split '{self.settings.split}', but {', '.join(map(str, splits))}")
+        return splits[self.settings.split]

@@ -1,0 +1,92 @@
+"""`sweep`: a run for each combination of some settings. The heads that can share the verifier's passes do."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from functools import partial
+from typing import Annotated, Any
+
+from pydantic import Field
+
+from draftsmith.errors import UserError, counted
+from draftsmith.experiments.compare import PLOT, Comparison, compare
+from draftsmith.files import exclusive, user_path
+from draftsmith.recipe.arguments import checked
+from draftsmith.recipe.grid import expand
+from draftsmith.recipe.loading import GivenRecipe
+from draftsmith.recipe.schema import Recipe
+from draftsmith.runs.folder import earlier_identity
+from draftsmith.training.faults import lost_ranks
+from draftsmith.training.ranks import join_ranks
+from draftsmith.training.states import remove_scratch_states
+from draftsmith.training.train import train_together
+
+TRACKERS_OF_SEVERAL_RUNS = {"wandb", "tensorboard"}
+# Heads that differ only in these settings see the same packs in the same order.
+OF_ONE_HEAD: dict[str, Any] = {
+    **dict.fromkeys(("output_dir", "head", "export"), True),
+    "validation": {"every", "max_tokens", "draft_tokens", "temperature"},
+    "train": {
+        *("ttt_steps", "step_decay", "teacher_temperature", "freeze_output_head"),
+        *("optimizer", "learning_rate", "warmup_share", "weight_decay", "muon_momentum", "max_grad_norm", "compile"),
+    },
+}
+
+
+@checked
+@lost_ranks()
+def sweep(recipe: GivenRecipe, grid: Mapping[str, Annotated[Sequence[Any], Field(min_length=1)]]) -> Comparison:
+    """Train or resume a run for each combination of the values in `grid`, and compare the runs."""
+    output_dir, recipes = expand(recipe, grid)
+    if any(one.push.repo_id for one in recipes):
+        raise UserError("A sweep pushes nothing. Pass push.repo_id=null, and afterwards push the head that you choose.")
+    if others := sorted({name for one in recipes for name in one.tracking.to or []} - TRACKERS_OF_SEVERAL_RUNS):
+        raise UserError(
+            f"A sweep can record its runs only with wandb and tensorboard. Take {others[0]} out of tracking.to."
+        )
+    ranks = join_ranks()
+    folder = user_path(output_dir)
+    for number, one in enumerate(recipes):  # a run that has begun may have other defaults, and so another group
+        if earlier := ranks.on_main(partial(earlier_identity, user_path(one.output_dir))):
+            recipes[number] = earlier.with_its_defaults(one, ranks.log)
+    groups = sharing_groups(recipes)
+    if ranks.zero_stage:
+        raise UserError("A sweep runs on one process or under DDP. Launch it with train/ddp.yaml, not with DeepSpeed.")
+    ranks.log(describe_groups(groups))
+
+    finished = {}
+    with ExitStack() as locks:
+        ranks.on_main(lambda: locks.enter_context(exclusive(folder / ".lock", folder)))
+        for group in groups:
+            for run in train_together(group, output_dir, ranks, locks):
+                if run.failure:
+                    ranks.log(f"\n{run.recipe.output_dir} is left out of the comparison. {run.failure}")
+                else:
+                    finished[run.folder.path] = run.summary(ranks.on_main(run.result))
+            ranks.accelerator.free_memory()
+        if ranks.is_first_on_node:
+            remove_scratch_states(recipes[0].model_copy(update={"output_dir": output_dir}))
+    if not finished:
+        raise UserError("Every head of the sweep has diverged, for the reasons above.")
+    comparison = ranks.on_main(partial(compare, list(finished), folder / PLOT))
+    ranks.leave()
+
+    leader = comparison.runs[0]
+    ranks.log(f"\nThe first run of the comparison below is {leader.name}.{finished[leader.folder]}\n\n{comparison}")
+    return comparison
+
+
+def sharing_groups(recipes: Sequence[Recipe]) -> list[list[Recipe]]:
+    groups = defaultdict(list)
+    for recipe in recipes:
+        groups[recipe.model_dump_json(exclude=OF_ONE_HEAD)].append(recipe)
+    return list(groups.values())
+
+
+def describe_groups(groups: Sequence[Sequence[Recipe]]) -> str:
+    lines = []
+    for group in groups:
+        lines += [f"{counted(len(group), 'head')} on one pass of the verifier:", *(f"  {r.output_dir}" for r in group)]
+    if len(groups) > 1:
+        lines.append("These groups differ in their data or their updates, so they train one after another.")
+    return "\n".join(lines)

@@ -1,0 +1,1 @@
+"""What a run will cost: the dry run and the probe."""

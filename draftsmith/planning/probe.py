@@ -1,0 +1,151 @@
+"""`train --probe`: a few real updates on the first rows of the data, timed, and nothing kept."""
+
+import math
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from datetime import timedelta
+from itertools import islice
+from tempfile import TemporaryDirectory
+
+from draftsmith.data.corpus import Corpus
+from draftsmith.data.size import UNKNOWN, Size, source_size
+from draftsmith.devices import device_bytes, out_of_memory, peak_memory_gb
+from draftsmith.errors import UserError, counted
+from draftsmith.planning.cost import Work
+from draftsmith.recipe.arguments import checked
+from draftsmith.recipe.loading import GivenRecipe, Overrides, as_recipe, load_recipe
+from draftsmith.recipe.schema import Recipe
+from draftsmith.training.batches import BatchLoader
+from draftsmith.training.faults import PACK_TOO_LARGE, lost_ranks, report_fast_paths
+from draftsmith.training.head import build_step
+from draftsmith.training.ranks import Ranks, join_ranks, require_compiler
+from draftsmith.training.schedule import UpdatePlan
+from draftsmith.training.setup import choose_verifier, plan_runs, prepare_data, report_on_data
+from draftsmith.training.states import open_states
+from draftsmith.training.step import TrainStep
+from draftsmith.training.stopwatch import Stopwatch
+
+UPDATES = 5  # the first is not timed, because it warms up the device
+SPARE_ROWS = 1.5  # rows may be shorter than estimated, and some are held out
+
+
+@dataclass(frozen=True)
+class Probe:
+    tokens_per_second: float  # of all ranks together, while the verifier runs
+    peak_memory_gb: float  # of the rank that needs most
+    updates: int  # that the whole run would make
+    seconds: float  # that those would take
+
+
+@checked
+@lost_ranks()
+def probe(recipe: GivenRecipe, overrides: Overrides = ()) -> Probe:
+    """Measure the speed and the memory of a run, and work out how long it would take. `output_dir` is not touched."""
+    recipe = as_recipe(recipe, overrides)
+    ranks = join_ranks()
+    require_compiler(ranks.device, recipe.train)
+    config, (run,) = plan_runs([recipe], ranks)
+    recipe = run.recipe
+    sizes = ranks.on_main(lambda: [source_size(source, recipe) for source in recipe.data.train])
+
+    with ExitStack() as stack:
+        short = _shortened(recipe, sizes, stack.enter_context(TemporaryDirectory(prefix="draftsmith-probe-")))
+        run.recipe = short
+        run.log = _silent
+        split = prepare_data(short, config, ranks, is_sample=True)
+        report_on_data(split, short, ranks.log)
+        verifier = choose_verifier(short, config, [run], split, ranks)
+        plan = UpdatePlan(split.corpus, split.train, short)
+        states = open_states(short, verifier, [run.spec], plan, plan.packs_left(), [], ranks, stack)
+        loader = BatchLoader(short, split.corpus, plan, [run.spec], states, ranks)
+        step = build_step(run, 0, split, plan, states, loader, ranks)
+        capturing, training = _seconds_per_token(step, loader, plan, recipe.train.learning_rate, ranks)
+    (memory,) = ranks.max(peak_memory_gb(ranks.device))
+    ranks.leave()
+
+    work = Work.of(recipe, [_measured(size, split.corpus, number) for number, size in enumerate(sizes)])
+    verifier_epochs = work.verifier_epochs(recipe, run.spec, verifier.dtype)
+    seconds = work.tokens * (capturing * verifier_epochs + training * work.epochs)
+    result = Probe(1 / (capturing + training), memory, work.updates, seconds)
+    ranks.log(_describe(result, work, sizes, verifier_share=capturing / (capturing + training), ranks=ranks))
+    return result
+
+
+def _shortened(recipe: Recipe, sizes: list[Size], output_dir: str) -> Recipe:
+    """The recipe with just enough rows for the probe's updates, so that no other rows are tokenized or answered."""
+    tokens = sum(source.weight * size.tokens for source, size in zip(recipe.data.train, sizes, strict=True))
+    share = min(1, SPARE_ROWS * UPDATES * recipe.packs_per_update * recipe.pack_tokens / max(tokens, 1))
+    rows = {
+        f"data.train.{n}.rows": min(max(size.rows, 1), math.ceil(share * size.rows) + 20)
+        for n, size in enumerate(sizes)
+    }
+    settings = {
+        "train.max_steps": UPDATES,
+        "train.epochs": UPDATES,
+        "train.state_budget_gb": 0,
+        "train.states_dir": None,
+        "validation.prompts": 1,
+        "data.validation": None,
+        "head.start_copying": False,  # the first weights do not change the speed
+    }
+    short = load_recipe(recipe, rows | settings | {"output_dir": output_dir})
+    return short.model_copy(update={"verifier": recipe.verifier})  # with its pinned commit
+
+
+def _seconds_per_token(
+    step: TrainStep, loader: BatchLoader, plan: UpdatePlan, learning_rate: float, ranks: Ranks
+) -> tuple[float, float]:
+    """Of the verifier, and of all the rest."""
+    stopwatch = Stopwatch(ranks.device)
+    capturing = 0.0
+    training = 0.0
+    with loader.load(*plan.visits(plan.updates, ranks.rank, ranks.size), stopwatch) as batches:
+        for number, update in enumerate(plan.updates, start=1):
+            stopwatch.restart()
+            with out_of_memory(f"training, at step {number}", PACK_TOO_LARGE):
+                step.begin(update.chains, learning_rate * number / 100)  # as small as in a run's warm-up
+                for batch in islice(batches, step.packs_per_rank):
+                    step.add(batch.for_head(0))
+                metrics = step.finish()
+            stopwatch.lap("head")
+            if metrics.skipped:
+                raise UserError("The loss is not finite. A float16 verifier may need verifier.dtype=bfloat16.")
+            seconds = stopwatch.read()
+            verifier, whole = ranks.max(seconds["verifier"], sum(seconds.values()))
+            report_fast_paths(step.fast_paths, ranks)
+            ranks.log(f"step {number}/{UPDATES}  loss {metrics.loss:.3f}  {update.tokens / whole:,.0f} tokens/s")
+            if number > 1:
+                capturing, training = capturing + verifier, training + whole - verifier
+    tokens = sum(update.tokens for update in plan.updates[1:])
+    return capturing / tokens, training / tokens
+
+
+def _measured(size: Size, corpus: Corpus, source: int) -> Size:
+    """An estimated size gives way to the tokens that the first rows have turned out to have."""
+    if not size.basis:
+        return size
+    samples, rows = corpus.samples_of(source), corpus.reports[source].rows
+    tokens, answers = int(corpus.lengths[samples].sum()), int(corpus.chains[samples].sum())
+    return replace(size.with_rows(rows), tokens=tokens, answer_tokens=answers).with_rows(size.rows)
+
+
+def _describe(result: Probe, work: Work, sizes: list[Size], *, verifier_share: float, ranks: Ranks) -> str:
+    on_gpus, duration = ranks.device.type != "cpu", timedelta(seconds=round(result.seconds))
+    room = f" of {device_bytes(ranks.device) / 1e9:.0f} GB" if on_gpus else ""
+    gpu_hours = f", or {ranks.size * result.seconds / 3600:,.2f} GPU hours" if on_gpus else ""
+    lines = [
+        f"\nSpeed        {result.tokens_per_second:,.0f} tokens/s on {ranks.size} x {ranks.device.type}, over "
+        f"{UPDATES - 1} updates; the verifier takes {verifier_share:.0%} of the time",
+        f"Memory       {result.peak_memory_gb:.1f} GB{room} at the peak",
+        f"Time         about {duration} for about {counted(work.updates, 'update')}{gpu_hours}",
+        "That time leaves out start-up, validation, checkpoints and regenerating. No run has been written.",
+    ]
+    if any(size.basis == UNKNOWN.basis for size in sizes):
+        lines.append(
+            f"It assumes {UNKNOWN.rows:,} rows for a source of unknown size. `draftsmith prepare` counts them."
+        )
+    return "\n".join(lines)
+
+
+def _silent(text: str) -> None:
+    """What is said while a head is built would be of the probe's few rows, and not of the run's."""

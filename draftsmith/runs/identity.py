@@ -1,0 +1,124 @@
+"""All that decides what a run learns. It tells whether a later start is the same run, and holds its defaults."""
+
+import json
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+from pydantic import BaseModel
+
+from draftsmith.data.cache import READER_VERSION
+from draftsmith.data.corpus import Corpus
+from draftsmith.data.split import first_of_each_row
+from draftsmith.errors import UserError
+from draftsmith.files import digest
+from draftsmith.progress import Log
+from draftsmith.recipe.loading import chosen_settings, setting_values, with_settings
+from draftsmith.recipe.schema import Recipe
+
+# These may change when a run resumes: they do not affect what it learns, or they only name what counts by its content.
+FREE_SETTINGS = (
+    *("output_dir", "head.init_from", "tracking.", "push.", "validation.every"),
+    *("verifier.name", "verifier.revision", "verifier.shard", "verifier.compile", "verifier.trust_remote_code"),
+    *("data.chat_template", "data.image_root", "data.max_bad_share", "data.workers", "data.allowed_media_domains"),
+    *("engine.urls", "engine.vllm", "engine.args", "engine.retry_seconds"),
+    *("train.save_", "train.keep_checkpoints", "train.state", "train.max_hours", "train.compile"),
+)
+SOURCE_LISTS = ("data.train", "data.validation")
+CONTENT = "the content of "
+
+
+class Identity(BaseModel):
+    settings: dict[str, Any]  # by their dotted names, as the recipe had them
+    chosen: list[str]  # the settings that the user gave. The others were defaults.
+    derived: dict[str, Any]  # what was made of settings such as null and `auto`
+    head: dict[str, Any]  # its whole shape
+    contents: dict[str, Any]  # digests of the verifier, the template and a warm start, and how the sources are mixed
+    sources: list[str]  # a digest of each source's samples
+    reader: int  # the `READER_VERSION` that made those samples
+    answers: list[str | None]  # for each source, the name of the verifier's own answers in the cache
+    held_out: list[tuple[int, int]]  # the source and the hash of each validation prompt
+
+    def with_its_defaults(self, recipe: Recipe, log: Log) -> Recipe:
+        """The recipe with this run's values wherever the user left a default, which may since have changed."""
+        chosen = {*self.chosen, *chosen_settings(recipe)}
+        today = setting_values(recipe)
+        kept = {name: value for name, value in self.settings.items() if name not in chosen and today[name] != value}
+        with suppress(UserError):  # if they do not fit what the user has chosen now, this is another run
+            recipe = with_settings(recipe, kept)
+            if worth_telling := [name for name in kept if today[name] not in (None, "auto")]:
+                values = ", ".join(f"{name}={json.dumps(kept[name])}" for name in worth_telling)
+                log(f"This run goes on with the settings that it began with: {values}")
+        return recipe
+
+    def changed_setting(self, recipe: Recipe, derived: Mapping[str, Any]) -> str | None:
+        """The first setting that differs. To spell out what the run derived, or the reverse, is no change."""
+        today = setting_values(recipe)
+        for name, value in self.settings.items():
+            if name in SOURCE_LISTS or (name.startswith("engine.") and not any(self.answers)):
+                continue
+            in_effect = self.derived.get(name, value)
+            if today[name] != value and in_effect not in (today[name], derived.get(name, today[name])):
+                return _change(name, in_effect, today[name])
+        return None
+
+    def values_in_effect(self) -> dict[str, Any]:
+        return {name: value for name, value in (self.settings | self.derived).items() if name not in SOURCE_LISTS}
+
+    def difference(self, later: "Identity") -> str | None:
+        """A cause is looked for before its effects, because an error names only the first difference."""
+        change = first_difference(self.contents, later.contents)
+        change = change or first_difference(self.values_in_effect(), later.values_in_effect())
+        if change or (self.reader != later.reader and self._paths() == later._paths()):
+            return change  # another reader may make other samples of the same files
+        for number, (own, other) in enumerate(zip(self.sources, later.sources, strict=True), start=1):
+            if own != other:
+                return f"{CONTENT}data source {number} differs"
+        return None
+
+    def reads_differently(self, corpus: Corpus) -> bool:
+        return self.reader != READER_VERSION and self.sources != source_digests(corpus)
+
+    def held_out_in(self, corpus: Corpus, recipe: Recipe) -> np.ndarray | None:
+        """The run's own validation prompts among these samples, or None if none of them is there."""
+        wanted = set(self.held_out)
+        found: dict[tuple[int, int], list[int]] = {}
+        for sample in first_of_each_row(corpus, corpus.usable):
+            if (key := (int(corpus.source_of[sample]), int(corpus.prompts[sample]))) in wanted:
+                found.setdefault(key, []).append(sample)
+        samples = [found[key].pop(0) for key in self.held_out if found.get(key)]
+        return np.sort(samples) if samples else None
+
+    def _paths(self) -> list[str]:
+        return [source["path"] for name in SOURCE_LISTS for source in self.settings.get(name) or []]
+
+
+def recorded_settings(recipe: Recipe) -> dict[str, Any]:
+    values = setting_values(recipe)
+    return {name: values[name] for name in values if name.endswith("_kwargs") or not name.startswith(FREE_SETTINGS)}
+
+
+def source_digests(corpus: Corpus) -> list[str]:
+    return [digest(corpus.contents[corpus.samples_of(number)].tolist()) for number in range(len(corpus.sources))]
+
+
+def first_difference(earlier: Mapping[str, Any], later: Mapping[str, Any]) -> str | None:
+    """Among the entries that both have."""
+    for name, value in earlier.items():
+        if later.get(name, value) != value:
+            return _change(name, value, later[name])
+    return None
+
+
+def another_run(folder: object, change: str) -> UserError:
+    return UserError(
+        f"{folder} holds another run: {change}.\nTo resume it, go back to what it had. For a new run, "
+        "pass another output_dir=, and head.init_from= to start from this one's head."
+    )
+
+
+def _change(name: str, earlier: Any, later: Any) -> str:
+    if name.startswith(CONTENT):
+        return f"{name} differs"
+    return f"{name} was {json.dumps(earlier)}, and is now {json.dumps(later)}"

@@ -1,0 +1,135 @@
+"""Sends a run's metrics to Weights & Biases and to other trackers."""
+
+import math
+import os
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from accelerate.tracking import LOGGER_TYPE_TO_CLASS, get_available_trackers
+
+from draftsmith.errors import UserError, first_line
+from draftsmith.files import user_path
+from draftsmith.progress import Log
+from draftsmith.recipe.schema import Recipe, TrackingSettings
+
+CONNECT_SECONDS, UPLOAD_SECONDS = 15, 60
+
+
+class Trackers:
+    """Weights & Biases, or any other tracker that accelerate knows. One that fails is dropped."""
+
+    def __init__(self, log: Log) -> None:
+        self.started: list[Any] = []
+        self._log = log
+
+    def send(self, line: dict[str, Any]) -> None:
+        numbers = ((name, value) for name, value in _flat(line) if name != "step" and isinstance(value, int | float))
+        values = {name: value for name, value in numbers if math.isfinite(value)}
+        self._each(lambda tracker: tracker.log(values, step=line["step"]))
+
+    def finish(self, *, failed: bool) -> None:
+        self._each(lambda tracker: tracker.run.finish(int(failed)) if tracker.name == "wandb" else tracker.finish())
+        self.started.clear()
+
+    def _each(self, action: Callable[[Any], None]) -> None:
+        for tracker in list(self.started):
+            try:
+                action(tracker)
+            except Exception as error:  # a scheduler's SIGTERM, for one, also ends wandb's background process
+                self.started.remove(tracker)
+                self._log(f"Warning: {tracker.name} has failed, and gets no more metrics: {first_line(error)}")
+
+
+def require_trackers(settings: TrackingSettings) -> None:
+    for name in settings.to or []:
+        if name not in map(str, get_available_trackers()):
+            mend = f"pip install {name}" if name in LOGGER_TYPE_TO_CLASS else f"use {', '.join(LOGGER_TYPE_TO_CLASS)}"
+            raise UserError(f"tracking.to names '{name}', which is not there: {mend}; or [] for none.")
+
+
+def tracker_names(settings: TrackingSettings) -> list[str]:
+    if settings.to is None:
+        return ["wandb"] if os.environ.get("WANDB_MODE") or _has_wandb_login() else []
+    return settings.to
+
+
+@contextmanager
+def tracking(runs: Sequence[tuple[Recipe, str]], log: Log) -> Iterator[list[Trackers]]:
+    """Start the trackers of each recipe, under its run's id."""
+    by_run = [Trackers(log) for _ in runs]
+    wandb_mode = None
+    failed = True
+    try:
+        for (recipe, run_id), trackers in zip(runs, by_run, strict=True):
+            folder = user_path(recipe.output_dir)
+            project = recipe.tracking.project
+            settings = dict(_flat(recipe.model_dump(mode="json", exclude={"data": {"train", "validation"}})))
+            for name in tracker_names(recipe.tracking):
+                if name == "wandb":
+                    tracker, wandb_mode = _start_wandb(project, folder, run_id, settings, wandb_mode, log)
+                else:
+                    kind = LOGGER_TYPE_TO_CLASS[name]
+                    tracker = kind(project, str(folder / name)) if kind.requires_logging_directory else kind(project)
+                    tracker.start()
+                    tracker.store_init_configuration({k: value for k, value in settings.items() if value is not None})
+                trackers.started.append(tracker)
+        yield by_run
+        failed = False
+    finally:
+        for trackers in by_run:
+            trackers.finish(failed=failed)
+
+
+def _start_wandb(
+    project: str, folder: Path, run_id: str, settings: dict[str, Any], earlier_mode: str | None, log: Log
+) -> tuple[Any, str]:
+    """The tracker and its mode. The later runs of a sweep start beside the first one, in `earlier_mode`."""
+    import wandb
+
+    def start(mode: str) -> tuple[Any, str]:
+        options = {"id": run_id, "resume": "allow" if mode == "online" else None, "mode": mode, "config": settings}
+        options |= {"dir": os.environ.get("WANDB_DIR", str(folder)), "name": os.environ.get("WANDB_NAME", folder.name)}
+        options |= {"reinit": "create_new"} if earlier_mode else {}
+        quiet = wandb.Settings(init_timeout=CONNECT_SECONDS, finish_timeout=UPLOAD_SECONDS, console="off", silent=True)
+        tracker = LOGGER_TYPE_TO_CLASS["wandb"](project, **options, settings=quiet)
+        tracker.start()
+        where = tracker.run.url if mode == "online" else f"{mode}, in {Path(tracker.run.dir).parent}"
+        log(f"Weights & Biases: {where}")
+        return tracker, mode
+
+    mode = earlier_mode or wandb.setup().settings.mode  # from WANDB_MODE, or from `wandb offline`
+    if earlier_mode or mode != "online":
+        return start(mode)
+    try:
+        if not _has_wandb_login():
+            raise wandb.Error("there is no login; `wandb login` makes one")
+        return start(mode)
+    except wandb.Error as error:
+        log(f"Weights & Biases records offline, for `wandb sync` to upload: {first_line(error)}")
+        wandb.teardown()  # the failed start still holds the id
+        return start("offline")
+
+
+def _has_wandb_login() -> bool:
+    """`wandb.init` would prompt for a missing login. `wandb login` stores one in the netrc file."""
+    if os.environ.get("WANDB_API_KEY") or os.environ.get("WANDB_IDENTITY_TOKEN_FILE"):
+        return True
+    if not user_path(os.environ.get("NETRC", "~/.netrc")).is_file():
+        return False  # before the import, which takes seconds
+    import wandb
+    from wandb.sdk.lib.wbauth import read_netrc_auth
+
+    with suppress(wandb.Error):
+        return read_netrc_auth(host=wandb.setup().settings.base_url) is not None
+    return False
+
+
+def _flat(value: Any, name: str = "") -> Iterator[tuple[str, Any]]:
+    """{"a": {"b": [5]}} gives ("a/b/1", 5)."""
+    if not isinstance(value, dict | list):
+        yield name, value
+        return
+    for key, inner in value.items() if isinstance(value, dict) else enumerate(value, start=1):
+        yield from _flat(inner, f"{name}/{key}" if name else str(key))

@@ -1,0 +1,83 @@
+"""`prepare`: the set-up of a run, as far as its tokens or its states, without any training."""
+
+import json
+import sys
+from contextlib import ExitStack
+from itertools import pairwise
+
+from draftsmith.batch import flash
+from draftsmith.data.corpus import Corpus
+from draftsmith.data.report import totals
+from draftsmith.devices import out_of_memory
+from draftsmith.errors import UserError, counted
+from draftsmith.progress import Meter
+from draftsmith.recipe.schema import Recipe
+from draftsmith.training.batches import BatchLoader
+from draftsmith.training.faults import PACK_TOO_LARGE, lost_ranks, report_fast_paths
+from draftsmith.training.ranks import Ranks, join_ranks
+from draftsmith.training.schedule import UpdatePlan, per_rank
+from draftsmith.training.setup import choose_verifier, plan_runs, prepare_data, report_on_data
+from draftsmith.training.states import open_states, open_store
+from draftsmith.training.validation import Validator, plan_prompt_sets
+
+
+def prepare_tokens(recipe: Recipe, *, shown: int, as_json: bool) -> None:
+    """Tokenize the data, and print its report after the first `shown` samples."""
+    ranks = Ranks(output=sys.stderr if as_json else None)
+    config, (run,) = plan_runs([recipe], ranks)
+    split = prepare_data(run.recipe, config, ranks, asks_verifier=False, retry_downloads=True)
+    corpus = split.corpus
+    if as_json:
+        split.require_training_samples()
+        held_out, shares = split.coverage(run.draft_ids(split))
+        sources = [report.as_dict() | {"coverage": share} for report, share in zip(corpus.reports, shares, strict=True)]
+        print(json.dumps(totals(corpus.reports) | {"coverage": held_out, "sources": sources}))
+        return
+    for index in corpus.usable[: max(shown, 0)]:
+        print(f"--- {corpus.place(index)}\n{_with_marked_answers(corpus, index)}\n")
+    for report in corpus.reports:
+        print(*report.lines(), sep="\n")
+    if shown > 0 and not len(split.train) and sum(report.rows for report in corpus.reports) == 1:
+        print("One row is enough to look at, but not to train on, because a run holds out a validation prompt.")
+        return
+    split.require_training_samples()
+    print(*split.lines(run.draft_ids(split), kept=run.kept_ids), sep="\n")
+
+
+def _with_marked_answers(corpus: Corpus, index: int) -> str:
+    sample = corpus[index]
+    cuts = [cut for answer in sample.answers for cut in answer] or [len(sample.input_ids)]
+    pieces = [corpus.template.tokenizer.decode(sample.input_ids[start:end]) for start, end in pairwise([0, *cuts])]
+    return "".join(f"⟦{piece}⟧" if number % 2 else piece for number, piece in enumerate(pieces))
+
+
+@lost_ranks()
+def store_states(recipe: Recipe) -> None:
+    """Fill `train.states_dir` with all that a run of this recipe needs from the verifier."""
+    if not recipe.train.states_dir:
+        raise UserError("Say where the states go: train.states_dir=FOLDER. Give `train` the same setting.")
+    ranks = join_ranks()
+    config, (run,) = plan_runs([recipe], ranks)
+    recipe = run.recipe
+    split = prepare_data(recipe, config, ranks)
+    report_on_data(split, recipe, ranks.log)
+    verifier = choose_verifier(recipe, config, [run], split, ranks)
+    plan = UpdatePlan(split.corpus, split.train, recipe)
+    prompt_sets = plan_prompt_sets(recipe, config=config, split=split, ranks=ranks)
+
+    store = open_store(recipe, verifier.origin)
+    missing = ranks.on_main(lambda: [number for number, key in enumerate(plan.keys) if key not in store])
+    rank_packs = plan.share(missing, per_rank(len(missing), ranks.size), ranks.rank, ranks.size)
+    with ExitStack() as servers:
+        states = open_states(recipe, verifier, [run.spec], plan, missing, prompt_sets, ranks, servers)
+        Validator(prompt_sets, split.corpus, states, ranks).store_answers()
+        loader = BatchLoader(recipe, split.corpus, plan, [run.spec], states, ranks)
+        tokens = int(plan.tokens[missing].sum())
+        meter = Meter("pack", len(rank_packs), work=tokens, unit="tokens", log=ranks.log, bar=ranks.is_main)
+        with loader.load(rank_packs) as batches, meter, out_of_memory("capturing states", PACK_TOO_LARGE):
+            for done, batch in enumerate(batches, start=1):
+                meter.advance(done, len(batch.states.aux) * ranks.size)
+        fast_paths = [*flash.fast_paths(ranks.device, verifier.dtype), *states.fast_paths]
+        report_fast_paths(fast_paths, ranks)  # this also waits for the slowest rank
+    ranks.leave()
+    ranks.log(f"The states of {counted(len(plan.packs), 'pack')} are in {store.folder}")

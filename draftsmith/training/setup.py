@@ -1,0 +1,189 @@
+"""The first steps of every job. `train`, sweeps, the probe, the dry run and `prepare` each go as far as they need."""
+
+from collections.abc import Sequence
+from functools import partial
+from operator import attrgetter
+from pathlib import Path
+from typing import Any
+
+from transformers import PreTrainedConfig
+
+from draftsmith.data.chat.template import check_arguments, data_template
+from draftsmith.data.corpus import CorpusReader
+from draftsmith.data.split import Split, hold_out
+from draftsmith.engine.architectures import UNTRAINABLE, served_architecture
+from draftsmith.engine.support import engine_findings
+from draftsmith.errors import UserError
+from draftsmith.files import user_path
+from draftsmith.heads.block.model import BlockSpec
+from draftsmith.heads.eagle3.model import HEAD_FLAGS
+from draftsmith.heads.kinds import Spec
+from draftsmith.pretrained import read_generation_config
+from draftsmith.progress import Log
+from draftsmith.recipe.arguments import MAX_DRAFT_TOKENS
+from draftsmith.recipe.loading import with_settings
+from draftsmith.recipe.schema import Recipe
+from draftsmith.regeneration.cache import cached_answers
+from draftsmith.runs.folder import earlier_identity, earlier_pin
+from draftsmith.runs.identity import Identity, another_run, first_difference
+from draftsmith.training.own_answers import OwnAnswers
+from draftsmith.training.ranks import Ranks
+from draftsmith.training.run import Run, spec_from
+from draftsmith.training.step import choose_optimizer
+from draftsmith.training.warm_start import FINE_TUNING_RATE, read_warm_start
+from draftsmith.verifier.answers import default_temperature
+from draftsmith.verifier.commit import pin
+from draftsmith.verifier.config import derive_spec, read_config
+from draftsmith.verifier.loading import require_dequantizer
+from draftsmith.verifier.served import ServerSource
+from draftsmith.verifier.sources import HookSource
+
+# These may change when a run resumes, but they decide when the ranks of one job wait for each other.
+LOCKSTEP_SETTINGS = (
+    *("validation.every", "verifier.shard", "verifier.compile", "engine.urls", "push.repo_id"),
+    *("train.save_every", "train.save_minutes", "train.max_hours"),
+)
+
+
+def plan_runs(recipes: Sequence[Recipe], ranks: Ranks, *, resumes: bool = False) -> tuple[PreTrainedConfig, list[Run]]:
+    """The verifier's config, and a run for each of the recipes, which share that verifier. No weights are read.
+
+    If the job `resumes`, a run that has begun keeps its settings, its head's shape and its verifier's commit.
+    """
+    folders = [user_path(recipe.output_dir) for recipe in recipes]
+    earlier: list[Identity | None] = [None] * len(recipes)
+    pinned = None
+    if resumes:
+        earlier = ranks.on_main(lambda: [earlier_identity(folder) for folder in folders])
+        pinned = ranks.on_main(lambda: next(filter(None, map(earlier_pin, folders)), None))
+    commit = ranks.on_main(partial(pin, recipes[0].verifier, pinned)).commit
+    config = read_config(recipes[0].verifier.at_commit(commit))
+    if (architecture := served_architecture(config)) in UNTRAINABLE:
+        raise UserError(f"A head cannot be trained for {architecture}: {UNTRAINABLE[architecture]}.")
+
+    runs = []
+    for recipe, identity in zip(recipes, earlier, strict=True):
+        _require_lockstep(recipe, ranks)
+        recipe = recipe.model_copy(update={"verifier": recipe.verifier.at_commit(commit)})
+        log = ranks.log if len(recipes) == 1 else partial(_log_under_name, ranks.log, Path(recipe.output_dir).name)
+        runs.append(_plan_run(recipe, config, identity, ranks.zero_stage, log))
+    return config, runs
+
+
+def _plan_run(
+    given: Recipe, config: PreTrainedConfig, earlier: Identity | None, zero_stage: int | None, log: Log
+) -> Run:
+    if earlier:
+        given = earlier.with_its_defaults(given, log)
+    warm_start = read_warm_start(given.head, given.verifier, config) if given.head.init_from else None
+    spec = warm_start.spec if warm_start else derive_spec(config, given.head)
+    values = _derived_settings(given, spec, config, zero_stage)
+
+    if earlier:
+        if change := earlier.changed_setting(given, values):
+            raise another_run(user_path(given.output_dir), change)
+        values |= earlier.values_in_effect()
+        spec = spec_from(earlier.head)
+    elif warm_start:
+        for line in warm_start.describe(given):
+            log(line)
+    for finding in engine_findings(spec, config):
+        log(f"Warning: {finding.text}")
+    recipe = with_settings(given, values)
+    choose_optimizer(recipe.train.optimizer, zero_stage)  # a run that began with Muon cannot go on under DeepSpeed
+    return Run(given=given, recipe=recipe, spec=spec, warm_start=warm_start, earlier=earlier, log=log)
+
+
+def _derived_settings(recipe: Recipe, spec: Spec, config: PreTrainedConfig, zero_stage: int | None) -> dict[str, Any]:
+    """The values that follow from the head, the verifier and the launch."""
+    values: dict[str, Any] = {
+        "head.kind": spec.kind,
+        "head.aux_layers": list(spec.aux_layers),
+        "head.draft_vocab_size": spec.draft_vocab_size,
+        "data.seed": recipe.data_seed,
+        "train.pack_tokens": recipe.pack_tokens,
+        "train.optimizer": choose_optimizer(recipe.train.optimizer, zero_stage),
+    }
+    if isinstance(spec, BlockSpec):
+        values |= {"head.layers": spec.layers, "head.block_size": spec.block_size}
+        if "draft_tokens" not in recipe.validation.model_fields_set:
+            values["validation.draft_tokens"] = min(spec.draft_tokens, MAX_DRAFT_TOKENS)
+    else:
+        values |= {f"head.{flag}": getattr(spec, flag) for flag in HEAD_FLAGS}
+    if recipe.head.init_from and "learning_rate" not in recipe.train.model_fields_set:
+        values["train.learning_rate"] = FINE_TUNING_RATE
+    if recipe.validation.temperature is None:
+        values["validation.temperature"] = default_temperature(read_generation_config(recipe.verifier, config))
+    return values
+
+
+def _require_lockstep(recipe: Recipe, ranks: Ranks) -> None:
+    settings = {name: attrgetter(name)(recipe) for name in LOCKSTEP_SETTINGS}
+    settings["whether train.states_dir is set"] = bool(recipe.train.states_dir)
+    ranks.require_same_run(settings, first_difference)
+
+
+def _log_under_name(log: Log, name: str, text: str) -> None:
+    log(f"[{name}] {text}")
+
+
+def prepare_data(
+    recipe: Recipe,
+    config: PreTrainedConfig,
+    ranks: Ranks,
+    *,
+    earlier: Identity | None = None,
+    asks_verifier: bool = True,
+    is_sample: bool = False,
+    retry_downloads: bool = False,
+) -> Split:
+    """The tokenized data, and its split. A run that has begun, as `earlier`, keeps its answers and its prompts.
+
+    Unless the job `asks_verifier`, only answers that are already in the cache are used. A sample of a few rows may
+    have more than its share of unusable ones, but not of rows that the verifier fails to answer, as those are stored.
+    """
+    has_store = recipe.train.states_dir and user_path(recipe.train.states_dir).exists()
+    if asks_verifier and recipe.verifier.states == "hooks" and not has_store:
+        require_dequantizer(config)  # now, and not after the hours that the answers may take
+    template = data_template(recipe.data, recipe.verifier, config)
+    if not earlier:
+        for warning in check_arguments(template):
+            ranks.log(warning)
+    settings = recipe.data.model_copy(update={"max_bad_share": 1}) if is_sample else recipe.data
+    reader = CorpusReader(settings, recipe.verifier, template, retry_downloads)
+
+    sources = reader.open_sources()
+    if asks_verifier:
+        answers = OwnAnswers(recipe, config, template, ranks).files(sources, earlier.answers if earlier else None)
+    else:
+        answers = cached_answers(recipe, config, template, sources, ranks.log)
+    corpus = reader.tokenize(sources, answers)
+
+    held_out = earlier.held_out_in(corpus, recipe) if earlier else None
+    if earlier and earlier.reads_differently(corpus):
+        prompts = "its own held-out prompts" if held_out is not None else "new held-out prompts, which it may have seen"
+        ranks.log(
+            f"The data now reads differently than when this run began. It goes on with those rows, and {prompts}."
+        )
+    return hold_out(corpus, recipe, kept=held_out)
+
+
+def report_on_data(split: Split, recipe: Recipe, log: Log) -> None:
+    split.require_training_samples()
+    for report in split.corpus.reports:
+        log("\n".join(report.lines()))
+    if len(split.held_out) < recipe.validation.prompts and not recipe.data.validation:
+        log(
+            f"Only {len(split.held_out):,} of the {recipe.validation.prompts:,} validation.prompts can be held out of "
+            "so little data. For more, give prompts in data.validation."
+        )
+
+
+def choose_verifier(
+    recipe: Recipe, config: PreTrainedConfig, runs: Sequence[Run], split: Split, ranks: Ranks
+) -> HookSource | ServerSource:
+    """The source of every aux state that any of the heads reads. No weights are loaded yet."""
+    ranks.log(f"Reading {recipe.verifier.name}")
+    aux_layers = tuple(sorted({layer for run in runs for layer in run.spec.aux_layers}))
+    kind = ServerSource if recipe.verifier.states == "vllm" else HookSource
+    return kind(recipe.verifier, config, aux_layers, split.corpus.template.vision, ranks.device)

@@ -1,0 +1,110 @@
+"""Recipes -> trained heads on disk. `train_together` has all that happens between a recipe and the first update."""
+
+import time
+from collections.abc import Sequence
+from contextlib import ExitStack
+from functools import partial
+
+from draftsmith.errors import UserError
+from draftsmith.formats.hub import base_model_id, open_repository, push
+from draftsmith.recipe.arguments import checked
+from draftsmith.recipe.loading import GivenRecipe, Overrides, as_recipe
+from draftsmith.recipe.schema import Recipe
+from draftsmith.runs.tracking import require_trackers, tracking
+from draftsmith.training.batches import BatchLoader
+from draftsmith.training.faults import lost_ranks
+from draftsmith.training.head import HeadInTraining, build_step
+from draftsmith.training.ranks import Ranks, join_ranks, require_compiler
+from draftsmith.training.run import Result, Run
+from draftsmith.training.schedule import UpdatePlan
+from draftsmith.training.setup import choose_verifier, plan_runs, prepare_data, report_on_data
+from draftsmith.training.states import open_states, remove_scratch_states
+from draftsmith.training.trainer import Trainer
+from draftsmith.training.validation import Validator, plan_prompt_sets
+
+
+@checked
+@lost_ranks()
+def train(recipe: GivenRecipe, overrides: Overrides = ()) -> Result:
+    """Train a head as the recipe says, or resume the run in `output_dir`. The best head is left in its `head`."""
+    recipe = as_recipe(recipe, overrides)
+    ranks = join_ranks()
+    to = recipe.push
+    if to.repo_id:
+        base_model_id(recipe.verifier.reference, to.base_model, "push.base_model")
+    with ExitStack() as locks:
+        (run,) = train_together([recipe], recipe.output_dir, ranks, locks)
+        if run.failure:
+            raise run.failure
+        if ranks.is_first_on_node:
+            remove_scratch_states(recipe)
+    result = ranks.on_main(run.result)
+    ranks.leave()
+
+    ranks.log(run.summary(result))
+    if to.repo_id and ranks.is_main:
+        try:
+            url = push(result.head, to.repo_id, public=to.public, base_model=to.base_model, license=to.license)
+        except UserError as error:
+            raise UserError(f"{error} Training has finished, so the command will then only push.") from None
+        ranks.log(f"\nPushed to {url}")
+    return result
+
+
+def train_together(recipes: Sequence[Recipe], output_dir: str, ranks: Ranks, locks: ExitStack) -> list[Run]:
+    """Train a head for each recipe, on one pass of the verifier. What they share goes into `output_dir`.
+
+    The recipes must agree on the verifier, the data and the updates. What can fail cheaply comes first.
+    """
+    started = time.monotonic()
+    config, runs = plan_runs(recipes, ranks, resumes=True)
+    shared = runs[0].recipe.model_copy(update={"output_dir": output_dir})
+    require_compiler(ranks.device, shared.train)
+    ranks.on_main(partial(require_trackers, shared.tracking))
+    if shared.push.repo_id:
+        ranks.on_main(partial(open_repository, shared.push.repo_id, public=shared.push.public, kind=runs[0].spec.kind))
+
+    # The data: rows -> the verifier's own answers -> tokens -> the split.
+    ranks.log("Preparing the data")
+    earlier = next((run.earlier for run in runs if run.earlier), None)
+    split = prepare_data(shared, config, ranks, earlier=earlier)
+    report_on_data(split, shared, ranks.log)
+
+    # The folders: a finished run stays as it is, and a folder that holds another run is refused.
+    verifier = choose_verifier(shared, config, runs, split, ranks)
+    for run in runs:
+        run.open(verifier, split, ranks, locks)
+    unfinished = [run for run in runs if not run.is_finished]
+    if not unfinished:
+        return runs
+
+    # The work that is left: the updates' packs, and the prompts that the verifier answers for validation.
+    plan = UpdatePlan(split.corpus, split.train, shared, [run.progress for run in unfinished])
+    prompt_sets = [plan_prompt_sets(run.recipe, config=config, split=split, ranks=ranks) for run in unfinished]
+    all_sets = [prompt_set for of_run in prompt_sets for prompt_set in of_run]
+    specs = [run.spec for run in unfinished]
+
+    with ExitStack() as stack:
+        # The states: from the store where it has them, and else from the verifier or its servers.
+        states = open_states(shared, verifier, specs, plan, plan.packs_left(), all_sets, ranks, stack)
+        validators = [Validator(own_sets, split.corpus, states, ranks) for own_sets in prompt_sets]
+        for validator in validators:
+            validator.store_answers()
+        loader = BatchLoader(shared, split.corpus, plan, specs, states, ranks)
+
+        # The heads: new, from a warm start or from a checkpoint, each with its optimizer and its trackers.
+        steps = [build_step(run, number, split, plan, states, loader, ranks) for number, run in enumerate(unfinished)]
+        for run, step in zip(unfinished, steps, strict=True):
+            run.begin(step, verifier_shards=states.shards, updates=len(plan.updates), ranks=ranks)
+        tracked = [(run.recipe, str(run.progress.tracker_run)) for run in unfinished]
+        trackers = stack.enter_context(tracking(tracked, ranks.log)) if ranks.is_main else [None] * len(tracked)
+        heads = [
+            HeadInTraining(run, step, validator, own_trackers, plan, split.corpus, ranks, started)
+            for run, step, validator, own_trackers in zip(unfinished, steps, validators, trackers, strict=True)
+        ]
+        Trainer(heads, plan, loader, states, ranks).fit()
+
+    for run in unfinished:
+        if not run.failure:
+            ranks.on_main(run.folder.finish)
+    return runs
