@@ -37,6 +37,6 @@ def test_a_character_of_several_tokens_shows_the_mark_of_each(verifier_folder):
     first, second, third = tokenizer.encode("中", add_special_tokens=False)
     tokens = [MarkedToken(first, Mark.ACCEPTED), MarkedToken(second, Mark.ACCEPTED)]
     (piece,) = pieces([*tokens, MarkedToken(third, Mark.MISSED, draft=second)], tokenizer)
-    span = _span(*piece, tokenizer)
-    assert "var(--accepted) 0 33%, var(--accepted) 0 67%, var(--missed) 0 100%" in span
-    assert span.endswith('title="drafted: a part of a character">中</span>')
+    text, attributes = _span(*piece, tokenizer)
+    assert "var(--accepted) 0 33%, var(--accepted) 0 67%, var(--missed) 0 100%" in attributes["style"]
+    assert (text, attributes["title"]) == ("中", "drafted: a part of a character")
