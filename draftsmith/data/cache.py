@@ -84,7 +84,7 @@ def tokenized(
         fetch_media(source)
         names = set[str]()
         with pa.ipc.new_stream(out, SCHEMA) as writer:
-            for batch in _batches(tokenizer, worker_count(settings.workers)):
+            for batch in _batches(tokenizer, settings.workers):
                 writer.write(batch)
                 names |= _media_files(pa.Table.from_batches([batch]))
         source.require_unchanged()
@@ -99,10 +99,6 @@ def last_tokenized(source: Source, settings: DataSettings, verifier: VerifierSet
     """The newest entries for these settings, found without a tokenizer or a download."""
     files = sorted(_folder(source, settings, verifier).glob("*.arrow"), key=lambda file: file.stat().st_mtime)
     return CachedSource.read(files[-1]) if files and is_whole(files[-1]) else None
-
-
-def worker_count(setting: int | None) -> int:
-    return min(len(usable_cores()), MAX_DEFAULT_WORKERS) if setting is None else setting
 
 
 def _folder(source: Source, settings: DataSettings, verifier: VerifierSettings) -> Path:
@@ -128,7 +124,9 @@ def _media_stamp(source: Source, names: set[str]) -> str:
     return digest(root + [stamp(Path(name)) for name in sorted(names)])
 
 
-def _batches(tokenizer: RowTokenizer, workers: int) -> Iterator[pa.RecordBatch]:
+def _batches(tokenizer: RowTokenizer, workers: int | None) -> Iterator[pa.RecordBatch]:
+    if workers is None:
+        workers = min(len(usable_cores()), MAX_DEFAULT_WORKERS)
     rows, name = range(len(tokenizer.source)), tokenizer.source.name
     pieces = [rows[start : start + ROWS_PER_BATCH] for start in rows[::ROWS_PER_BATCH]]
     progress = {"total": len(pieces), "desc": f"Tokenizing {name}", "unit_scale": ROWS_PER_BATCH, "unit": " rows"}

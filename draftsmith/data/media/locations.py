@@ -76,10 +76,8 @@ class MediaAccess:
                     scratch.seek(0)
                     with replacing(file) as partial, partial.open("wb") as out:
                         shutil.copyfileobj(scratch, out)
-            except (httpx2.HTTPError, httpx2.InvalidURL, ValueError) as error:
+            except (httpx2.HTTPError, httpx2.InvalidURL, ValueError, BadRow) as error:
                 self.failures[url] = first_line(error)
-            except BadRow as problem:
-                self.failures[url] = str(problem)
         if not file.exists():
             raise BadRow(FAILED_DOWNLOAD, f"{self.describe(url)}: {self.failures[url]}")
         return file

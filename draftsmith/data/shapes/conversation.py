@@ -139,7 +139,7 @@ class _MessageReader:
 
     def _entries(self, content: Any, role: str) -> list[dict[str, Any]]:
         if role == "tool" and not isinstance(content, str | None) and not _is_parts(content, media=True):
-            content = json.dumps(content, ensure_ascii=False, default=str)
+            content = _json(content)
         elif role != "tool" and not self.verbatim and _is_parts(parts := maybe_decoded(content), role != "assistant"):
             content = parts
         given = content if isinstance(content, list) else [] if content is None else [content]
@@ -289,5 +289,5 @@ def _media_part(kind: str, url: str | list[str]) -> dict[str, Any]:
     return {"type": kind, kind: url} if isinstance(url, list) else {"type": f"{kind}_url", f"{kind}_url": {"url": url}}
 
 
-def _json(arguments: dict[str, Any]) -> str:
-    return json.dumps(arguments, ensure_ascii=False, default=str)
+def _json(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False, default=str)

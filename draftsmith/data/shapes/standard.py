@@ -19,7 +19,8 @@ from draftsmith.data.read.rows import (
     maybe_decoded,
     objects,
 )
-from draftsmith.data.shapes.dialects import PAIRS, with_usual_columns, with_usual_messages
+from draftsmith.data.shapes.conversation import REASONING_FIELDS
+from draftsmith.data.shapes.dialects import LISTS, PAIRS, with_usual_columns, with_usual_messages
 from draftsmith.data.shapes.logs import CONSTRAINTS, as_chat_log, body_of, is_log
 
 SPEAKERS = {
@@ -131,11 +132,7 @@ def _pair(key: str, row: Row) -> Row:
             if isinstance(question, str) and marker not in f"{question}{history}":
                 question = marker * len(listed_media(row, kind)) + question
         messages = _alternating([*(text for pair in history for text in pair), question])
-    reply = {
-        "role": "assistant",
-        "content": answer,
-        "reasoning": first(row, "reasoning", "reasoning_content", "thinking"),
-    }
+    reply = {"role": "assistant", "content": answer, "reasoning": first(row, *REASONING_FIELDS)}
     return {"messages": messages + (answer if _is_messages(answer) else [reply] if answer is not None else [])}
 
 
@@ -148,7 +145,7 @@ def _turns(row: Row) -> Row:
 # Column -> the reader of that shape. The first column that a row has decides its shape.
 SHAPES: dict[str, Callable[[Row], Row]] = {
     **dict.fromkeys(LOG, _log),
-    **{key: partial(_listed, key) for key in ("messages", "conversations", "conversation")},
+    **{key: partial(_listed, key) for key in LISTS},
     "input_ids": lambda row: {},
     **{key: partial(_pair, key) for key in PAIRS},
     "turns": _turns,

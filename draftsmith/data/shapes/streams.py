@@ -28,7 +28,7 @@ def events_of(logged: Any) -> list[Row] | None:
         has_breaks = any("\n" in piece for piece in logged)
         if EVENT_TEXT.match(text := ("" if has_breaks else "\n\n").join(logged)):
             return _from_text(text.lstrip())
-    events = [maybe_decoded(event) for event in logged if event != "[DONE]"]
+    events = [maybe_decoded(event) for event in logged]
     events = [maybe_decoded(e["data"]) if isinstance(e, dict) and "data" in e else e for e in events]
     events = [event for event in events if event != "[DONE]"]
     return events if all(map(_is_event, events)) else None
