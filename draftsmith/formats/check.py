@@ -56,15 +56,12 @@ def file_findings(files: HeadFiles, config: PreTrainedConfig, tensor_parallel_si
         of_tensors = [finding for finding in of_tensors if finding.topic != "tensor shapes"]
     findings += of_tensors
     findings += [*pairing_findings(files, spec, config), *engine_findings(spec, config, tensor_parallel_size)]
-    if served_architecture(config) in EMBEDDINGS_NOT_SHARED and not has_embeddings(files):
+    has_embeddings = any(name.endswith(EMBEDDINGS) for name in files.tensors)
+    if served_architecture(config) in EMBEDDINGS_NOT_SHARED and not has_embeddings:
         problem = "By vLLM's source, it cannot share this verifier's embeddings with a head."
         findings.append(warning("embeddings", f"{problem} Export the head with --embeddings."))
     errors = [finding for finding in findings if finding.level == "error"]
     return errors + [finding for finding in findings if finding.topic not in {error.topic for error in errors}]
-
-
-def has_embeddings(files: HeadFiles) -> bool:
-    return any(name.endswith(EMBEDDINGS) for name in files.tensors)
 
 
 def _tensor_findings(files: HeadFiles, spec: Spec) -> list[Finding]:

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from transformers import GenerationConfig, PreTrainedModel
@@ -83,9 +84,7 @@ def generate_answers(
         counts = torch.zeros_like(scores).scatter_add_(1, written, torch.ones_like(written, dtype=scores.dtype))
         return scores - frequency * counts - presence * (counts > 0)
 
-    # `generate` would take every unset option from the model's config.
-    published = model.generation_config
-    model.generation_config = GenerationConfig(
+    generation_config = GenerationConfig(
         **({"top_k": 0, "temperature": decoding.temperature} if decoding.temperature else {}) | options,
         do_sample=decoding.temperature > 0,
         max_new_tokens=max_tokens + look_ahead,
@@ -93,14 +92,13 @@ def generate_answers(
         # A placeholder in an answer would be taken for an image when the states are captured.
         suppress_tokens=placeholders or None,
     )
-    try:
+    # `generate` would take every unset option from the model's config.
+    with patch.object(model, "generation_config", generation_config):
         generated = model.generate(
             **on_device(model, with_token_types(model, inputs) if batch.pixel_inputs else inputs),
             stopping_criteria=[far_enough],
             logits_processor=[penalise] if presence or frequency else [],
             synced_gpus=sharded,
         )
-    finally:
-        model.generation_config = published
 
     return [decoding.cut(tokens) for tokens in generated[:, width:].tolist()]

@@ -9,12 +9,13 @@ not look inside one, so a single graph serves every pack and every layer of a ki
 
 import inspect
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import partial
 from itertools import accumulate
 from typing import Any
+from unittest.mock import patch
 
 import torch
 import torch.nn.functional as F
@@ -102,17 +103,9 @@ def packed_tower(tower: PreTrainedModel, layers: Sequence[nn.Module]) -> Iterato
         yield
 
 
-@contextmanager
-def forward_replaced(module: nn.Module, forward: Callable) -> Iterator[None]:
+def forward_replaced(module: nn.Module, forward: Callable) -> AbstractContextManager:
     """The module's hooks, ours and FSDP's, still run around the new `forward`."""
-    earlier = vars(module).get("forward")
-    module.forward = forward
-    try:
-        yield
-    finally:
-        del module.forward
-        if earlier:
-            module.forward = earlier
+    return patch.object(module, "forward", forward)
 
 
 @contextmanager
@@ -188,11 +181,6 @@ def _attend_each(query: Tensor, key: Tensor, value: Tensor, scale: float | None,
     return flash.KERNEL.run(lambda: flash.forward(query, key, value, layout)[0].contiguous(), plain)
 
 
-@_attend_each.register_fake
-def _attend_each_shape(query: Tensor, key: Tensor, value: Tensor, scale: float | None, window: int) -> Tensor:
-    return query.new_empty(*query.shape[:2], value.shape[2])
-
-
 @torch.library.custom_op("draftsmith::attend_each_with_sinks", mutates_args=())
 def _attend_with_sinks(
     query: Tensor, key: Tensor, value: Tensor, sinks: Tensor, scale: float | None, window: int
@@ -216,8 +204,9 @@ def _attend_with_sinks(
     return (out[..., :width] * (lse - sinks).sigmoid()[..., None]).to(query.dtype).contiguous()
 
 
+@_attend_each.register_fake
 @_attend_with_sinks.register_fake
-def _attend_with_sinks_shape(query: Tensor, key: Tensor, value: Tensor, *rest: Any) -> Tensor:
+def _attention_output_shape(query: Tensor, key: Tensor, value: Tensor, *rest: Any) -> Tensor:
     return query.new_empty(*query.shape[:2], value.shape[2])
 
 

@@ -16,9 +16,7 @@ from transformers import PreTrainedConfig
 from draftsmith.batch.fast_paths import FastPath
 from draftsmith.batch.packs import Pack, PlacedMedia, PromptBatch
 from draftsmith.batch.states import States, VerifierIO
-from draftsmith.data.media.vision import Vision
 from draftsmith.data.read.rows import BadRow
-from draftsmith.devices import has_bfloat16
 from draftsmith.downloads import loading
 from draftsmith.engine.capture import WRONG_SERVER, Captured, capture, capture_arguments
 from draftsmith.engine.pool import ServerPool
@@ -26,12 +24,12 @@ from draftsmith.engine.support import TRUST_MEDIA_OPTIONS, serve_arguments
 from draftsmith.errors import ServerLost, UserError
 from draftsmith.files import digest, user_path
 from draftsmith.pretrained import position_limit, takes_images
-from draftsmith.recipe.schema import Recipe, VerifierSettings
+from draftsmith.recipe.schema import Recipe
 from draftsmith.verifier.answers import Answer, Decoding
 from draftsmith.verifier.files import embedding_table, final_tensors, fingerprint
 from draftsmith.verifier.hooks import final_norm, output_head_of
-from draftsmith.verifier.loading import find_decoder, skeleton, verifier_dtype
-from draftsmith.verifier.sources import STORE_LAYOUT, StateRequest
+from draftsmith.verifier.loading import find_decoder, skeleton
+from draftsmith.verifier.sources import STORE_LAYOUT, ComputingSource, StateRequest
 
 PACKS_AHEAD = 2
 SIGNAL_SECONDS = 20  # after a signal, a stalled server must not use up the time for a checkpoint
@@ -66,21 +64,12 @@ def state_server_command(recipe: Recipe, config: PreTrainedConfig, aux_layers: S
 
 
 @dataclass
-class ServerSource:
+class ServerSource(ComputingSource):
     """Before `connect`, only `origin` can be used."""
 
-    settings: VerifierSettings
-    config: PreTrainedConfig
-    aux_layers: Sequence[int]
-    vision: Vision | None
-    device: torch.device
     fast_paths: list[FastPath] = field(default_factory=list)
     shards: int = 1
     is_remote: bool = True
-
-    @property
-    def dtype(self) -> torch.dtype:
-        return verifier_dtype(self.settings, self.config, has_bfloat16(self.device))
 
     @cached_property
     def origin(self) -> dict[str, Any]:

@@ -71,19 +71,24 @@ class StateSource(Protocol):
 
 
 @dataclass
-class HookSource:
-    """The `StateSource` that runs the verifier in transformers. Before `load`, only `origin` can be used."""
+class ComputingSource:
+    """What a source needs in order to compute states, whether in this process or on a server."""
 
     settings: VerifierSettings
     config: PreTrainedConfig
     aux_layers: Sequence[int]
     vision: Vision | None
     device: torch.device
-    is_remote: bool = False
 
     @property
     def dtype(self) -> torch.dtype:
         return verifier_dtype(self.settings, self.config, has_bfloat16(self.device))
+
+
+class HookSource(ComputingSource):
+    """The `StateSource` that runs the verifier in transformers. Before `load`, only `origin` can be used."""
+
+    is_remote = False
 
     @cached_property
     def origin(self) -> dict[str, Any]:
