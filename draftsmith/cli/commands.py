@@ -10,11 +10,14 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import draftsmith
 from draftsmith.errors import UserError
 from draftsmith.files import BUNDLED_RECIPES
+from draftsmith.recipe.grid import expand, split_words
+from draftsmith.recipe.loading import read_settings, validate_recipe
+from draftsmith.recipe.schema import Recipe
 
 if TYPE_CHECKING:
-    from draftsmith.recipe.schema import Recipe
     from draftsmith.scoring.check import Verdict
 
 
@@ -25,36 +28,27 @@ def train(arguments: Namespace) -> None:
 
         print("\n".join(describe_plan(recipe)))
     elif arguments.probe:
-        from draftsmith.planning.probe import probe
-
-        probe(recipe)
+        draftsmith.probe(recipe)
     else:
-        from draftsmith.training.train import train
-
-        train(recipe)
+        draftsmith.train(recipe)
 
 
 def sweep(arguments: Namespace) -> None:
-    from draftsmith.recipe.grid import expand, split_words
-
     words, grid = split_words(arguments.words)
     settings = _settings(words, has_verifier="verifier.name" in grid)
     recipes = expand(settings, grid)[1]  # a mistake shows before torch loads
-    from draftsmith.experiments.sweep import describe_groups, sharing_groups, sweep
-
     if arguments.dry_run:
+        from draftsmith.experiments.sweep import describe_groups, sharing_groups
         from draftsmith.planning.dry_run import describe_memory_of_sweep
 
         groups = sharing_groups(recipes)
         print(describe_groups(groups), describe_memory_of_sweep(groups), sep="\n")
     else:
-        sweep(settings, grid)
+        draftsmith.sweep(settings, grid)
 
 
 def compare(arguments: Namespace) -> None:
-    from draftsmith.experiments.compare import compare
-
-    comparison = compare(arguments.runs, arguments.out)
+    comparison = draftsmith.compare(arguments.runs, arguments.out)
     if arguments.json:
         runs = [vars(run) | {"counters": run.counters.as_dict()} for run in comparison.runs]
         print(json.dumps(vars(comparison) | {"runs": runs}, default=str))
@@ -74,10 +68,8 @@ def prepare(arguments: Namespace) -> None:
 
 def regenerate(arguments: Namespace) -> None:
     recipe = _recipe(arguments.words)
-    from draftsmith.regeneration.run import regenerate
-
     _stop_servers_on_signals()
-    written = regenerate(recipe, **_options(arguments), say=partial(print, flush=True))
+    written = draftsmith.regenerate(recipe, **_options(arguments), say=partial(print, flush=True))
     print(f"Train on them with {shlex.quote(f'data.train={written.file}')}")
 
 
@@ -90,9 +82,8 @@ def serve_states(arguments: Namespace) -> None:
 
 def export(arguments: Namespace) -> None:
     from draftsmith.engine.support import NEEDS_V2
-    from draftsmith.formats.convert import export
 
-    exported = export(**_options(arguments))
+    exported = draftsmith.export(**_options(arguments))
     if exported.mended:
         print(f"Mended: {', '.join(exported.mended)}")
     for finding in exported.findings:
@@ -108,11 +99,9 @@ def export(arguments: Namespace) -> None:
 
 
 def check(arguments: Namespace) -> None:
-    from draftsmith.scoring.check import check
-
     if "prompts" in arguments and "json" not in arguments:
         print("Checking the files; then the verifier answers the prompts", flush=True)
-    verdict = check(**_options(arguments))
+    verdict = draftsmith.check(**_options(arguments))
     if "json" in arguments:
         result = {"ok": verdict.ok, "findings": [asdict(finding) for finding in verdict.findings]}
         if predictions := [prediction.as_dict() for prediction in verdict.predictions]:
@@ -153,18 +142,15 @@ def _print_predictions(verdict: "Verdict", out: str | None) -> None:
 
 
 def push(arguments: Namespace) -> None:
-    from draftsmith.formats.hub import push
-
-    where = push(**_options(arguments))
+    where = draftsmith.push(**_options(arguments))
     print(f"Nothing was uploaded. The card is in {where}" if "dry_run" in arguments else f"Pushed to {where}")
 
 
 def evaluate(arguments: Namespace) -> None:
     from draftsmith.evaluation.report import conclusions, method, tables
-    from draftsmith.evaluation.run import evaluate
 
     _stop_servers_on_signals()
-    report = evaluate(**_options(arguments), say=partial(print, flush=True))
+    report = draftsmith.evaluate(**_options(arguments), say=partial(print, flush=True))
     print(*tables(report), method(report), *conclusions(report), f"The report is in {arguments.out}.", sep="\n")
     winners = {advice["draft_tokens"]: advice for advice in report["advice"].values() if "serve_command" in advice}
     for length, advice in winners.items():
@@ -190,15 +176,11 @@ def _stop_servers_on_signals() -> None:
             signal.signal(ending, signal.default_int_handler)
 
 
-def _recipe(words: list[str]) -> "Recipe":
-    from draftsmith.recipe.loading import validate_recipe
-
+def _recipe(words: list[str]) -> Recipe:
     return validate_recipe(_settings(words))
 
 
 def _settings(words: list[str], *, has_verifier: bool = False) -> dict[str, Any]:
-    from draftsmith.recipe.loading import read_settings
-
     names = [word.removeprefix("recipe=") for word in words if word.startswith("recipe=")]
     if not names and (has_verifier or any(word.startswith("verifier.name=") for word in words)):
         names = ["default"]

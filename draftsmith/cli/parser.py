@@ -48,15 +48,15 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
 
 
 def _add_commands(subparsers: Any) -> None:
-    def with_recipe(name: str, summary: str) -> argparse.ArgumentParser:
-        command = subparsers.add_parser(
-            name,
-            help=summary,
-            description=summary,
-            epilog=f"Bundled recipes: {', '.join(BUNDLED_RECIPES)}. docs/recipes.md lists every setting.",
-        )
-        command.add_argument("words", nargs="*", metavar="key=value", help="recipe=NAME or recipe=FILE, and settings")
+    def new_command(name: str, summary: str, **options: Any) -> argparse.ArgumentParser:
+        command = subparsers.add_parser(name, help=summary, description=summary, **options)
         command.set_defaults(run=getattr(commands, name.replace("-", "_")))
+        return command
+
+    def with_recipe(name: str, summary: str) -> argparse.ArgumentParser:
+        epilog = f"Bundled recipes: {', '.join(BUNDLED_RECIPES)}. docs/recipes.md lists every setting."
+        command = new_command(name, summary, epilog=epilog)
+        command.add_argument("words", nargs="*", metavar="key=value", help="recipe=NAME or recipe=FILE, and settings")
         return command
 
     train = with_recipe("train", "train a head, and leave the best one in <output_dir>/head")
@@ -66,8 +66,11 @@ def _add_commands(subparsers: Any) -> None:
 
     sweep = with_recipe("sweep", "train a head for each combination of values, as in train.learning_rate=1e-3,3e-3")
     sweep.add_argument("--dry-run", action="store_true", help="list the runs and their memory, and stop")
-    summary = "show how runs differ in their settings and their acceptance"
-    _compare_flags(subparsers.add_parser("compare", help=summary, description=summary))
+
+    add = new_command("compare", "show how runs differ in their settings and their acceptance").add_argument
+    add("runs", nargs="+", metavar="RUN", help="the output_dir of a run or of a sweep")
+    add("--out", default="comparison.png", metavar="FILE", help="for the overlaid curves (default: %(default)s)")
+    add("--json", action="store_true", help="print one JSON object")
 
     prepare = with_recipe("prepare", "tokenize the data ahead of a job, and report on it")
     output = prepare.add_mutually_exclusive_group()
@@ -82,23 +85,14 @@ def _add_commands(subparsers: Any) -> None:
 
     def with_head(name: str, summary: str, metavar: str = "HEAD") -> argparse.ArgumentParser:
         # An option that is not given stays unset, so that its default is the library function's.
-        command = subparsers.add_parser(name, help=summary, description=summary, argument_default=argparse.SUPPRESS)
+        command = new_command(name, summary, argument_default=argparse.SUPPRESS)
         command.add_argument(metavar.lower(), metavar=metavar, help=HEAD_HELP)
-        command.set_defaults(run=getattr(commands, name))
         return command
 
     _export_flags(with_head("export", "write anyone's head in either format", "SOURCE"))
     _check_flags(with_head("check", "say whether vLLM will serve a head well; exit 1 if not"))
     _push_flags(with_head("push", "upload a head and its model card to the Hugging Face Hub"))
     _evaluate_flags(with_head("evaluate", "measure acceptance and speed-up in vLLM"))
-
-
-def _compare_flags(command: argparse.ArgumentParser) -> None:
-    add = command.add_argument
-    add("runs", nargs="+", metavar="RUN", help="the output_dir of a run or of a sweep")
-    add("--out", default="comparison.png", metavar="FILE", help="for the overlaid curves (default: %(default)s)")
-    add("--json", action="store_true", help="print one JSON object")
-    command.set_defaults(run=commands.compare)
 
 
 def _regenerate_flags(command: argparse.ArgumentParser) -> None:
