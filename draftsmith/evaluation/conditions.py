@@ -15,14 +15,13 @@ PUBLIC_VALUE = r"-?[\d.]+[kKmMgG]?|true|false|auto"
 
 
 def read_conditions(log_file: Path | None, arguments: Sequence[str], hardware: str | None) -> dict[str, object]:
-    """`log` is that of a server on this machine. Of a server at a URL, only what the user says is known."""
+    """`log_file` is that of a server on this machine. Of a server at a URL, only what the user says is known."""
     if log_file is None:
         return {"hardware": hardware, "dtype": None, "vllm_arguments": None}
     text = log_file.read_text(errors="replace")
     dtype, device = re.search(r"\bdtype=torch\.(\w+)", text), re.search(r"\bdevice_config=(\w+)", text)
-    hardware = hardware or _local_hardware(device[1] if device else None)
     return {
-        "hardware": hardware,
+        "hardware": hardware or _local_hardware(device[1] if device else None),
         "dtype": dtype and dtype[1],
         "vllm_arguments": _replacing_values(arguments, _is_private, "HIDDEN"),
     }

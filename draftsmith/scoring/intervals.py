@@ -30,7 +30,7 @@ def total(by_prompt: Iterable[Counters], draft_tokens: int, temperature: float |
     """The sum of the prompts' counters, with the interval of its acceptance length."""
     by_prompt = list(by_prompt)
     summed = sum(by_prompt, Counters.zero(draft_tokens, temperature))
-    around = _around(summed.acceptance_length, _margin(_errors([*map(Tally.of, by_prompt)])))
+    around = _around(summed.acceptance_length, _errors([*map(Tally.of, by_prompt)]))
     return replace(summed, interval=around and (max(around[0], 1.0), min(around[1], 1.0 + draft_tokens)))
 
 
@@ -40,7 +40,7 @@ def paired_difference(first: Sequence[Tally], second: Sequence[Tally]) -> Interv
     A prompt that is hard for one head is usually hard for the other, and pairing cancels that.
     """
     errors = [ours - theirs for ours, theirs in zip(_errors(first), _errors(second), strict=True)]
-    return _around(_ratio(first) - _ratio(second), _margin(errors))
+    return _around(_ratio(first) - _ratio(second), errors)
 
 
 def t_quantile(degrees: int) -> float:
@@ -59,11 +59,9 @@ def _errors(tallies: Sequence[Tally]) -> list[float]:
     return [(tally.accepted - ratio * tally.rounds) / rounds for tally in tallies]
 
 
-def _margin(errors: Sequence[float]) -> float | None:
-    if (count := len(errors)) < FEWEST_PROMPTS:
+def _around(value: float, errors: Sequence[float]) -> Interval | None:
+    count = len(errors)
+    if count < FEWEST_PROMPTS:
         return None
-    return t_quantile(count - 1) * math.sqrt(count / (count - 1) * math.fsum(error**2 for error in errors))
-
-
-def _around(value: float, margin: float | None) -> Interval | None:
-    return None if margin is None else (value - margin, value + margin)
+    margin = t_quantile(count - 1) * math.sqrt(count / (count - 1) * math.fsum(error**2 for error in errors))
+    return value - margin, value + margin
