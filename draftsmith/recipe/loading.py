@@ -32,7 +32,9 @@ TEXT_KEYS = {
 }
 # YAML 1.1 reads 0042 as the octal number 34, and 1:30 as 90. Quoted, they are read as a person would, or refused.
 MISREAD_NUMBER = r"[-+]?(0[\d_]+|\d[\d_]*(:\d+)+(\.\d*)?)"
-BUNDLED = "settings of a bundled recipe"  # a key among the settings, until they are validated
+# These two are keys among the settings, until those are validated.
+BUNDLED = "settings of a bundled recipe"
+BUNDLED_NAME = "name of a bundled recipe"
 NULL = "null|Null|NULL|None|none"
 SOURCE_LISTS = ("data.train", "data.validation")
 # What other trainers call these settings.
@@ -75,6 +77,7 @@ def read_settings(recipe: GivenRecipe, overrides: Overrides = ()) -> dict[str, A
         if recipe in BUNDLED_RECIPES:
             bundled: Any = settings
             settings[BUNDLED] = [f"{section}.{key}" for section, keys in bundled.items() for key in keys]
+            settings[BUNDLED_NAME] = name
     elif isinstance(recipe, Recipe):
         _set_all(settings, _given_values(recipe))
     elif isinstance(recipe, Mapping):
@@ -95,12 +98,13 @@ def read_settings(recipe: GivenRecipe, overrides: Overrides = ()) -> dict[str, A
 
 def validate_recipe(values: dict[str, Any]) -> Recipe:
     try:
-        recipe = Recipe.model_validate({key: value for key, value in values.items() if key != BUNDLED})
+        recipe = Recipe.model_validate({key: values[key] for key in values if key not in (BUNDLED, BUNDLED_NAME)})
     except ValidationError as error:
         # A mistyped key also shows as a missing one, and the mistyping is the cause.
         problem = min(error.errors(), key=lambda problem: problem["type"] != "extra_forbidden")
         raise UserError(_explain(problem)) from None
     recipe._bundled = frozenset(values.get(BUNDLED, ()))
+    recipe._bundled_name = values.get(BUNDLED_NAME)
     return recipe
 
 
@@ -128,7 +132,8 @@ def chosen_settings(recipe: Recipe) -> set[str]:
 
 
 def _given_values(recipe: Recipe) -> dict[str, Any]:
-    return recipe.model_dump(exclude_unset=True) | {BUNDLED: sorted(recipe._bundled)}
+    origin = {BUNDLED: sorted(recipe._bundled), BUNDLED_NAME: recipe.bundled_name}
+    return recipe.model_dump(exclude_unset=True) | origin
 
 
 def recipe_yaml(recipe: Recipe) -> str:

@@ -258,6 +258,7 @@ class Recipe(Section):
     export: ExportSettings = ExportSettings()
     push: PushSettings = PushSettings()
     _bundled: frozenset[str] = frozenset()  # the settings that only a bundled recipe has given
+    _bundled_name: str | None = None
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Recipe) and self.model_dump() == other.model_dump()
@@ -273,6 +274,11 @@ class Recipe(Section):
         if self.head.kind != "eagle3" and self.train.ttt_steps != DEFAULT_DRAFT_TOKENS:
             raise ValueError("train.ttt_steps is only for head.kind=eagle3; head.block_size sets a block's drafts")
         return self
+
+    @property
+    def bundled_name(self) -> str | None:
+        """The bundled recipe that this one is based on, if any."""
+        return self._bundled_name
 
     @property
     def data_seed(self) -> int:

@@ -36,7 +36,7 @@ from draftsmith.verifier.loading import load_model
 from draftsmith.verifier.placement import place_servers
 
 LOCAL_BATCH = 16
-USUAL_ANSWER_TOKENS = 1024  # batches are sized for this, because most answers end long before their limit
+LONG_ANSWER_TOKENS = 1024  # batches are sized for this, because most answers end long before their limit
 
 
 def has_vllm(engine: EngineSettings) -> bool:
@@ -149,7 +149,7 @@ def _answer_in_transformers(
     # transformers warns when a batch runs past the verifier's context for its shortest prompt. Answers are cut below.
     logging.getLogger("transformers.generation.stopping_criteria").setLevel(logging.ERROR)
     problems: dict[int, BadRow] = {}
-    usual = min(decoding.max_tokens, USUAL_ANSWER_TOKENS)
+    usual = min(decoding.max_tokens, LONG_ANSWER_TOKENS)
     while live := {n: r.request for n, r in rewrites.items() if r.waiting and n not in problems}:
         batches, inexpressible = request_batches(live, template, usual)
         problems |= inexpressible

@@ -14,7 +14,7 @@ from draftsmith.data.split import first_of_each_row
 from draftsmith.errors import UserError
 from draftsmith.files import digest
 from draftsmith.progress import Log
-from draftsmith.recipe.loading import chosen_settings, setting_values, with_settings
+from draftsmith.recipe.loading import SOURCE_LISTS, chosen_settings, setting_values, with_settings
 from draftsmith.recipe.schema import Recipe
 
 # These may change when a run resumes: they do not affect what it learns, or they only name what counts by its content.
@@ -25,16 +25,17 @@ FREE_SETTINGS = (
     *("engine.urls", "engine.vllm", "engine.args", "engine.retry_seconds"),
     *("train.save_", "train.keep_checkpoints", "train.state", "train.max_hours", "train.compile"),
 )
-SOURCE_LISTS = ("data.train", "data.validation")
 CONTENT = "the content of "
 
 
 class Identity(BaseModel):
     settings: dict[str, Any]  # by their dotted names, as the recipe had them
     chosen: list[str]  # the settings that the user gave. The others were defaults.
+    bundled_name: str | None  # the bundled recipe that gave some of those defaults
     derived: dict[str, Any]  # what was made of settings such as null and `auto`
     head: dict[str, Any]  # its whole shape
     contents: dict[str, Any]  # digests of the verifier, the template and a warm start, and how the sources are mixed
+    files: list[str] | None  # a digest of each source's files
     sources: list[str]  # a digest of each source's samples
     reader: int  # the `READER_VERSION` that made those samples
     answers: list[str | None]  # for each source, the name of the verifier's own answers in the cache
@@ -42,6 +43,8 @@ class Identity(BaseModel):
 
     def with_its_defaults(self, recipe: Recipe, log: Log) -> Recipe:
         """The recipe with this run's values wherever the user left a default, which may since have changed."""
+        if self.bundled_name and recipe.bundled_name not in (None, self.bundled_name):
+            return recipe  # to name another recipe is to choose its values
         chosen = {*self.chosen, *chosen_settings(recipe)}
         today = setting_values(recipe)
         kept = {name: value for name, value in self.settings.items() if name not in chosen and today[name] != value}
@@ -70,7 +73,7 @@ class Identity(BaseModel):
         """A cause is looked for before its effects, because an error names only the first difference."""
         change = first_difference(self.contents, later.contents)
         change = change or first_difference(self.values_in_effect(), later.values_in_effect())
-        if change or (self.reader != later.reader and self._paths() == later._paths()):
+        if change or (self.reader != later.reader and self._reads_the_same_files(later)):
             return change  # another reader may make other samples of the same files
         for number, (own, other) in enumerate(zip(self.sources, later.sources, strict=True), start=1):
             if own != other:
@@ -90,8 +93,16 @@ class Identity(BaseModel):
         samples = [found[key].pop(0) for key in self.held_out if found.get(key)]
         return np.sort(samples) if samples else None
 
-    def _paths(self) -> list[str]:
-        return [source["path"] for name in SOURCE_LISTS for source in self.settings.get(name) or []]
+    def _reads_the_same_files(self, later: "Identity") -> bool:
+        """Files count by their digests if those are known, and otherwise by their paths."""
+        if self.files and self.files != later.files:
+            return False
+        unimportant = {"path": None} if self.files else {}
+        own_sources, later_sources = (
+            [source | unimportant for name in SOURCE_LISTS for source in identity.settings.get(name) or []]
+            for identity in (self, later)
+        )
+        return own_sources == later_sources
 
 
 def recorded_settings(recipe: Recipe) -> dict[str, Any]:

@@ -17,9 +17,9 @@ from draftsmith.data.corpus import Corpus
 from draftsmith.data.split import draw_held_out, hold_out
 from draftsmith.errors import UserError
 from draftsmith.files import FORMAT_VERSION, cache_folder, digest, require_known_format
-from draftsmith.recipe.loading import load_recipe, setting_names, setting_values
+from draftsmith.recipe.loading import SOURCE_LISTS, load_recipe, setting_names, setting_values
 from draftsmith.recipe.schema import OF_EAGLE3, Recipe
-from draftsmith.runs.identity import CONTENT, SOURCE_LISTS, Identity, source_digests
+from draftsmith.runs.identity import CONTENT, Identity, another_run, source_digests
 
 EARLIER_READER, LATER_READER = 2, 5
 # What the earlier writer did, before these were settings.
@@ -31,6 +31,7 @@ UNSTATED = {
     "train.weight_decay": 0.0,
     "train.muon_momentum": 0.95,
 }
+LEAST_SHARE_FOUND_AGAIN = 0.9
 BUNDLED_SOURCES = ("bundled:", "HuggingFaceH4/")
 SOURCE_DIGEST = f"{CONTENT}data source "
 Columns = dict[str, np.ndarray]  # of a source's usable samples
@@ -46,12 +47,18 @@ def read_identity(stored: dict[str, Any], file: Path, run_folder: Path) -> Ident
     head["kind"] = old["head.kind"]
     derived = {"head.draft_vocab_size": head["draft_vocab_size"]}
     settings = {name: old[name] for name in setting_names() if name in old} | _head_settings(head) | derived
+    reader = EARLIER_READER if old.get("whether the data is read as in format 1", True) else LATER_READER
+    # Format 1 did not store the value that these settings had in effect, so they are not compared.
+    if settings["validation.temperature"] is None:
+        del settings["validation.temperature"]
     if old[f"{CONTENT}head.init_from"]:
-        del settings["head.draft_vocab_size"]  # under the earlier writer, a warm start ignored this setting
+        settings.pop("head.start_copying", None)
+        if reader == EARLIER_READER:
+            del settings["head.draft_vocab_size"]
     settings |= _sources(run_folder)
 
-    # Format 1 did not note which settings were defaults. These are the ones that no recipe of ours could have given.
-    chosen = [name for name in ("train.max_steps", "data.validation") if settings.get(name)]
+    # Format 1 did not note which settings were defaults. These are the ones that tell one run from another.
+    chosen = [name for name in ("head.kind", "train.max_steps", "data.validation") if settings.get(name)]
     if not all(source["path"].startswith(BUNDLED_SOURCES) for source in settings.get("data.train", [])):
         chosen.append("data.train")
     sources = [value for name, value in old.items() if name.startswith(SOURCE_DIGEST)]
@@ -59,11 +66,13 @@ def read_identity(stored: dict[str, Any], file: Path, run_folder: Path) -> Ident
     return Format1Identity(
         settings=settings,
         chosen=chosen,
+        bundled_name=None,
         derived=derived,
         head=head,
         contents={name: value for name, value in contents.items() if not name.startswith(SOURCE_DIGEST)},
+        files=None,
         sources=sources,
-        reader=EARLIER_READER if old.get("whether the data is read as in format 1", True) else LATER_READER,
+        reader=reader,
         answers=old.get("the names of the verifier's own answers in the cache", [None] * len(sources)),
         held_out=[],
     )
@@ -90,13 +99,16 @@ class Format1Identity(Identity):
     def held_out_in(self, corpus: Corpus, recipe: Recipe) -> np.ndarray | None:
         """Format 1 did not store its validation prompts, so they are drawn again from the samples that it had."""
         if self.reader == LATER_READER:
-            return hold_out(corpus, recipe).held_out
+            return hold_out(corpus, recipe).held_out if self.sources == source_digests(corpus) else None
         tables = []
         for number, (then, now) in enumerate(zip(self.sources, source_digests(corpus), strict=False)):
             own = corpus.samples_of(number)
             today = {"row": corpus.rows[own], "opening": corpus.openings[own], "content": corpus.contents[own]}
             if (table := today if then == now else _in_the_earlier_cache(then)) is None:
                 return None
+            # A newer reader finds more rows, and may correct a few. It does not lose many.
+            if np.isin(table["opening"], today["opening"]).mean() < LEAST_SHARE_FOUND_AGAIN:
+                raise another_run(recipe.output_dir, f"{SOURCE_DIGEST}{number + 1} differs")
             tables.append(table)
         return _found_again(tables, corpus, recipe)
 

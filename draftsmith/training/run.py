@@ -198,9 +198,11 @@ class Run:
         return Identity(
             settings=settings,
             chosen=self.earlier.chosen if self.earlier else sorted(chosen_settings(self.given) & settings.keys()),
+            bundled_name=self.earlier.bundled_name if self.earlier else self.given.bundled_name,
             derived={name: value for name, value in in_effect.items() if value != settings[name]},
             head=json.loads(json.dumps(asdict(self.spec))) | {"kind": self.spec.kind},
             contents=contents,
+            files=[source.version for source in corpus.sources],
             sources=source_digests(corpus),
             reader=READER_VERSION,
             answers=answers,

@@ -159,12 +159,12 @@ def prepare_data(
         answers = cached_answers(recipe, config, template, sources, ranks.log)
     corpus = reader.tokenize(sources, answers)
 
-    held_out = earlier.held_out_in(corpus, recipe) if earlier else None
-    if earlier and earlier.reads_differently(corpus):
+    if not earlier:
+        return hold_out(corpus, recipe)
+    held_out = ranks.on_main(partial(earlier.held_out_in, corpus, recipe))
+    if earlier.reads_differently(corpus):
         prompts = "its own held-out prompts" if held_out is not None else "new held-out prompts, which it may have seen"
-        ranks.log(
-            f"The data now reads differently than when this run began. It goes on with those rows, and {prompts}."
-        )
+        ranks.log(f"The data now reads differently than at the run's start. It goes on with these rows, and {prompts}.")
     return hold_out(corpus, recipe, kept=held_out)
 
 

@@ -57,6 +57,8 @@ def train_together(recipes: Sequence[Recipe], output_dir: str, ranks: Ranks, loc
     The recipes must agree on the verifier, the data and the updates. What can fail cheaply comes first.
     """
     started = time.monotonic()
+
+    # The settings: a run that has begun keeps its own, in whatever format it stored them, and other ones are refused.
     config, runs = plan_runs(recipes, ranks, resumes=True)
     shared = runs[0].recipe.model_copy(update={"output_dir": output_dir})
     require_compiler(ranks.device, shared.train)
@@ -66,11 +68,11 @@ def train_together(recipes: Sequence[Recipe], output_dir: str, ranks: Ranks, loc
 
     # The data: rows -> the verifier's own answers -> tokens -> the split.
     ranks.log("Preparing the data")
-    earlier = next((run.earlier for run in runs if run.earlier), None)
+    earlier = next((run.earlier for run in runs if run.earlier), None)  # runs that have begun share their data
     split = prepare_data(shared, config, ranks, earlier=earlier)
     report_on_data(split, shared, ranks.log)
 
-    # The folders: a finished run stays as it is, and a folder that holds another run is refused.
+    # The folders: a finished run stays as it is, and a run with other data or another verifier is refused.
     verifier = choose_verifier(shared, config, runs, split, ranks)
     for run in runs:
         run.open(verifier, split, ranks, locks)

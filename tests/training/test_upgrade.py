@@ -143,7 +143,9 @@ def test_an_upgrade_that_is_killed_loses_nothing(stored_by, monkeypatch):
     assert losses("unfinished") == pytest.approx(expected["losses"], rel=1e-4)
 
 
-@pytest.mark.parametrize("change", ["train.learning_rate=0.5", "head.kind=dflash", "data.train=questions.jsonl"])
+@pytest.mark.parametrize(
+    "change", ["train.learning_rate=0.5", "head.kind=dflash", "data.train=questions.jsonl", "data.train.rows=4"]
+)
 @pytest.mark.parametrize("release", RELEASES)
 def test_another_run_is_still_refused(stored_by, release, change):
     settings = stored_by(release)["finished"]["settings"]
@@ -197,3 +199,43 @@ def test_data_that_the_user_has_changed_is_another_run(stored_by, monkeypatch):
     write_rows(Path("rows.jsonl"), read_rows(Path("rows.jsonl"))[1:])
     with pytest.raises(UserError, match="the content of data source 1 differs"):
         train("smollm2_135m", settings)
+
+
+def test_a_newer_reader_goes_on_with_the_same_files_and_refuses_edited_ones(stored_by, monkeypatch, capsys):
+    settings = [*stored_by("90a0b5b")["finished"]["settings"], "output_dir=run"]
+    train_until(monkeypatch, 1, "smollm2_135m", settings)
+    (file,) = Path("run").glob("checkpoints/*/checkpoint.json")
+    state = json.loads(file.read_text())
+    state["identity"] |= {"reader": 1, "sources": ["other samples"]}
+    file.write_text(json.dumps(state))
+
+    write_rows(Path("edited.jsonl"), read_rows(Path("rows.jsonl"))[1:])
+    with pytest.raises(UserError, match="the content of data source 1 differs"):
+        train("smollm2_135m", [*settings, "data.train=edited.jsonl"])
+    capsys.readouterr()
+    train("smollm2_135m", [*settings, f"data.train={shutil.copy('rows.jsonl', 'moved.jsonl')}"])
+    assert "its own held-out prompts" in capsys.readouterr().out
+    assert identity_in("run")["held_out"] == state["identity"]["held_out"]
+
+
+def test_other_rows_under_the_same_name_are_not_taken_for_the_work_of_a_newer_reader(stored_by):
+    settings = stored_by("aff8cfe")["unfinished"]["settings"]
+    shutil.copy("rows.jsonl", "mixed.jsonl")
+    with pytest.raises(UserError, match="the content of data source 1 differs"):
+        train("smollm2_135m", settings)
+
+
+@pytest.mark.parametrize("folder", ["finished", "new"])
+def test_another_bundled_recipe_is_another_run(stored_by, folder):
+    settings = [*stored_by("90a0b5b")["finished"]["settings"], f"output_dir={folder}"]
+    train("smollm2_135m", settings)
+    with pytest.raises(UserError, match="holds another run"):
+        train("smollm2_135m_dspark", settings)
+
+
+@pytest.mark.parametrize("release", RELEASES)
+def test_a_warm_start_keeps_its_sampled_validation_whatever_start_copying_says(stored_by, release):
+    stored_by(release)
+    file = Path("verifier/generation_config.json")
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"do_sample": True, "temperature": 0.7}))
+    assert train("warm/recipe.yaml", ["head.start_copying=true"]).sampled_counters.temperature == 0.7
