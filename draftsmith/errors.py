@@ -39,6 +39,11 @@ def first_line(error: BaseException) -> str:
     return f"{line} {' '.join(reason.split())}" if reason and reason not in line else line
 
 
+def printable(text: str) -> str:
+    """The text with its control characters spelled out, so that a log's text cannot steer a terminal."""
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda found: f"\\x{ord(found[0]):02x}", text)
+
+
 def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any, NoReturn, TextIO
 
 from draftsmith.cli.parser import parse
-from draftsmith.errors import Stopped, UserError
+from draftsmith.errors import Stopped, UserError, printable
 from draftsmith.files import digest, write_json
 
 SILENT_SECONDS = 9.0
@@ -54,7 +54,7 @@ def main(argv: Sequence[str] | None = None) -> None:
 
 def _refuse(message: str) -> NoReturn:
     if _is_first_rank_to_report(message):
-        print(f"error: {message}", file=sys.stderr, flush=True)
+        print(f"error: {printable(message)}", file=sys.stderr, flush=True)
     sys.exit(2)
 
 

@@ -8,7 +8,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from safetensors import SafetensorError
+from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file
 from torch import Tensor
 
@@ -106,9 +106,16 @@ def _written(file: Path, server: Server) -> Iterator[None]:
     except PermissionError:
         raise ServerLost(f"Cannot read {file}. Run the server and the trainer as the same user.") from None
     finally:
-        with suppress(PermissionError):
-            file.unlink(missing_ok=True)
-            lock.unlink(missing_ok=True)
+        if _holds_states(file):  # a reply can name any file, even the verifier's weights
+            with suppress(PermissionError):
+                file.unlink(missing_ok=True)
+                lock.unlink(missing_ok=True)
+
+
+def _holds_states(file: Path) -> bool:
+    with suppress(OSError, SafetensorError), safe_open(file, "pt") as tensors:
+        return set(tensors.keys()) == {"hidden_states", "token_ids"}
+    return False
 
 
 def _is_unlocked(lock: Path) -> bool:

@@ -36,6 +36,7 @@ class Client:
         self.api = openai.OpenAI(
             base_url=f"{server.url}/v1",
             api_key=server.key,
+            default_headers={"Authorization": server.headers["authorization"]},
             max_retries=0,
             timeout=STREAM_SECONDS,
             http_client=openai.DefaultHttpxClient(proxy=server.proxy, trust_env=False, verify=server.certificates),

@@ -17,6 +17,7 @@ from draftsmith.engine.server import Server
 from draftsmith.engine.support import TRUST_MEDIA_OPTIONS
 from draftsmith.errors import UserError
 from draftsmith.files import user_path
+from draftsmith.recipe.secrets import split_off_keys
 
 START_SECONDS = 3600
 STOP_SECONDS = 20
@@ -95,13 +96,14 @@ def started_together(
 def _running(
     command: list[str], placements: Sequence[Placement], log_file: Path, scratch: Path | None
 ) -> Iterator[list[Server]]:
+    command, keys = split_off_keys(command)
     count = len(placements)
     processes: dict[Server, subprocess.Popen] = {}
     with ExitStack() as stack:
         for placement, port, own_log in zip(placements, _free_ports(count), log_files(log_file, count), strict=True):
             own_command = [*command, *placement.arguments, "--host", "127.0.0.1", "--port", str(port)]
-            process = stack.enter_context(_process(own_command, placement.variables, own_log, scratch))
-            processes[Server(f"http://127.0.0.1:{port}", own_log)] = process
+            process = stack.enter_context(_process(own_command, placement.variables | keys, own_log, scratch))
+            processes[Server(f"http://127.0.0.1:{port}", own_log, keys.get("VLLM_API_KEY"))] = process
         for process in processes.values():
             stack.callback(process.terminate)  # all are told to stop before the first is waited for
         _wait_until_up(processes)

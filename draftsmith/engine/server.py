@@ -4,9 +4,10 @@ import json
 import os
 import re
 import time
+from base64 import b64encode
 from pathlib import Path
 from typing import Any, NamedTuple
-from urllib.parse import urlsplit
+from urllib.parse import unquote, urlsplit
 from urllib.request import getproxies, proxy_bypass
 
 import httpx2
@@ -15,6 +16,7 @@ from prometheus_client.samples import Sample
 
 from draftsmith.engine.counters import Counters
 from draftsmith.errors import UserError, first_line
+from draftsmith.recipe.secrets import without_login
 
 PAGE_SECONDS = 60
 COUNTER = "vllm:spec_decode_num_{}_total"
@@ -40,15 +42,17 @@ class Load(NamedTuple):
 
 
 class Server:
-    def __init__(self, url: str, log_file: Path | None = None) -> None:
-        if not re.fullmatch(r"https?://(\[[\w:]+\]|[^:/\s]+)(:\d{1,5})?(/\S*)?", url):
-            raise UserError(f"'{url}' is not a server's URL. Write it as http://HOST:PORT.")
-        self.url = url.rstrip("/").removesuffix("/v1")
+    def __init__(self, url: str, log_file: Path | None = None, key: str | None = None) -> None:
+        self.url = without_login(url).rstrip("/").removesuffix("/v1")  # messages show it
+        if not re.fullmatch(r"https?://(\[[\w:]+\]|[^:/\s]+)(:\d{1,5})?(/\S*)?", self.url):
+            raise UserError(f"'{without_login(url)}' is not a server's URL. Write it as http://HOST:PORT.")
         self.log_file = log_file
-        self.key = os.environ.get("VLLM_API_KEY") or "none"
+        self.key = key or os.environ.get("VLLM_API_KEY") or "none"
         self.headers = {"authorization": f"Bearer {self.key}", "content-type": "application/json"}
-        if urlsplit(url).username:  # the clients then make that header from the URL
-            del self.headers["authorization"]
+        login = urlsplit(url)
+        if login.username:
+            credentials = unquote(f"{login.username}:{login.password or ''}")
+            self.headers["authorization"] = f"Basic {b64encode(credentials.encode()).decode()}"
         self.certificates = httpx2.create_ssl_context()
         # A proxy cannot reach a server that we have started on this machine.
         self.proxy = None if log_file else _proxy_for(self.url)

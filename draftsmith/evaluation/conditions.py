@@ -3,15 +3,12 @@
 import os
 import platform
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 import torch
 
-SECRET = r"api.key|hf.token|secret|password"
-# Any other text among a user's arguments may be private, such as a host, a model's name or a template's argument.
-PUBLIC_FLAG = r"dtype$|quantization$|backend$|^-q$"
-PUBLIC_VALUE = r"-?[\d.]+[kKmMgG]?|true|false|auto"
+from draftsmith.recipe.secrets import public_arguments
 
 
 def read_conditions(log_file: Path | None, arguments: Sequence[str], hardware: str | None) -> dict[str, object]:
@@ -23,30 +20,8 @@ def read_conditions(log_file: Path | None, arguments: Sequence[str], hardware: s
     return {
         "hardware": hardware or _local_hardware(device[1] if device else None),
         "dtype": dtype and dtype[1],
-        "vllm_arguments": _replacing_values(arguments, _is_private, "HIDDEN"),
+        "vllm_arguments": public_arguments(arguments),
     }
-
-
-def without_secrets(arguments: Sequence[str]) -> list[str]:
-    """For a line that the user is to run, with a placeholder in the place of each key."""
-    return _replacing_values(arguments, _is_secret, "YOUR_SECRET")
-
-
-def _is_secret(flag: str, value: str) -> bool:
-    return bool(re.search(SECRET, flag + value if value.startswith("{") else flag))  # a JSON value has keys of its own
-
-
-def _is_private(flag: str, value: str) -> bool:
-    return _is_secret(flag, value) or not (re.search(PUBLIC_FLAG, flag) or re.fullmatch(PUBLIC_VALUE, value))
-
-
-def _replacing_values(arguments: Sequence[str], is_replaced: Callable[[str, str], bool], text: str) -> list[str]:
-    words, flag = [], ""
-    for word in arguments:
-        name, equals, value = word.partition("=") if word.startswith("-") else ("", "", word)
-        flag = name or flag
-        words.append(f"{name}{equals}{text if value and is_replaced(flag, value) else value}")
-    return words
 
 
 def _local_hardware(device: str | None) -> str | None:

@@ -23,7 +23,7 @@ from draftsmith.engine.support import (
 )
 from draftsmith.errors import UserError, counted
 from draftsmith.evaluation.advice import advise, doubt
-from draftsmith.evaluation.conditions import read_conditions, without_secrets
+from draftsmith.evaluation.conditions import read_conditions
 from draftsmith.evaluation.measure import (
     acceptance_figures,
     build_requests,
@@ -39,6 +39,7 @@ from draftsmith.formats.folder import RECORD, HeadFiles, read_folder
 from draftsmith.recipe.arguments import Count, Counts, Domains, DraftLengths, Temperature, checked
 from draftsmith.recipe.rows import GivenPrompts, prompts_file
 from draftsmith.recipe.schema import VerifierSettings
+from draftsmith.recipe.secrets import without_secrets
 
 
 @checked

@@ -17,6 +17,7 @@ from draftsmith.formats.folder import read_record
 from draftsmith.progress import Table
 from draftsmith.recipe.arguments import checked
 from draftsmith.recipe.loading import load_recipe, setting_names
+from draftsmith.recipe.secrets import without_keys
 from draftsmith.runs.folder import BY_PROMPT, read_metrics
 from draftsmith.scoring.intervals import FEWEST_PROMPTS, Tally, paired_difference
 
@@ -100,7 +101,9 @@ def _run_folders(path: Path) -> Iterator[Path]:
 
 
 def _read(folder: Path, name: str) -> _Read:
-    recipe, best, metrics = load_recipe(folder / "recipe.yaml"), read_record(folder / "head"), read_metrics(folder)
+    recipe = without_keys(load_recipe(folder / "recipe.yaml"))
+    best = read_record(folder / "head")
+    metrics = read_metrics(folder)
     if not best.validation or best.step is None:
         raise UserError(f"The head of {folder} has lost its scores. Restore its draftsmith.json.")
     settings = {name: attrgetter(name)(recipe) for name in setting_names() if not name.startswith(NOT_SHOWN)}

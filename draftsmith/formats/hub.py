@@ -20,6 +20,7 @@ from draftsmith.formats.convert import import_head, write_head
 from draftsmith.formats.folder import HeadFiles, Record, read_folder
 from draftsmith.heads.kinds import TITLES
 from draftsmith.recipe.arguments import Kind, License, checked
+from draftsmith.recipe.secrets import public_values
 
 # An earlier head's weight files. They are deleted, because a loader would prefer them to model.safetensors.
 OLD_WEIGHTS = ["model.safetensors.index.json", "model-*.safetensors", "pytorch_model*"]
@@ -146,7 +147,7 @@ def _evaluation_section(report: Path, files: HeadFiles, folder: Path) -> str:
     # `export --draft-tokens` stores the length that the report advises, and leaves the head as it was measured.
     if summary.get("head_digest") not in [files.digest, *(files.record.same_head_as or [])]:
         raise UserError(f"The report in {report} is of another head. Evaluate this one, or leave out --report.")
-    for plot in re.findall(r"\]\((\w+\.png)\)", text):
+    for plot in re.findall(r"^!\[.*\]\((\w+\.png)\)$", text, re.MULTILINE):
         shutil.copy(report / plot, folder)
     return re.sub(r"^#", "##", text.strip(), flags=re.MULTILINE)
 
@@ -156,17 +157,9 @@ def _public(record: Record) -> Record:
     return record.replace(
         chat_template=None,
         custom_chat_template=bool(record.chat_template) or record.custom_chat_template,
-        chat_template_kwargs=_without_prose(record.chat_template_kwargs),
-        mm_processor_kwargs=_without_prose(record.mm_processor_kwargs),
+        chat_template_kwargs=public_values(record.chat_template_kwargs),
+        mm_processor_kwargs=public_values(record.mm_processor_kwargs),
     )
-
-
-def _without_prose(arguments: dict[str, Any]) -> dict[str, Any]:
-    """Keep only switches, numbers and single words, because an option can be a private prompt or a path."""
-    kept = {key: _without_prose(value) for key, value in arguments.items() if isinstance(value, dict)}
-    return kept | {
-        key: value for key, value in arguments.items() if re.fullmatch(r"[\w.-]{1,32}|[\d.,\[\] ]+", str(value))
-    }
 
 
 @contextmanager

@@ -30,6 +30,7 @@ from draftsmith.heads.kinds import Spec
 from draftsmith.progress import Log
 from draftsmith.recipe.loading import recipe_yaml
 from draftsmith.recipe.schema import Recipe
+from draftsmith.recipe.secrets import without_keys
 from draftsmith.runs.checkpoints import WEIGHTS, Checkpoint, Damaged, Progress, damage_to
 from draftsmith.runs.curves import draw_curves
 from draftsmith.runs.identity import Identity, another_run
@@ -38,6 +39,7 @@ from draftsmith.verifier.commit import pin_record
 
 LIBRARIES = ("draftsmith", "torch", "transformers", "tokenizers", "accelerate", "deepspeed", "datasets")
 METRICS = "metrics.jsonl"
+CURVES = "curves.png"
 UNFINISHED = "checkpoints/.partial"  # a checkpoint's name while it is being written or removed
 BY_PROMPT = "validation_by_prompt"  # in metrics.jsonl, for `compare` to pair two runs' prompts
 
@@ -101,6 +103,7 @@ class RunFolder:
         steps, has_head = self.saved_steps(), (self.head / "config.json").exists()
         run, damaged = read_json_or_empty(self.path / "run.json"), dict[int, Damaged]()
         if steps == [0] or not (steps or has_head):
+            self._refuse_the_users_files()
             return Progress(), False  # nothing has been learned here, so any settings may start afresh
         if steps:
             whole = next((step for step in reversed(steps) if self._is_whole(step, damaged)), None)
@@ -127,6 +130,14 @@ class RunFolder:
             self._publish_best(progress)
             self.finish()
         return progress, finished
+
+    def _refuse_the_users_files(self) -> None:
+        if self.saved_steps() or "identity" in read_json_or_empty(self.path / "run.json"):
+            return
+        for name in ("recipe.yaml", METRICS, "run.json", CURVES):
+            file = self.path / name
+            if file.exists() and file.stat().st_size:
+                raise UserError(f"A run would overwrite {file}, which no run has written. Pass another output_dir=.")
 
     def _is_whole(self, step: int, damaged: dict[int, Damaged]) -> bool:
         """If it is not, `damaged` gets the reason."""
@@ -158,9 +169,6 @@ class RunFolder:
                 shutil.rmtree(self.head)  # the head of an earlier warm start that never made an update
             self._remove(self.saved_steps())
         self._publish_best(progress)
-        kept = [line for line in read_metrics(self.path) if progress.step and line["step"] <= progress.step]
-        with replacing(self.metrics) as partial:
-            partial.write_text("".join(json.dumps(line) + "\n" for line in kept))
 
         installed = {dist.name: dist.version for dist in distributions() if dist.name in LIBRARIES}
         versions = {"python": platform.python_version()} | installed
@@ -173,9 +181,12 @@ class RunFolder:
             "verifier": pin_record(recipe.verifier),
             "identity": self.identity.model_dump(),
         }
-        write_json(self.path / "run.json", run)
+        write_json(self.path / "run.json", run)  # first, because it shows that the other files are a run's
         with replacing(self.path / "recipe.yaml") as partial:
-            partial.write_text(recipe_yaml(recipe), encoding="utf-8")
+            partial.write_text(recipe_yaml(without_keys(recipe)), encoding="utf-8")
+        kept = [line for line in read_metrics(self.path) if progress.step and line["step"] <= progress.step]
+        with replacing(self.metrics) as partial:
+            partial.write_text("".join(json.dumps(line) + "\n" for line in kept))
 
     def append_metrics(self, line: dict[str, Any]) -> None:
         # JSON has no NaN.
@@ -184,7 +195,7 @@ class RunFolder:
             file.write(json.dumps(plain) + "\n")
 
     def draw(self) -> None:
-        draw_curves(read_metrics(self.path), self.path / "curves.png")
+        draw_curves(read_metrics(self.path), self.path / CURVES)
 
     def save(
         self, progress: Progress, head: dict[str, torch.Tensor], optimizer: dict[str, torch.Tensor], scores: Scores

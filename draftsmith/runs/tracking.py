@@ -13,6 +13,7 @@ from draftsmith.errors import UserError, first_line
 from draftsmith.files import user_path
 from draftsmith.progress import Log
 from draftsmith.recipe.schema import Recipe, TrackingSettings
+from draftsmith.recipe.secrets import public_settings
 
 CONNECT_SECONDS, UPLOAD_SECONDS = 15, 60
 
@@ -65,7 +66,7 @@ def tracking(runs: Sequence[tuple[Recipe, str]], log: Log) -> Iterator[list[Trac
         for (recipe, run_id), trackers in zip(runs, by_run, strict=True):
             folder = user_path(recipe.output_dir)
             project = recipe.tracking.project
-            settings = dict(_flat(recipe.model_dump(mode="json", exclude={"data": {"train", "validation"}})))
+            settings = {name.replace(".", "/"): value for name, value in _flat(public_settings(recipe))}
             for name in tracker_names(recipe.tracking):
                 if name == "wandb":
                     tracker, wandb_mode = _start_wandb(project, folder, run_id, settings, wandb_mode, log)
@@ -93,6 +94,7 @@ def _start_wandb(
         options |= {"dir": os.environ.get("WANDB_DIR", str(folder)), "name": os.environ.get("WANDB_NAME", folder.name)}
         options |= {"reinit": "create_new"} if earlier_mode else {}
         quiet = wandb.Settings(init_timeout=CONNECT_SECONDS, finish_timeout=UPLOAD_SECONDS, console="off", silent=True)
+        quiet.x_disable_meta = True  # W&B would record the command line, with all of its settings
         tracker = LOGGER_TYPE_TO_CLASS["wandb"](project, **options, settings=quiet)
         tracker.start()
         where = tracker.run.url if mode == "online" else f"{mode}, in {Path(tracker.run.dir).parent}"

@@ -34,9 +34,9 @@ def prepare_tokens(recipe: Recipe, *, shown: int, as_json: bool) -> None:
         print(json.dumps(totals(corpus.reports) | {"coverage": held_out, "sources": sources}))
         return
     for index in corpus.usable[: max(shown, 0)]:
-        print(f"--- {corpus.place(index)}\n{_with_marked_answers(corpus, index)}\n")
+        ranks.log(f"--- {corpus.place(index)}\n{_with_marked_answers(corpus, index)}\n")
     for report in corpus.reports:
-        print(*report.lines(), sep="\n")
+        ranks.log("\n".join(report.lines()))
     if shown > 0 and not len(split.train) and sum(report.rows for report in corpus.reports) == 1:
         print("One row is enough to look at, but not to train on, because a run holds out a validation prompt.")
         return

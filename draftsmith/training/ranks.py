@@ -16,7 +16,7 @@ from accelerate import Accelerator, DistributedDataParallelKwargs, DistributedTy
 from accelerate.utils import compare_versions, parse_flag_from_env
 
 from draftsmith.devices import usable_cores
-from draftsmith.errors import UserError
+from draftsmith.errors import UserError, printable
 from draftsmith.recipe.schema import TrainSettings
 
 T = TypeVar("T")
@@ -84,7 +84,7 @@ class Ranks:
 
     def log(self, text: str) -> None:
         if self.is_main:
-            print(text, file=self.output, flush=True)
+            print(printable(text), file=self.output, flush=True)
 
     @property
     def cores(self) -> int:

@@ -5,6 +5,7 @@ import os
 from draftsmith.engine.launch import require_program, server_environment
 from draftsmith.errors import UserError
 from draftsmith.recipe.schema import Recipe
+from draftsmith.recipe.secrets import split_off_keys
 from draftsmith.training.ranks import Ranks
 from draftsmith.training.setup import plan_runs
 from draftsmith.verifier.served import state_server_arguments
@@ -20,5 +21,6 @@ def serve_states(recipe: Recipe, folder: str, host: str, port: int) -> None:
 
     program = require_program(recipe.engine.vllm or "vllm")
     arguments = state_server_arguments(recipe, config, run.spec.aux_layers, folder)
-    command = [program, "serve", *arguments, *recipe.engine.args, *GUARD, "--host", host, "--port", str(port)]
-    os.execve(program, command, server_environment(program))
+    user_arguments, keys = split_off_keys(recipe.engine.args)
+    command = [program, "serve", *arguments, *user_arguments, *GUARD, "--host", host, "--port", str(port)]
+    os.execve(program, command, keys | server_environment(program))

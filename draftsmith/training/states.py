@@ -116,7 +116,7 @@ def _connect(recipe: Recipe, source: ServerSource, ranks: Ranks, servers: ExitSt
     ranks.log("Reading the verifier's embeddings, final norm and output head")
     source.read_weights()
 
-    def start() -> list[tuple[str, Path | None]]:
+    def start() -> list[tuple[str, Path | None, str]]:
         placements = place_servers(recipe, source.config, ranks.device, ranks=ranks.on_node, while_training=True)
         ranks.log(describe_start(log_file, len(placements)))
         folder = Path(mkdtemp(prefix="draftsmith-states-"))
@@ -125,12 +125,12 @@ def _connect(recipe: Recipe, source: ServerSource, ranks: Ranks, servers: ExitSt
         running = servers.enter_context(
             started_together(engine.vllm or "vllm", arguments, placements, log_file, folder)
         )
-        return [(server.url, server.log_file) for server in running]
+        return [(server.url, server.log_file, server.key) for server in running]
 
     if engine.urls:
         known, patience = [Server(url) for url in dict.fromkeys(engine.urls)], engine.retry_seconds
     else:
-        known = [Server(url, own_log) for url, own_log in ranks.on_each_node(start)]
+        known = [Server(url, own_log, key) for url, own_log, key in ranks.on_each_node(start)]
         patience = 0  # nobody would start them again
     first = ranks.rank % len(known)  # among idle servers a rank takes the first, so each rank has another first
     known = known[first:] + known[:first]

@@ -25,6 +25,7 @@ from draftsmith.errors import ServerLost, UserError
 from draftsmith.files import digest, user_path
 from draftsmith.pretrained import position_limit, takes_images
 from draftsmith.recipe.schema import Recipe
+from draftsmith.recipe.secrets import without_secrets
 from draftsmith.verifier.answers import Answer, Decoding
 from draftsmith.verifier.files import embedding_table, final_tensors, fingerprint
 from draftsmith.verifier.hooks import final_norm, output_head_of
@@ -58,9 +59,8 @@ def state_server_arguments(
 
 
 def state_server_command(recipe: Recipe, config: PreTrainedConfig, aux_layers: Sequence[int], folder: str) -> str:
-    return shlex.join(
-        ["vllm", "serve", *state_server_arguments(recipe, config, aux_layers, folder), *recipe.engine.args]
-    )
+    arguments = state_server_arguments(recipe, config, aux_layers, folder)
+    return shlex.join(["vllm", "serve", *arguments, *without_secrets(recipe.engine.args)])
 
 
 @dataclass

@@ -137,6 +137,10 @@ def assert_same_run(folder, alone):
     assert state_error(folder, alone) < ROUNDING
 
 
+def set_command_line(words):
+    sys.argv[1:] = words
+
+
 def stop_after(step):
     """A fault: SIGTERM reaches only the last rank, so that the job stops after that step."""
     import signal

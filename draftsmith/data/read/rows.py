@@ -7,6 +7,8 @@ from contextlib import contextmanager
 from itertools import accumulate
 from typing import Any
 
+from draftsmith.errors import printable
+
 Row = dict[str, Any]
 MARKERS = {"image": "<image>", "video": "<video>"}  # in a text, the place of the next one in the row's list
 IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".webp", ".gif", ".bmp", ".tif", ".tiff", ".avif")
@@ -28,7 +30,7 @@ class BadRow(Exception):
     """
 
     def __init__(self, reason: str, detail: str = "", *, is_sound: bool = False) -> None:
-        super().__init__(f"{reason}: {detail}" if detail else reason)
+        super().__init__(printable(f"{reason}: {detail}" if detail else reason))
         self.reason = reason
         self.detail = detail
         self.is_sound = is_sound or reason in (TOO_LONG, CANNOT_EXPRESS, NOT_CHAT, BATCH_REPLY)

@@ -1,0 +1,127 @@
+"""With default settings, no key or private text leaks, and no file of the user's is lost."""
+
+import shutil
+from functools import partial
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from safetensors.torch import save_file
+
+from draftsmith import UserError, compare, load_recipe, push, train
+from draftsmith.cli import main
+from draftsmith.engine.capture import discard
+from draftsmith.engine.launch import started
+from draftsmith.engine.server import Server
+from draftsmith.formats.card import markdown_table
+from draftsmith.recipe.secrets import public_settings, public_values, split_off_keys
+from tests.support.jobs import fork, set_command_line
+from tests.support.processes import ROOT, free_port
+from tests.support.rows import chat, random_rows, small_recipe, small_settings, write_rows
+
+KEYS = ["engine.args=--api-key SECRET-1 --hf_token=SECRET-2 --seed 3", "engine.urls=http://me:SECRET-3@127.0.0.1:9"]
+
+
+@pytest.fixture
+def job(verifier_folder, tmp_path):
+    return verifier_folder("qwen3"), write_rows(tmp_path / "rows.jsonl", random_rows(12))
+
+
+def holding(text, folder):
+    return [file for file in folder.rglob("*") if file.is_file() and text.encode() in file.read_bytes()]
+
+
+@settings(derandomize=True, max_examples=25, deadline=None)
+@given(st.text().map("SECRET{}".format))
+def test_no_free_text_is_public(text):
+    arguments = {"persona": text, "nested": {"list": [1, text], "size": [2, 3]}, "effort": "low", "think": False}
+    assert public_values(arguments) == {"nested": {"size": [2, 3]}, "effort": "low", "think": False}
+
+
+def test_the_public_settings_have_numbers_and_a_hub_id_but_no_path():
+    public = public_settings(load_recipe("smollm2_135m", [*KEYS, "output_dir=SECRET", "data.train=SECRET.jsonl"]))
+    assert "SECRET" not in str(public)
+    assert (public["verifier.name"], public["train.optimizer"]) == ("HuggingFaceTB/SmolLM2-135M-Instruct", "auto")
+
+
+def test_no_key_is_in_a_runs_folder_or_in_what_is_printed(job, tmp_path, capsys):
+    train(small_recipe(*job, "train.max_steps=1", *KEYS))
+    train(small_recipe(*job, "train.max_steps=1", f"output_dir={tmp_path / 'other'}"))
+    assert not holding("SECRET", tmp_path / "run")
+    assert load_recipe(tmp_path / "run" / "recipe.yaml").engine.args == ["--seed", "3"]
+
+    file = tmp_path / "other" / "recipe.yaml"  # as an earlier release has written it
+    file.write_text(file.read_text().replace("args: []", "args: [--api-key, SECRET-4]"))
+    print(compare([tmp_path / "run", tmp_path / "other"], tmp_path / "curves.png"))
+    main(["train", *small_settings(*job, tmp_path / "third"), *KEYS, "verifier.states=vllm", "--dry-run"])
+    assert "SECRET-" not in capsys.readouterr().out
+
+
+@pytest.mark.long
+def test_wandb_gets_neither_keys_nor_prompts(job, tmp_path):
+    words = [*small_settings(*job, tmp_path / "run"), *KEYS, "data.chat_template_kwargs.persona=SECRET-5"]
+    (tmp_path / "tracked").mkdir()
+    variables = {"WANDB_MODE": "offline", "WANDB_DIR": str(tmp_path / "tracked"), "WANDB_ERROR_REPORTING": "false"}
+
+    fault = partial(set_command_line, words)
+    fork([*words, "train.max_steps=1"], tmp_path / "run", fault=fault, HOME=str(tmp_path), **variables).succeed()
+    assert holding("train/learning_rate", tmp_path / "tracked")
+    assert not holding("SECRET", tmp_path / "tracked")
+
+
+@pytest.mark.parametrize("url", ["http://me:SECRET@127.0.0.1:{}", "SECRET@127.0.0.1:{}"])
+def test_an_error_shows_no_login(url):
+    with pytest.raises(UserError, match=r"127\.0\.0\.1") as refusal:
+        Server(url.format(free_port())).model()
+    assert "SECRET" not in str(refusal.value)
+
+
+def test_a_server_gets_its_keys_through_its_environment(tmp_path):
+    assert split_off_keys(["m", "--api-key", "a", "b", "-tp", "2"]) == (["m", "-tp", "2"], {"VLLM_API_KEY": "a"})
+    program = tmp_path / "vllm"
+    program.write_text('#!/bin/sh\necho "arguments: $*"; echo "variables: $VLLM_API_KEY $HF_TOKEN"')
+    program.chmod(0o755)
+    arguments = ["model", "--api-key", "SECRET-1", "--hf-token=SECRET-2"]
+    with pytest.raises(UserError, match="stopped while starting"), started(str(program), arguments, tmp_path / "log"):
+        pass
+    given_arguments, variables = (tmp_path / "log").read_text().splitlines()
+    assert "SECRET" not in given_arguments
+    assert variables == "variables: SECRET-1 SECRET-2"
+
+
+@pytest.mark.parametrize(("names", "stays"), [(["lm_head.weight"], True), (["hidden_states", "token_ids"], False)])
+def test_a_reply_can_have_only_a_file_of_states_deleted(names, stays, tmp_path):
+    file = tmp_path / "model.safetensors"
+    save_file({name: torch.zeros(1) for name in names}, file)
+    discard(str(file), Server("http://127.0.0.1:9"))
+    assert file.exists() == stays
+
+
+@pytest.mark.parametrize("name", ["recipe.yaml", "run.json", "metrics.jsonl", "curves.png"])
+def test_a_run_overwrites_no_file_of_the_users(name, job, tmp_path):
+    (tmp_path / "run").mkdir()
+    (tmp_path / "run" / name).write_text('{"mine": 1}')
+    with pytest.raises(UserError, match=f"would overwrite .*{name}"):
+        train(small_recipe(*job))
+    assert (tmp_path / "run" / name).read_text() == '{"mine": 1}'
+
+
+def test_a_logs_text_cannot_steer_the_terminal(job, tmp_path, capsys):
+    verifier, data = job
+    failed = {"request": chat("Hello?"), "response": {"error": {"message": "Bad \x1b[2J"}}}
+    write_rows(data, [chat("Hi \x1b]0;title\x07", "Hello."), failed, *random_rows(30)])
+    main(["prepare", *small_settings(verifier, data, tmp_path / "run"), "--show", "1"])
+    printed = capsys.readouterr().out
+    assert "\x1b" not in printed
+    assert r"Hi \x1b]0;title\x07" in printed and r"Bad \x1b[2J" in printed
+
+
+def test_a_category_that_looks_like_a_picture_stays_text(tmp_path):
+    stored = ROOT / "tests" / "fixtures" / "format-1-90a0b5b"
+    report = shutil.copytree(stored / "report", tmp_path / "report")
+    (report / "chart.png").write_text("private")
+    with (report / "report.md").open("a") as file:
+        print("", markdown_table(["category"], [["![x](chart.png)"]]), sep="\n", file=file)
+    push(stored / "finished", "me/head", base_model="me/verifier", report=report, dry_run=True, out=tmp_path / "card")
+    assert {file.name for file in tmp_path.glob("card/*.png")} == {"speed.png", "acceptance.png"}
