@@ -1,6 +1,7 @@
 """`serve-states`: this process becomes the vLLM server of a recipe's states, for trainers on other nodes."""
 
 import os
+from pathlib import Path
 
 from draftsmith.engine.launch import require_program, server_environment
 from draftsmith.errors import UserError
@@ -10,7 +11,8 @@ from draftsmith.training.ranks import Ranks
 from draftsmith.training.setup import plan_runs
 from draftsmith.verifier.served import state_server_arguments
 
-GUARD = ["--middleware", "draftsmith.engine.guard.require_key"]
+GUARD = ["--middleware", "draftsmith_guard.require_key"]
+GUARD_FOLDER = Path(__file__).parents[1] / "engine" / "middleware"
 
 
 def serve_states(recipe: Recipe, folder: str, host: str, port: int) -> None:
@@ -23,4 +25,6 @@ def serve_states(recipe: Recipe, folder: str, host: str, port: int) -> None:
     arguments = state_server_arguments(recipe, config, run.spec.aux_layers, folder)
     user_arguments, keys = split_off_keys(recipe.engine.args)
     command = [program, "serve", *arguments, *user_arguments, *GUARD, "--host", host, "--port", str(port)]
-    os.execve(program, command, keys | server_environment(program))
+    environment = keys | server_environment(program)
+    environment["PYTHONPATH"] = os.pathsep.join(filter(None, [str(GUARD_FOLDER), environment.get("PYTHONPATH")]))
+    os.execve(program, command, environment)

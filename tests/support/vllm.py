@@ -34,8 +34,8 @@ def environment(v2=False, states=False):
     if v2:
         site = ROOT / "tests" / "engine" / "v2"
         variables |= {"TRITON_INTERPRET": "1", "VLLM_USE_V2_MODEL_RUNNER": "1", "PYTHONPATH": str(site)}
-    if states:  # the root is for `serve-states`, whose server imports draftsmith's middleware
-        variables["PYTHONPATH"] = os.pathsep.join([str(ROOT / "tests" / "engine" / "states"), str(ROOT)])
+    if states:
+        variables["PYTHONPATH"] = str(ROOT / "tests" / "engine" / "states")
     return variables
 
 

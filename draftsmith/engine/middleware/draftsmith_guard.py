@@ -1,4 +1,7 @@
-"""Middleware for a vLLM server on a network. vLLM's own key guards only some paths, and not /invocations, for one."""
+"""Middleware for a vLLM server on a network. vLLM's own key guards only some paths, and not /invocations, for one.
+
+It has this folder to itself, so that vLLM can import it in an environment without draftsmith.
+"""
 
 import hmac
 import os
