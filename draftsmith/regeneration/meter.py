@@ -14,7 +14,7 @@ class AnswerMeter:
     """Processes that share a job's rows also share `totals`, so that any of them can report on the whole job."""
 
     def __init__(self, rows: int, log: Log, *, done_before: int = 0, totals: Store | None = None) -> None:
-        self._say = log
+        self._log = log
         self._totals = HashStore() if totals is None else totals
         self._rows = rows
         self._done_before = done_before
@@ -23,7 +23,7 @@ class AnswerMeter:
     def watch(self, batches: Iterator[list[Outcome]]) -> Iterator[list[Outcome]]:
         """Pass the batches on, and report after each. The clock starts here, once the servers are up."""
         self._started = time.monotonic()
-        meter = Meter("row", self._rows, work=self._rows - self._done_before, unit="rows", log=self._say)
+        meter = Meter("row", self._rows, work=self._rows - self._done_before, unit="rows", log=self._log)
         token_rate = Rate()
         last_rows = 0
         last_tokens = 0
@@ -42,4 +42,4 @@ class AnswerMeter:
     def finish(self) -> None:
         tokens = self._totals.add("tokens", 0)
         seconds = time.monotonic() - self._started
-        self._say(f"The verifier has written {tokens:,} tokens in {seconds:,.1f} s: {tokens / seconds:,.0f} tokens/s")
+        self._log(f"The verifier has written {tokens:,} tokens in {seconds:,.1f} s: {tokens / seconds:,.0f} tokens/s")

@@ -69,8 +69,8 @@ def _identity_in_run_file(output_dir: Path) -> Identity | None:
 
 
 def earlier_pin(output_dir: Path) -> dict[str, Any] | None:
-    """The commit of the Hub's verifier that the run in this folder began with."""
-    return read_json_or_empty(output_dir / "run.json").get("verifier") if earlier_identity(output_dir) else None
+    """The commit of the Hub's verifier that the run in this folder began with. That run must have begun."""
+    return read_json_or_empty(output_dir / "run.json").get("verifier")
 
 
 @dataclass(frozen=True, kw_only=True)

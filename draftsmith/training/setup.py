@@ -55,7 +55,8 @@ def plan_runs(recipes: Sequence[Recipe], ranks: Ranks, *, resumes: bool = False)
     pinned = None
     if resumes:
         earlier = ranks.on_main(lambda: [earlier_identity(folder) for folder in folders])
-        pinned = ranks.on_main(lambda: next(filter(None, map(earlier_pin, folders)), None))
+        begun = [folder for folder, identity in zip(folders, earlier, strict=True) if identity]
+        pinned = ranks.on_main(lambda: next(filter(None, map(earlier_pin, begun)), None))
     commit = ranks.on_main(partial(pin, recipes[0].verifier, pinned)).commit
     config = read_config(recipes[0].verifier.at_commit(commit))
     if (architecture := served_architecture(config)) in UNTRAINABLE:
