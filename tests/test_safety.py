@@ -16,6 +16,8 @@ from draftsmith.engine.launch import started
 from draftsmith.engine.server import Server
 from draftsmith.formats.card import markdown_table
 from draftsmith.recipe.secrets import public_settings, public_values, split_off_keys
+from draftsmith.training.ranks import Ranks
+from draftsmith.training.setup import _require_lockstep
 from tests.support.jobs import fork, set_command_line
 from tests.support.processes import ROOT, free_port
 from tests.support.rows import chat, random_rows, small_recipe, small_settings, write_rows
@@ -125,3 +127,13 @@ def test_a_category_that_looks_like_a_picture_stays_text(tmp_path):
         print("", markdown_table(["category"], [["![x](chart.png)"]]), sep="\n", file=file)
     push(stored / "finished", "me/head", base_model="me/verifier", report=report, dry_run=True, out=tmp_path / "card")
     assert {file.name for file in tmp_path.glob("card/*.png")} == {"speed.png", "acceptance.png"}
+
+
+@pytest.mark.parametrize("other_url", ["http://me:SECRET-6@127.0.0.1:8", "http://me:SECRET-6@127.0.0.1:9"])
+def test_ranks_with_other_urls_are_refused_without_their_logins(other_url, monkeypatch):
+    by_rank = []
+    monkeypatch.setattr(Ranks, "gather", lambda ranks, own: by_rank.append(own) or by_rank)
+    _require_lockstep(load_recipe("smollm2_135m", KEYS), Ranks())
+    with pytest.raises(UserError, match=r"Rank 1 .*engine\.urls") as refusal:
+        _require_lockstep(load_recipe("smollm2_135m", [f"engine.urls={other_url}"]), Ranks())
+    assert "SECRET" not in str(refusal.value)

@@ -14,7 +14,7 @@ from draftsmith.data.split import Split, hold_out
 from draftsmith.engine.architectures import UNTRAINABLE, served_architecture
 from draftsmith.engine.support import engine_findings
 from draftsmith.errors import UserError
-from draftsmith.files import user_path
+from draftsmith.files import digest, user_path
 from draftsmith.heads.block.model import BlockSpec
 from draftsmith.heads.eagle3.model import HEAD_FLAGS
 from draftsmith.heads.kinds import Spec
@@ -23,9 +23,10 @@ from draftsmith.progress import Log
 from draftsmith.recipe.arguments import MAX_DRAFT_TOKENS
 from draftsmith.recipe.loading import with_settings
 from draftsmith.recipe.schema import Recipe
+from draftsmith.recipe.secrets import without_keys
 from draftsmith.regeneration.cache import cached_answers
 from draftsmith.runs.folder import earlier_identity, earlier_pin
-from draftsmith.runs.identity import Identity, another_run, first_difference
+from draftsmith.runs.identity import CONTENT, Identity, another_run, first_difference
 from draftsmith.training.own_answers import OwnAnswers
 from draftsmith.training.ranks import Ranks
 from draftsmith.training.run import Run, spec_from
@@ -119,7 +120,8 @@ def _derived_settings(recipe: Recipe, spec: Spec, config: PreTrainedConfig, zero
 
 
 def _require_lockstep(recipe: Recipe, ranks: Ranks) -> None:
-    settings = {name: attrgetter(name)(recipe) for name in LOCKSTEP_SETTINGS}
+    settings = {name: attrgetter(name)(without_keys(recipe)) for name in LOCKSTEP_SETTINGS}
+    settings[f"{CONTENT}engine.urls"] = digest(recipe.engine.urls)  # with the logins, which a message must not show
     settings["whether train.states_dir is set"] = bool(recipe.train.states_dir)
     ranks.require_same_run(settings, first_difference)
 
