@@ -14,7 +14,7 @@ from race_job import MAX_TOKENS, add_vllm_arguments
 from transformers import AutoTokenizer
 
 from draftsmith.data.prompts import read_prompts
-from draftsmith.data.shapes.conversation import openai_message, request_body
+from draftsmith.data.shapes.writing import openai_message, request_body
 from draftsmith.engine.client import Client
 from draftsmith.engine.launch import started
 from draftsmith.engine.support import drafting_arguments, serve_arguments

@@ -31,6 +31,7 @@ class Written(NamedTuple):
     prompt_ids: list[int] | None = None  # a server other than vLLM gives no token ids
     token_ids: list[int] | None = None
     token_count: int = 0
+    server_url: str | None = None  # None if transformers wrote it
 
 
 @dataclass(frozen=True)
@@ -70,7 +71,7 @@ class ChatClient:
         completion = Completion.model_validate_json(reply)
         if completion.states_file:
             await asyncio.to_thread(discard, completion.states_file, server)
-        return _written(completion)
+        return _written(completion, server)
 
 
 @asynccontextmanager
@@ -100,7 +101,7 @@ def _easier_request(body: dict[str, Any], refusal: ErrorStatus) -> dict[str, Any
     return None
 
 
-def _written(completion: Completion) -> Written:
+def _written(completion: Completion, server: Server) -> Written:
     choice = completion.choices[0]
     if choice.finish_reason == "content_filter":
         raise BadRow("a filter has cut off the verifier's answer")
@@ -112,4 +113,4 @@ def _written(completion: Completion) -> Written:
     count = len(choice.token_ids or ())
     if not count and completion.usage:
         count = completion.usage.completion_tokens or 0
-    return Written(choice.message, finish_reason, completion.prompt_token_ids, choice.token_ids, count)
+    return Written(choice.message, finish_reason, completion.prompt_token_ids, choice.token_ids, count, server.url)

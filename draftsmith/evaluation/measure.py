@@ -12,8 +12,9 @@ from typing import Any
 import numpy as np
 
 from draftsmith.data.prompts import PromptRow, answer_in_turns
-from draftsmith.data.shapes.conversation import Conversation, request_body
+from draftsmith.data.shapes.conversation import Conversation
 from draftsmith.data.shapes.logs import logged_sampling
+from draftsmith.data.shapes.writing import request_body
 from draftsmith.engine.client import Client, Reply
 from draftsmith.engine.counters import Counters
 from draftsmith.errors import UserError

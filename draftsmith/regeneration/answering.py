@@ -18,7 +18,7 @@ from draftsmith.data.chat.template import Template
 from draftsmith.data.media.reading import data_url
 from draftsmith.data.prompts import request_batches
 from draftsmith.data.read.rows import BadRow
-from draftsmith.data.shapes.conversation import request_body
+from draftsmith.data.shapes.writing import request_body
 from draftsmith.data.size import USUAL_ANSWER_TOKENS
 from draftsmith.devices import out_of_memory
 from draftsmith.engine.chat import ChatClient, Written, chat_client
@@ -164,7 +164,7 @@ async def _answer_on_a_server(client: ChatClient, rows: SourceRows, proof: Media
         while rewrite.waiting:
             request = rows.store.template.with_ids(rewrite.request)
             written = await client.ask(request_body(request) | rewrite.conversation.constraints)
-            proof.require_same_size(rewrite.request, written.prompt_ids, client.server)
+            proof.require_same_size(rewrite.request, written)
             rewrite.accept(written)
     except BadRow as problem:
         return rows.finish(number, rewrite, problem)

@@ -11,13 +11,12 @@ from draftsmith.data.read.rows import BadRow, Numbering, Row
 from draftsmith.data.shapes.conversation import (
     Conversation,
     Message,
-    openai_message,
-    openai_row,
     parse_answer,
     says_something,
     text_of,
 )
 from draftsmith.data.shapes.standard import NOTES
+from draftsmith.data.shapes.writing import openai_message, openai_row
 from draftsmith.data.sources import Source
 from draftsmith.engine.chat import Written
 from draftsmith.files import digest

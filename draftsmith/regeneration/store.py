@@ -17,7 +17,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from draftsmith.data.chat.template import Template
-from draftsmith.data.shapes.conversation import Conversation, Message, openai_row
+from draftsmith.data.shapes.conversation import Conversation, Message
+from draftsmith.data.shapes.writing import openai_row
 from draftsmith.engine.support import model_overrides
 from draftsmith.files import PRIVATE, cache_folder, digest
 from draftsmith.recipe.schema import Recipe

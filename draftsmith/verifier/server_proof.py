@@ -24,6 +24,7 @@ from draftsmith.data.shapes.conversation import Conversation
 from draftsmith.devices import host_bytes
 from draftsmith.downloads import UNLOADABLE
 from draftsmith.engine.capture import LAYERS_ALIAS, WRONG_SERVER, capture, continuation, layers_alias
+from draftsmith.engine.chat import Written
 from draftsmith.engine.pool import ServerPool
 from draftsmith.engine.server import Server
 from draftsmith.engine.support import media_arguments
@@ -170,18 +171,18 @@ class MediaProof:
         self.template = template
         self.proven = range(0)  # from the fewest to the most media tokens of a request that has matched
 
-    def require_same_size(self, request: Conversation, prompt_ids: list[int] | None, server: Server) -> None:
+    def require_same_size(self, request: Conversation, written: Written) -> None:
         vision = self.template.vision
-        if not (vision and request.media and prompt_ids):
+        if not (vision and request.media and written.prompt_ids):
             return
-        on_server = self._media_tokens(prompt_ids)
+        on_server = self._media_tokens(written.prompt_ids)
         if on_server in self.proven:
             return
         in_training = 0
         for media in request.media:
             in_training += self._media_tokens(vision.token_ids(shape_of(vision.decode(media))))
         if in_training != on_server:
-            problem = f"The server at {server.url} gives a request's media {on_server:,} tokens"
+            problem = f"The server at {written.server_url} gives a request's media {on_server:,} tokens"
             problem += f", and training {in_training:,}."
             options = shlex.join(media_arguments(self.verifier)) or "no --mm-processor-kwargs or --media-io-kwargs"
             raise UserError(f"{problem}\nStart it with {options}, or give its options in the recipe's `verifier`.")

@@ -5,8 +5,9 @@ import re
 import pytest
 
 from draftsmith.data.read.rows import BadRow
-from draftsmith.data.shapes.conversation import parse_conversation, request_body
+from draftsmith.data.shapes.conversation import parse_conversation
 from draftsmith.data.shapes.standard import standard_row
+from draftsmith.data.shapes.writing import request_body
 from tests.support.published import HISTORIES, QUESTION, answer_with, save_with_template, writer_for, written
 
 CALLS = "{% for c in m.tool_calls or [] %}<|call|>{{ c.function.name }}{% endfor %}"

@@ -3,8 +3,9 @@
 import pytest
 
 from draftsmith.data.read.rows import BadRow
-from draftsmith.data.shapes.conversation import parse_conversation, request_body
+from draftsmith.data.shapes.conversation import parse_conversation
 from draftsmith.data.shapes.standard import standard_row
+from draftsmith.data.shapes.writing import request_body
 from tests.support import vllm
 from tests.support.published import (
     ARGUMENTS,

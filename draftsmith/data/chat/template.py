@@ -17,10 +17,10 @@ from transformers import AutoProcessor, AutoTokenizer, PreTrainedConfig, Tokeniz
 
 from draftsmith.data.chat import harmony
 from draftsmith.data.chat.builders import MODULES, PromptBuilder, architecture_with_builder
-from draftsmith.data.chat.call_ids import USUAL_FORM, id_forms, with_ids
 from draftsmith.data.media.reading import Decoded, Media
 from draftsmith.data.media.vision import Vision
 from draftsmith.data.read.rows import CANNOT_EXPRESS, BadRow
+from draftsmith.data.shapes.call_ids import USUAL_FORM, id_forms, with_ids
 from draftsmith.data.shapes.conversation import Conversation, Message, media_count, message_of, text_of
 from draftsmith.downloads import OFFLINE_FIX, loading
 from draftsmith.errors import UserError, first_line

@@ -1,4 +1,4 @@
-"""OpenAI's messages <-> a conversation, in the form in which vLLM hands one to a chat template."""
+"""OpenAI's messages -> a conversation, in the form in which vLLM hands one to a chat template."""
 
 import json
 import re
@@ -10,7 +10,7 @@ from typing import Any, Self, TypeVar
 from pydantic import ValidationError
 
 from draftsmith.data.media.locations import Location, MediaAccess
-from draftsmith.data.media.reading import Media, data_url
+from draftsmith.data.media.reading import Media
 from draftsmith.data.read.rows import MARKERS, ROW_NUMBER, BadRow, first, listed_media, mapping, maybe_decoded, objects
 from draftsmith.data.shapes.logs import CONSTRAINTS
 from draftsmith.data.shapes.messages import REASONING_FIELDS
@@ -219,7 +219,7 @@ class _MessageReader:
             return []
         if role == "tool":
             if not isinstance(content, str) and not _is_parts(content, allow_media=True):
-                content = _json(content)
+                content = as_json(content)
         elif not self.verbatim:
             parts = maybe_decoded(content)
             if _is_parts(parts, allow_media=role != "assistant"):
@@ -324,59 +324,5 @@ def _location(reference: Any, kind: str) -> Location:
     return reference
 
 
-def request_body(conversation: Conversation) -> dict[str, Any]:
-    """The body of a chat completion request. It lacks the conversation's constraints, which only `regenerate` sends."""
-    body = openai_row(conversation, map(data_url, conversation.media))
-    # A server wants an id on every call and result, and data often has none.
-    waiting: list[str] = []
-    for turn, message in enumerate(body["messages"]):
-        if "tool_calls" in message:
-            for number, call in enumerate(message["tool_calls"]):
-                call.setdefault("id", f"call{turn:03}{number:02}")
-            waiting = [call["id"] for call in message["tool_calls"]]
-        if message["role"] == "tool":
-            call_id = waiting.pop(0) if waiting else "call00000"
-            message.setdefault("tool_call_id", call_id)
-    return body
-
-
-def openai_row(conversation: Conversation, urls: Iterator[Any]) -> dict[str, Any]:
-    """`urls` has a URL for each image and video, or else the list of a video's frames."""
-    row: dict[str, Any] = {"messages": [openai_message(message, urls) for message in conversation.messages]}
-    if conversation.tools:
-        row["tools"] = conversation.tools
-    if conversation.template_arguments:
-        row["chat_template_kwargs"] = conversation.template_arguments
-    sampling = next((media.sampling for media in conversation.media if media.sampling), None)
-    if sampling:
-        row["media_io_kwargs"] = {"video": sampling}
-    return row
-
-
-def openai_message(message: Message, urls: Iterator[Any]) -> dict[str, Any]:
-    parts = [part if "text" in part else _media_part(part["type"], next(urls)) for part in message["content"]]
-    # A string that begins with a bracket could be read back as a list of parts.
-    is_plain = len(parts) == 1 and "text" in parts[0] and not parts[0]["text"].lstrip().startswith("[")
-    written = dict(message)
-    if is_plain:
-        written["content"] = parts[0]["text"]
-    elif parts:
-        written["content"] = parts
-    else:
-        written["content"] = None if message["role"] == "assistant" else ""
-    if "tool_calls" in message:
-        written["tool_calls"] = [
-            call | {"function": call["function"] | {"arguments": _json(call["function"]["arguments"])}}
-            for call in message["tool_calls"]
-        ]
-    return written
-
-
-def _media_part(kind: str, url: str | list[str]) -> dict[str, Any]:
-    if isinstance(url, list):
-        return {"type": kind, kind: url}
-    return {"type": f"{kind}_url", f"{kind}_url": {"url": url}}
-
-
-def _json(value: Any) -> str:
+def as_json(value: Any) -> str:
     return json.dumps(value, ensure_ascii=False, default=str)
