@@ -37,7 +37,7 @@ test-vllm: .venv/installed-dev .venv-vllm/installed
 	OMP_NUM_THREADS=1 VLLM_CPU_OMP_THREADS_BIND=nobind $(BIN)/pytest --numprocesses 2 --dist loadfile -m "vllm and not slow"
 
 test-slow: .venv/installed-dev .venv-vllm/installed
-	$(BIN)/pytest -m slow
+	OMP_NUM_THREADS=1 VLLM_CPU_OMP_THREADS_BIND=nobind $(BIN)/pytest --numprocesses 2 --dist loadfile -m slow
 
 # It installs nothing, because it must work offline. Without .venv it uses the packages that $(PYTHON) has.
 gpu-check:

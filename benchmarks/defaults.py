@@ -1,8 +1,8 @@
-"""python benchmarks/defaults.py FOLDER --out DIR [--rules]: what each setting is worth, on the race's data.
+"""python benchmarks/defaults.py FOLDER --out DIR: what each default is worth, on the race's data.
 
-Every row of the table is a run that differs from the first row in one setting. That first row has fixed settings, or
-with --rules the defaults for 2 epochs, whose derived values the other rows then change. The runs are scored on prompts
-of the bundled sample, so the race's own prompts choose nothing. A finished run in DIR is used again.
+The table's first row is a run with the defaults for 2 epochs, and every other row differs from it in one setting. The
+runs are scored on prompts of the bundled sample, so the race's own prompts choose nothing. A finished run in DIR is
+used again.
 """
 
 import json
@@ -13,7 +13,7 @@ from typing import Any
 from unittest.mock import patch
 
 import torch
-from race_job import FIXED_SETTINGS, VERIFIER, job_parser, race_recipe, with_constants
+from race_job import VERIFIER, job_parser, race_recipe, with_constants
 
 from draftsmith import train
 from draftsmith.engine.counters import interval_text
@@ -21,31 +21,24 @@ from draftsmith.runs.folder import BY_PROMPT, earlier_identity
 from draftsmith.scoring.intervals import Tally, paired_difference
 from draftsmith.training.run import Result
 
-Change = tuple[str, Any]
-ALTERNATIVES: list[Change] = [
-    ("seed", 1),
-    ("head.start_copying", False),
-    ("head.classic", True),
-    ("head.aux_layers", [2, 21, 27]),
-    ("train.optimizer", "adamw"),
-    ("train.learning_rate", 1e-3),
-    ("train.weight_decay", 0.0),
-    ("train.weight_decay", 3.0),
-    ("train.teacher_temperature", 1.0),
-    ("train.freeze_output_head", False),
-    ("muon_momentum", 0.95),
-    ("step_decay", 0.8),
-]
 
-
-def around_the_rules(derived: dict[str, Any]) -> list[Change]:
+def alternatives(derived: dict[str, Any]) -> list[tuple[str, Any]]:
+    """The last two are constants, and no settings."""
     return [
+        ("seed", 1),
         ("train.epochs", 3),
         ("train.tokens_per_update", 2 * derived["train.tokens_per_update"]),
         ("train.learning_rate", derived["train.learning_rate"] / 2),
         ("train.learning_rate", derived["train.learning_rate"] * 2),
         ("train.weight_decay", 0.1),
+        ("train.optimizer", "adamw"),
         ("head.start_copying", False),
+        ("head.classic", True),
+        ("head.aux_layers", [2, 15, 27]),
+        ("train.freeze_output_head", False),
+        ("train.teacher_temperature", 0.6),
+        ("muon_momentum", 0.85),
+        ("step_decay", 0.6),
     ]
 
 
@@ -70,7 +63,6 @@ def table_row(label: str, result: Result, base: Result) -> str:
 
 def main() -> None:
     parser = job_parser(__doc__)
-    parser.add_argument("--rules", action="store_true", help="start from the defaults")
     parser.add_argument("--settings", nargs="+", default=[""], help="only the rows that begin with one of these")
     parser.add_argument("--prompts", type=int, default=200, help="how many prompts score the heads")
     parser.add_argument("--verifier", default=VERIFIER)
@@ -79,7 +71,7 @@ def main() -> None:
 
     # With one data.seed, runs with other seeds have the same packs and the same prompts.
     shared = {"verifier.name": options.verifier, "data.seed": 0, "validation.prompts": options.prompts}
-    shared |= {"train.epochs": 2} if options.rules else FIXED_SETTINGS
+    shared["train.epochs"] = 2
 
     def run(name: str, settings: dict[str, Any]) -> Result:
         folder: Path = options.out / re.sub(r"[^\w.=-]", "_", name)
@@ -90,15 +82,12 @@ def main() -> None:
     if options.bfloat16:
         shared["verifier.dtype"] = "bfloat16"
     base = run("first", shared)
-    changes = ALTERNATIVES
-    if options.rules:
-        identity = earlier_identity(base.head.parent)
-        assert identity
-        changes = around_the_rules(identity.derived)
-        shared["train.pack_tokens"] = identity.derived["train.pack_tokens"]  # so that the stored states serve all
+    identity = earlier_identity(base.head.parent)
+    assert identity
+    shared["train.pack_tokens"] = identity.derived["train.pack_tokens"]  # so that the stored states serve all
 
-    rows = [table_row("the defaults for 2 epochs" if options.rules else "the fixed settings", base, base)]
-    for key, value in changes:
+    rows = [table_row("the defaults for 2 epochs", base, base)]
+    for key, value in alternatives(identity.derived):
         label = as_typed(key, value)
         if label.startswith(tuple(options.settings)):
             rows.append(table_row(f"`{label}`", run(label, shared | {key: value}), base))

@@ -78,10 +78,10 @@ def test_the_step_benchmark_gives_both_dspark_heads_the_same_shape_and_anchors(b
 @pytest.mark.slow
 def test_the_table_of_defaults_pairs_each_setting_with_the_first_row(reference_dir, tmp_path):
     command = [sys.executable, ROOT / "benchmarks" / "defaults.py", reference_dir / "race", "--out", tmp_path]
-    command += ["--rows=20", "--prompts=4", "--rules", "--settings", "head.start_copying", "muon_momentum"]
+    command += ["--rows=20", "--prompts=4", "--settings", "head.start_copying", "muon_momentum"]
     rows = subprocess.check_output(command, text=True).splitlines()[-3:]
     (base, base_length, blank), *others = (row.strip("|").split("|") for row in rows)
-    assert (base, blank.strip()) == (" the defaults ", "")
+    assert (base, blank.strip()) == (" the defaults for 2 epochs ", "")
     assert [label for label, _, _ in others] == [" `head.start_copying=false` ", " `muon_momentum=0.85` "]
     for _, length, difference in others:
         gap = float(length.split()[0]) - float(base_length.split()[0])

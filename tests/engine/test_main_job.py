@@ -18,11 +18,11 @@ ENGINE = [f"engine.vllm={vllm.BIN / 'vllm'}", "engine.args=--dtype=float32 --enf
 
 
 def processes_of(cache):
-    """The job's processes, whoever their parent is by now. vLLM renames its own, which can hide their environment."""
+    """The job's processes, whoever their parent is by now."""
     found = []
     for process in psutil.process_iter():
         with suppress(psutil.Error):
-            if process.environ().get("DRAFTSMITH_CACHE") == str(cache) or process.name().startswith("VLLM::"):
+            if process.environ().get("DRAFTSMITH_CACHE") == str(cache):
                 found.append(process)
     return found
 
@@ -30,15 +30,17 @@ def processes_of(cache):
 def train_through_a_kill(words, folder):
     """Returns the serve line, and the counters that the run has reported."""
     cache, run = folder / "cache", folder / "run"
+    # vLLM renames its processes, which hides their environment unless SPT_NOENV is set.
     variables = vllm.environment() | {"DRAFTSMITH_CACHE": str(cache), "SPT_NOENV": "1"}
     del variables["VLLM_ENABLE_V1_MULTIPROCESSING"]  # as for users, each server has an engine process and a worker
     words = [*words, *ENGINE, f"output_dir={run}"]
 
     killed = launch("ddp.yaml", words, **variables)
-    while not any(file.stat().st_size for file in cache.glob("answers/*/*.jsonl")):
+    while not any(file.stat().st_size for file in cache.glob("answer-store/*/*.index")):
         assert killed.poll() is None, killed.communicate()[0]
         time.sleep(0.01)
     assert sum("serve" in process.cmdline() for process in processes_of(cache)) >= 2
+    assert sum(process.name().startswith("VLLM::") for process in processes_of(cache)) >= 2
     for process in [psutil.Process(killed.pid), *psutil.Process(killed.pid).children()]:  # the launcher and its ranks
         process.kill()
     deadline = time.monotonic() + 30
@@ -50,7 +52,7 @@ def train_through_a_kill(words, folder):
     printed = succeed(launch("ddp.yaml", words, **variables))
     print(printed)
     assert "Starting vLLM 2 times" in printed
-    logs = [log.read_text() for log in cache.glob("answers/vllm-*.log")]
+    logs = [log.read_text() for log in cache.glob("answer-store/vllm-*.log")]
     assert [bool(re.search("POST /v1/chat/completions.* 200", log)) for log in logs] == [True, True]
     assert not processes_of(cache)
     assert launched_as(run)[:2] == (2, "DistributedDataParallel")
