@@ -274,6 +274,18 @@ def test_a_server_that_sizes_pictures_otherwise_has_no_answer_kept(verifier_fold
     assert len(mock.bodies) == 3
 
 
+def test_after_a_failover_the_server_that_sized_the_picture_is_named(verifier_folder, tmp_path):
+    picture(160, 160).save(tmp_path / "a.png")
+    data = write_rows(tmp_path / "in.jsonl", [chat("<image>a", "old", images=["a.png"])])
+    served = corpus_of(small_recipe(verifier_folder("qwen3_vl"), data)).prompt(0).input_ids
+    answer = json.dumps(json.loads(reply()) | {"prompt_token_ids": served}).encode()
+    smaller = small_recipe(verifier_folder("qwen3_vl"), data, "verifier.mm_processor_kwargs.max_pixels=5000")
+    with ChatServer(lambda body: 503) as failing, ChatServer(lambda body: answer) as other:
+        with pytest.raises(UserError, match=f":{other.server_port} gives a request's media"):
+            regenerate(smaller, tmp_path / "out.jsonl", urls=[failing.url, other.url])
+    assert len(failing.bodies) == 1
+
+
 def test_an_answer_is_cut_only_by_the_context_or_a_loop(recipe_of, tmp_path):
     looping = {"content": "ab" * 900, "finish_reason": "repetition"}
     recipe = recipe_of([chat("loop"), chat("long")], "data.max_length=null")
