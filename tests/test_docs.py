@@ -107,9 +107,10 @@ def shell(verifier_folder, tmp_path, monkeypatch):
         write_rows(tmp_path / f"{name}.jsonl", rows)
     for name in ("prompts", "my_prompts"):
         write_rows(tmp_path / f"{name}.jsonl", [chat(f"{number} red") for number in range(4)])
-    (tmp_path / "scans").mkdir()
-    for number in range(4):
-        picture(seed=number).save(tmp_path / "scans" / f"page{number}.png")
+    for folder, numbers in {"scans": range(12), "new_scans": range(12, 14)}.items():
+        (tmp_path / folder).mkdir()
+        for number in numbers:
+            picture(seed=number).save(tmp_path / folder / f"page{number}.png")
     table = datasets.Dataset.from_list([{"messages": row["messages"]} for row in rows])
     datasets.DatasetDict({"train": table}).save_to_disk(tmp_path / "mlabonne" / "open-perfectblend")
     save_as_configs(table, tmp_path / "HuggingFaceM4" / "FineVision", load_recipe("qwen3vl_8b").data.train)

@@ -11,7 +11,7 @@ import pytest
 import draftsmith
 from draftsmith import UserError, check, load_recipe, regenerate, train
 from draftsmith.data.prompts import read_prompts
-from draftsmith.recipe.rows import prompts_file
+from draftsmith.recipe.prompts import prompts_source
 from tests.support.processes import ROOT
 from tests.support.rows import chat, picture, random_rows, read_metrics, read_rows, small_recipe, split_of, write_rows
 
@@ -98,4 +98,19 @@ def test_bare_lists_of_messages_are_rows_and_a_mistyped_source_is_not(settings):
 
 def test_category_0_is_a_category():
     rows = [{"prompt": "a", "category": 0}, {"prompt": "b"}]
-    assert [row.category for row in read_prompts(prompts_file(rows)).rows] == ["0", "none"]
+    assert [row.category for row in read_prompts(prompts_source(rows)).rows] == ["0", "none"]
+
+
+def test_prompts_take_the_options_of_a_source(tmp_path):
+    rows = [
+        {"frage": f"Wer {number}?", "document": "A long letter from the bank, about a loan."} for number in range(3)
+    ]
+    path = write_rows(tmp_path / "{a}.jsonl", rows)
+    options = {"path": path, "columns": {"prompt": "frage"}, "ignore": "document", "rows": 2}
+    typed = f"{{path: '{path}', columns: {{prompt: frage}}, ignore: document, rows: 2}}"
+    for given in (options, typed):
+        prompts = read_prompts(prompts_source(given))
+        assert (len(prompts.rows), prompts.skipped) == (2, [])
+    assert prompts_source(path).path == str(path)
+    with pytest.raises(draftsmith.UserError, match="prompts: ask: Extra inputs"):
+        prompts_source("{path: scans, ask: Read it.}")

@@ -1,6 +1,7 @@
 """What each command does with its parsed arguments."""
 
 import json
+import os
 import shlex
 import signal
 import sys
@@ -13,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 import draftsmith
 from draftsmith.errors import UserError
 from draftsmith.files import BUNDLED_RECIPES
+from draftsmith.recipe.arguments import Count, read_as
 from draftsmith.recipe.grid import expand, split_words
 from draftsmith.recipe.loading import read_settings, validate_recipe
 from draftsmith.recipe.schema import Recipe
@@ -26,7 +28,9 @@ def train(arguments: Namespace) -> None:
     if arguments.dry_run:
         from draftsmith.planning.dry_run import describe_plan
 
-        print("\n".join(describe_plan(recipe)))
+        if _is_first_rank():
+            gpus = read_as(Count, os.environ.get("WORLD_SIZE", "1"), "WORLD_SIZE")
+            print("\n".join(describe_plan(recipe, gpus)))
     elif arguments.probe:
         draftsmith.probe(recipe)
     else:
@@ -41,8 +45,9 @@ def sweep(arguments: Namespace) -> None:
         from draftsmith.experiments.sweep import describe_groups, sharing_groups
         from draftsmith.planning.dry_run import describe_memory_of_sweep
 
-        groups = sharing_groups(recipes)
-        print(describe_groups(groups), describe_memory_of_sweep(groups), sep="\n")
+        if _is_first_rank():
+            groups = sharing_groups(recipes)
+            print(describe_groups(groups), describe_memory_of_sweep(groups), sep="\n")
     else:
         draftsmith.sweep(settings, grid)
 
@@ -131,7 +136,7 @@ def _print_findings(checked: "CheckResult", engine: str | None) -> None:
         return  # draftsmith cannot check this kind of head, so it gives no verdict
     engine_title = "SGLang" if engine == "sglang" else "vLLM"
     if checked.ok:
-        print(f"Nothing found stops {engine_title} from serving this pair.")
+        print(f"No fault was found that would stop {engine_title} from serving this pair.")
     else:
         print(f"{engine_title} will not serve this pair well.")
 
@@ -205,6 +210,11 @@ def _stop_servers_on_signals() -> None:
     for number in (signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) == signal.SIG_DFL:
             signal.signal(number, signal.default_int_handler)
+
+
+def _is_first_rank() -> bool:
+    """A launcher starts a command once for each GPU."""
+    return os.environ.get("RANK", "0") == "0"
 
 
 def _recipe(words: list[str]) -> Recipe:

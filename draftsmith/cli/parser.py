@@ -98,7 +98,7 @@ def _compare_flags(command: argparse.ArgumentParser) -> None:
     add("runs", nargs="+", metavar="RUN", help="the output_dir of a run or of a sweep; with --prompts, any head")
     add("--out", metavar="FILE", help="a PNG file for the runs' overlaid curves")
     add("--json", action="store_true", help="print one JSON object")
-    add("--prompts", metavar="FILE", help="load the verifier, and score the heads on its answers to these")
+    add("--prompts", metavar="SOURCE", help="load the verifier, and score the heads on its answers to these")
     add = command.add_argument_group("with --prompts").add_argument
     add("--verifier", metavar="NAME", help=VERIFIER_HELP)
     add("--allowed-media-domains", type=_as(Domains), metavar="HOST,HOST", help=DOMAINS_HELP)
@@ -154,7 +154,7 @@ def _check_flags(command: argparse.ArgumentParser) -> None:
     add("--verifier", metavar="NAME", help=VERIFIER_HELP)
     add("--engine", choices=["vllm", "sglang"], help="the engine that will serve it (default: vllm)")
     add("--tensor-parallel-size", type=_as(Count), metavar="N", help="as you will give it to vLLM (default: 1)")
-    add("--prompts", metavar="FILE", help="also load the verifier, and predict vLLM's counters on these")
+    add("--prompts", metavar="SOURCE", help="also load the verifier, and predict vLLM's counters on these")
     add("--allowed-media-domains", type=_as(Domains), metavar="HOST,HOST", help=DOMAINS_HELP)
     add("--draft-tokens", type=_as(DraftLengths), metavar="K,K", help="default: the length that the head stores")
     add("--temperature", type=_as(Temperature), metavar="T", help="default: 0, greedy")
@@ -179,7 +179,7 @@ def _push_flags(command: argparse.ArgumentParser) -> None:
 def _evaluate_flags(command: argparse.ArgumentParser) -> None:
     add = command.add_argument
     add("--out", required=True, metavar="DIR", help="for report.json, report.md, its plots and vLLM's logs")
-    add("--prompts", metavar="FILE", help="default: a small bundled set")
+    add("--prompts", metavar="SOURCE", help="default: a small bundled set")
     add("--allowed-media-domains", type=_as(Domains), metavar="HOST,HOST", help=DOMAINS_HELP)
     add("--verifier", metavar="NAME", help=VERIFIER_HELP)
     add(

@@ -1,5 +1,6 @@
 """Rows as prompts: a request is sent wherever a row has an answer or waits for one."""
 
+import math
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -131,10 +132,12 @@ class Prompts:
         return UserError(f"None of the rows can be used as a prompt.{first}")
 
 
-def read_prompts(path: str, allowed_domains: Sequence[str] = ()) -> Prompts:
-    source = Source(SourceSettings(path=path, rows=MAX_PROMPT_ROWS + 1), allowed_domains=allowed_domains)
+def read_prompts(given: str | SourceSettings, allowed_domains: Sequence[str] = ()) -> Prompts:
+    settings = SourceSettings(path=given) if isinstance(given, str) else given
+    rows = min(settings.rows or math.inf, MAX_PROMPT_ROWS + 1)
+    source = Source(settings.model_copy(update={"rows": rows}), allowed_domains=allowed_domains)
     if not 0 < len(source) <= MAX_PROMPT_ROWS:
-        raise UserError(f"{path} must have between 1 and {MAX_PROMPT_ROWS:,} rows of prompts.")
+        raise UserError(f"{settings.path} must have between 1 and {MAX_PROMPT_ROWS:,} rows of prompts.")
     fetch_media(source)
     prompts = Prompts([], [])
     seen: set[str] = set()

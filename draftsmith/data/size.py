@@ -94,11 +94,15 @@ def _from_the_cache(source: Source, cached: CachedSource, max_length: int, write
     untokenized = bare_prompts
     if source.settings.regenerate is True:  # a row whose old answer cannot be used may well get a new one
         untokenized = row_of[cached.column("length") == 0].tolist()
-    estimate = _from_sampled_rows(source, untokenized, max_length, writer)
+    # The prompts with media are counted too, because the tokens of an image cannot be told from its row.
+    has_media = np.isin(row_of, untokenized) & (cached.column("media_tokens") > 0)
+    with_answers = np.minimum(cached.column("prompt_tokens")[has_media] + USUAL_ANSWER_TOKENS, max_length)
+    answers = with_answers - cached.column("prompt_tokens")[has_media]
+    estimate = _from_sampled_rows(source, np.setdiff1d(untokenized, row_of[has_media]).tolist(), max_length, writer)
     return Size(
         rows=len(np.unique(row_of)),
-        tokens=int(trees.tokens.sum()) + estimate.tokens,
-        answer_tokens=int(trees.chains.sum()) + estimate.answer_tokens,
+        tokens=int(trees.tokens.sum() + with_answers.sum()) + estimate.tokens,
+        answer_tokens=int(trees.chains.sum() + answers.clip(0).sum()) + estimate.answer_tokens,
         basis=None,
         unanswered=len(bare_prompts),
         unpacked_bytes=cached.notes.get("unpacked_bytes", 0),

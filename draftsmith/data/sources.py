@@ -1,6 +1,8 @@
 """A recipe's source -> its files or its table, as one numbered run of rows."""
 
+import json
 import math
+import shlex
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -15,7 +17,8 @@ from draftsmith.data.answers import AnswerFile
 from draftsmith.data.copies import find_copies
 from draftsmith.data.media.locations import MediaAccess
 from draftsmith.data.read import listing
-from draftsmith.data.read.files import ArrowTable, Reader, open_file, picture_rows
+from draftsmith.data.read.files import ArrowTable, JsonLines, Reader, open_file
+from draftsmith.data.read.pictures import PictureRows
 from draftsmith.data.read.rows import COPY, UNKNOWN_SHAPE, BadRow, Numbering
 from draftsmith.data.read.unpacking import JSON_SUFFIXES, SHEET_SUFFIXES, changed, is_data_file, kind_of
 from draftsmith.data.shapes.conversation import is_request, parse_conversation
@@ -39,7 +42,6 @@ from draftsmith.recipe.schema import DataSettings, SourceSettings
 
 UNREADABLE_DATA_SET = (*UNLOADABLE, datasets.exceptions.DatasetsError)
 READER_OPTIONS = ("field", "columns", "filters", "names", "column_names", "skiprows")  # only `datasets` obeys these
-ASK_FOR_PROMPTS = 'To train on pictures, say what to ask of each: data.train.0.prompts="Transcribe this page."'
 NamedFile = tuple[Path, str]  # a file on this machine, and what the user knows it as
 
 
@@ -154,15 +156,17 @@ class Source:
             if isinstance(reader, ArrowTable):
                 if not reader.stamps:  # only the user's own files have stamps
                     size += reader.table.nbytes
-            elif reader.file not in self.files:
+            elif isinstance(reader, JsonLines) and reader.file not in self.files:
                 size += reader.file.stat().st_size
         return size
 
     @property
     def left_out(self) -> list[str]:
         """The files of a folder that are not read, though they might hold rows."""
-        if self._is_saved or self.settings.prompts or not self.path.is_dir():
+        if self._is_saved or not self.path.is_dir():
             return []
+        if self.settings.prompts:
+            return [str(file.relative_to(self.path)) for file in self.other_files]
         read = {reader.name for reader in self._readers}
         was_cut_short = self.settings.rows and self._numbering.total >= self.settings.rows
         unread = [] if was_cut_short or self.name in read else [file for file in self.files if str(file) not in read]
@@ -191,10 +195,10 @@ class Source:
     def _find_files(self) -> tuple[list[Path], list[Path]]:
         """The data files, and a folder's other files."""
         if self.settings.prompts:
-            pictures = listing.pictures_in(self.path)
+            pictures, others = listing.pictures_in(self.path)
             if not pictures:
-                raise UserError(f"{self.name} has `prompts`, so it must be a folder or a glob of pictures.")
-            return pictures, []
+                raise UserError(f"{self.name} has `prompts`, which are for pictures, but holds none.")
+            return pictures, others
         if self.path.is_file():
             return [self.path], []
         if self.path.is_dir():
@@ -207,8 +211,11 @@ class Source:
             if not files:
                 only = f", only such files as {others[0].name}" if others else ""
                 problem = f"The folder {self.name} holds no JSONL, JSON, CSV, parquet or Arrow file{only}."
-                if listing.pictures_in(self.path):
-                    problem += f"\n{ASK_FOR_PROMPTS}"
+                pictures, _ = listing.pictures_in(self.path)
+                if pictures:
+                    problem += f"\n{_ask_for_prompts(self.name)}"
+                elif others:
+                    problem += f"\nIf those hold rows, name them with a glob: {shlex.quote(str(Path(self.name, '*')))}"
                 raise UserError(problem)
             return files, others
         if is_hub_id(self.name) and not is_data_file(self.name):
@@ -217,7 +224,7 @@ class Source:
         if not files:
             raise UserError(f"There is no data file {self.name}. Give a path, a glob, or a Hub id such as owner/name.")
         if all(map(listing.is_picture, files)):
-            raise UserError(f"{self.name} names only pictures. {ASK_FOR_PROMPTS}")
+            raise UserError(f"{self.name} names only pictures. {_ask_for_prompts(self.name)}")
         return listing.each_once(files), []
 
     @cached_property
@@ -227,7 +234,7 @@ class Source:
 
     @cached_property
     def _readers(self) -> list[Reader]:
-        if not self._is_data_set:
+        if not self._is_data_set and not self.settings.prompts:
             for file in self.other_files:
                 if self._holds_rows(file):
                     advice = "End its name in .jsonl, or name the files that you want with a glob."
@@ -265,7 +272,7 @@ class Source:
 
     def _open(self, limit: int | None) -> list[Reader]:
         if self.settings.prompts:
-            return [picture_rows(self.files, self.settings.prompts, self.name)]
+            return [PictureRows(self.files, self.settings.prompts, self.name)]
         if not self._is_data_set:
             named_files = [(file, self.name if file == self.path else str(file)) for file in self.files]
             return self._open_files(named_files, limit)
@@ -369,3 +376,8 @@ class Source:
         if self.settings.split not in splits:
             raise ValueError(f"it has no split '{self.settings.split}', but {', '.join(map(str, splits))}")
         return splits[self.settings.split]
+
+
+def _ask_for_prompts(path: str) -> str:
+    source = f"{{path: {json.dumps(path, ensure_ascii=False)}, prompts: Transcribe this page.}}"
+    return f"Say what to ask of each picture, with this in place of the path: {shlex.quote(source)}"

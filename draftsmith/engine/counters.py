@@ -67,4 +67,4 @@ class Counters:
 
 
 def interval_text(interval: Sequence[float] | None, sign: str = "") -> str:
-    return f"{interval[0]:{sign}.3f} to {interval[1]:{sign}.3f}" if interval else "-"
+    return f"{interval[0]:{sign}.3f} to {interval[1]:{sign}.3f}" if interval else "too few prompts"

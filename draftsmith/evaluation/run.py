@@ -40,7 +40,7 @@ from draftsmith.formats.check import check_files
 from draftsmith.formats.folder import HeadFiles, read_folder
 from draftsmith.formats.record import RECORD
 from draftsmith.recipe.arguments import Count, Counts, Domains, DraftLengths, Temperature, checked
-from draftsmith.recipe.rows import GivenPrompts, prompts_file
+from draftsmith.recipe.prompts import GivenPrompts, prompts_source
 from draftsmith.recipe.schema import VerifierSettings
 from draftsmith.recipe.secrets import without_secrets
 
@@ -80,8 +80,8 @@ def evaluate(
     log = say
     files = read_folder(head)
     out = user_path(out)
-    prompts = prompts_file(prompts)
-    prompt_set = read_prompts(prompts, allowed_media_domains or ())
+    source = prompts_source(prompts)
+    prompt_set = read_prompts(source, allowed_media_domains or ())
     _make_report_folder(out)
     if prompt_set.skipped:
         log(skipped_note(prompt_set.skipped))
@@ -160,7 +160,7 @@ def evaluate(
         "vllm_version": version,
         **read_conditions(server.log_file, [*media_arguments(files.record), CONTEXT_THAT_FITS, *vllm_args], hardware),
         # The report can be published, and a file's name can be private.
-        "prompts": "the bundled prompts" if prompts in BUNDLED_DATA else "a prompt file",
+        "prompts": "the bundled prompts" if source.path in BUNDLED_DATA else "a prompt file",
         "requests": len(requests),
         "skipped_rows": len(prompt_set.skipped),
         "refused_prompts": len(refused),

@@ -21,7 +21,7 @@ from draftsmith.formats.record import Record, read_record
 from draftsmith.progress import Table
 from draftsmith.recipe.arguments import Count, Domains, DraftTokens, Temperature, checked
 from draftsmith.recipe.loading import load_recipe, setting_names
-from draftsmith.recipe.rows import GivenPrompts, prompts_file
+from draftsmith.recipe.prompts import GivenPrompts, prompts_source
 from draftsmith.recipe.schema import VerifierSettings
 from draftsmith.recipe.secrets import without_keys
 from draftsmith.runs.curves import PLOT_MAKER, draw_comparison
@@ -122,7 +122,7 @@ def compare(
         raise UserError("--out is for the curves of the runs' own validations. Leave out either it or --prompts.")
 
     heads = {name: read_folder(name) for run in runs for name in _head_names(run)}
-    prompt_rows = read_prompts(prompts_file(prompts), allowed_media_domains or ())
+    prompt_rows = read_prompts(prompts_source(prompts), allowed_media_domains or ())
     first = next(iter(heads.values()))
     settings, config = first.read_verifier(verifier, trust_remote_code=trust_remote_code)
     for name, files in heads.items():

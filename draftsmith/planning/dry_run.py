@@ -26,7 +26,7 @@ from draftsmith.scoring.speed import Weights, drafting_cost, speed_up_range
 from draftsmith.training.memory import USABLE_MEMORY, estimate_memory, memory_for_heads, work_that_fits
 from draftsmith.training.ranks import Ranks
 from draftsmith.training.run import Run, describe_learning
-from draftsmith.training.schedule import UpdatePlan
+from draftsmith.training.schedule import UpdatePlan, per_rank
 from draftsmith.training.setup import plan_runs, prepare_data
 from draftsmith.training.sizes import fit_to_estimate, planned_gpu
 from draftsmith.verifier.loading import quantization, weight_bytes
@@ -37,18 +37,18 @@ SHARD_COUNTS = (2, 4, 8)
 INDENT = " " * 13
 
 
-def describe_plan(recipe: Recipe) -> Iterator[str]:
+def describe_plan(recipe: Recipe, gpus: int = 1) -> Iterator[str]:
     notes: list[str] = []
     config, (run,) = plan_runs([recipe], Ranks(output=notes.append))
     writer = _answer_writer(run.recipe, config)
     losses, would_stop = _read_local_sources(run.recipe, writer)
     sizes = [source_size(settings, run.recipe, writer) for settings in run.recipe.data.train]
-    split = None if would_stop else _counted_split(run, config, sizes)
+    split = None if would_stop else _counted_split(run, config, sizes, gpus)
 
     if split:  # unlike a source read by itself, the split also finds the answers that are repeated across sources
         losses = [list(report.losses()) for report in split.corpus.reports[: len(sizes)]]
     else:
-        fit_to_estimate(run, cost.Work.of(run.recipe, sizes).epoch, config)
+        fit_to_estimate(run, cost.Work.of(run.recipe, sizes).epoch, config, gpus)
 
     recipe = run.recipe
     spec = run.spec
@@ -60,7 +60,7 @@ def describe_plan(recipe: Recipe) -> Iterator[str]:
     yield from _data(recipe, sizes, losses, split)
     if split:
         yield from _sharing(recipe, split, weights)
-    yield from _cost(recipe, config, spec, sizes, cost.Work.of(recipe, sizes, plan), weights)
+    yield from _cost(run, config, sizes, cost.Work.of(recipe, sizes, plan), weights, gpus)
     yield from _speed_up(recipe, spec, weights)
     yield from notes
 
@@ -169,7 +169,7 @@ def _shape(recipe: Recipe, config: PreTrainedConfig, spec: Spec) -> Iterator[str
     yield f"Aux layers   {', '.join(map(str, spec.aux_layers))}"
     yield (
         f"Head         {parameters:,} parameters: width {spec.hidden_size}, MLP {spec.intermediate_size}, "
-        f"{spec.num_heads} query heads, {spec.draft_vocab_size:,} of {spec.vocab_size:,} tokens"
+        f"{counted(spec.num_heads, 'query head')}, {spec.draft_vocab_size:,} of {spec.vocab_size:,} tokens"
     )
     if isinstance(spec, BlockSpec):
         layers = counted(spec.layers, "layer")
@@ -218,11 +218,15 @@ def _memory(run: Run, config: PreTrainedConfig, split: Split | None) -> Iterator
 
 
 def _cost(
-    recipe: Recipe, config: PreTrainedConfig, spec: Spec, sizes: Sequence[Size], work: cost.Work, weights: Weights
+    run: Run, config: PreTrainedConfig, sizes: Sequence[Size], work: cost.Work, weights: Weights, gpus: int
 ) -> Iterator[str]:
+    recipe = run.recipe
+    spec = run.spec
     packs = counted(recipe.packs_per_update, "pack")
     updates = f"{work.updates:,}" if work.plan else f"about {work.updates:,}"
     yield f"Updates      {updates}, each with {packs} of up to {recipe.pack_tokens:,} tokens"
+    for note in run.notes_on_updates(work.updates, gpus):
+        yield f"{INDENT}{note}"
     yield f"Optimizer    {describe_learning(recipe)}"
 
     downloads = [size.download_bytes for size in sizes]
@@ -235,14 +239,25 @@ def _cost(
     if work.rows_to_answer:
         answers = f"{counted(round(work.rows_to_answer), 'row')}, unless their answers are in the cache"
         yield f"Regenerating {_range(cost.answering_hours(work, weights))} GPU hours in vLLM, for {answers}"
-    max_hours = recipe.train.max_hours
-    limit = f"; train.max_hours ends it after {max_hours:g} by the clock" if max_hours else ""
-    yield f"Training     {_range(cost.training_hours(recipe, spec, work, weights))} GPU hours{limit}"
+    yield from _training_time(recipe, cost.training_hours(recipe, spec, work, weights), gpus)
     yield (
         f"{INDENT}These are estimates for an H100 that sustains {_range(cost.TRAINING.teraflops)} TFLOP/s in training, "
         f"and {_range(cost.ANSWERING.teraflops)} in decoding."
     )
     yield f"{INDENT}`train --probe` measures training on your devices."
+
+
+def _training_time(recipe: Recipe, hours_on_one: tuple[float, float], gpus: int) -> Iterator[str]:
+    """An update takes as long as its busiest rank does, and the GPUs that wait for that one are paid for too."""
+    share_of_the_busiest = per_rank(recipe.packs_per_update, gpus) / recipe.packs_per_update
+    least, most = (share_of_the_busiest * hours for hours in hours_on_one)
+    max_hours = recipe.train.max_hours
+    limit = f"; train.max_hours ends it after {max_hours:g} by the clock" if max_hours else ""
+    yield f"Training     {_range((gpus * least, gpus * most))} GPU hours{limit}"
+    if gpus == 1:
+        yield f"{INDENT}This plan is for one GPU. To plan for eight, put WORLD_SIZE=8 before the command."
+    else:
+        yield f"{INDENT}On {gpus} GPUs, that is {_range((least, most))} hours by the clock, without communication."
 
 
 def _speed_up(recipe: Recipe, spec: Spec, weights: Weights) -> Iterator[str]:
@@ -255,7 +270,7 @@ def _speed_up(recipe: Recipe, spec: Spec, weights: Weights) -> Iterator[str]:
     yield f"{INDENT}That is an estimate for a lightly loaded GPU; a busy one gains less. `evaluate` measures it."
 
 
-def _counted_split(run: Run, config: PreTrainedConfig, sizes: Sequence[Size]) -> Split | None:
+def _counted_split(run: Run, config: PreTrainedConfig, sizes: Sequence[Size], gpus: int) -> Split | None:
     """The run's own split, if the data is prepared and the verifier will not rewrite it."""
     recipe = run.recipe
     is_estimated = any(size.basis or size.unanswered for size in sizes)
@@ -265,7 +280,7 @@ def _counted_split(run: Run, config: PreTrainedConfig, sizes: Sequence[Size]) ->
     for source in recipe.data.validation or []:
         if not source.regenerate and source_size(source, recipe).basis:
             return None
-    split = prepare_data([run], config, Ranks(output=silent), asks_verifier=False)
+    split = prepare_data([run], config, Ranks(output=silent), asks_verifier=False, planned_ranks=gpus)
     return split if len(split.train) else None
 
 

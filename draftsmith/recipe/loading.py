@@ -117,6 +117,18 @@ def validate_recipe(values: dict[str, Any]) -> Recipe:
     return recipe
 
 
+def read_source(source: str | Mapping[str, Any], name: str) -> SourceSettings:
+    """A source outside a recipe: a path, or its options as a mapping or as YAML in braces. `name` is for errors."""
+    options: Any = source
+    if isinstance(source, str):
+        options = parse_value(name, source) if re.fullmatch(r"\{.*\}", source) else {"path": source}
+    try:
+        return SourceSettings.model_validate(json.loads(json.dumps(dict(options), default=as_json)))
+    except ValidationError as error:
+        problem = error.errors()[-1]
+        raise UserError(f"{name}: {'.'.join(map(str, problem['loc']))}: {problem['msg']}.") from None
+
+
 def with_settings(recipe: Recipe, settings: Mapping[str, Any]) -> Recipe:
     """The recipe with these values, by their dotted names, in place of its own. Its verifier stays pinned."""
     values = _given_values(recipe)

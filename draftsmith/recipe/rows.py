@@ -8,9 +8,7 @@ from base64 import b64encode
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from tempfile import TemporaryFile
-from typing import Annotated, Any, Protocol, get_args, runtime_checkable
-
-from pydantic import InstanceOf, SkipValidation
+from typing import Any, Protocol, get_args, runtime_checkable
 
 from draftsmith.errors import UserError, first_line
 from draftsmith.files import cached_file, given_rows_folder
@@ -25,7 +23,6 @@ class Table(Protocol):
 
 
 Rows = Sequence[Mapping[str, Any]] | Table
-GivenPrompts = Annotated[str | Path | Sequence[str | Mapping[str, Any]] | InstanceOf[Table], SkipValidation]
 
 
 def with_rows_in_files(sources: Any) -> Any:
@@ -41,17 +38,6 @@ def with_rows_in_files(sources: Any) -> Any:
     if _are_rows(sources.get("path")):
         return {**sources, "path": rows_file(sources["path"])}
     return sources
-
-
-def prompts_file(prompts: GivenPrompts) -> str:
-    """The path of a file with the prompts. A string by itself is a path, and a string in a list is a user's message."""
-    if isinstance(prompts, str | Path):
-        return str(prompts)
-    if isinstance(prompts, Sequence) and prompts:
-        return rows_file([{"turns": [row]} if isinstance(row, str) else row for row in prompts])
-    if isinstance(prompts, Sequence) or not isinstance(prompts, Table):
-        raise UserError(f"prompts: give a file, a list of texts or rows, or a Dataset, but got {prompts!r:.60}.")
-    return rows_file(prompts)
 
 
 def rows_file(rows: Rows) -> str:

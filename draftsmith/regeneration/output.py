@@ -9,7 +9,7 @@ from typing import IO, Any
 
 from draftsmith.data.answers import answer_line
 from draftsmith.data.read.listing import FAILED_SUFFIX
-from draftsmith.data.read.rows import ROW_NUMBER, Row
+from draftsmith.data.read.rows import ROW_NUMBER, BadRow, Row
 from draftsmith.errors import UserError, counted
 from draftsmith.files import PRIVATE, refuse_to_overwrite, replacing
 
@@ -63,7 +63,7 @@ def earlier_pin(path: Path) -> dict[str, Any] | None:
     return next((row.get(COMMIT) for row in rows_in(path)), None)
 
 
-def earlier_rows(path: Path, row_digests: dict[int, str]) -> Iterator[tuple[int, Row]]:
+def earlier_rows(path: Path, row_digests: dict[int, str], problems: dict[int, BadRow]) -> Iterator[tuple[int, Row]]:
     """The file's rows under their numbers in today's data. Their messages stay, with any edits of the user's."""
     numbers_by_digest: dict[str, deque[int]] = defaultdict(deque)
     for number in sorted(row_digests):
@@ -73,6 +73,9 @@ def earlier_rows(path: Path, row_digests: dict[int, str]) -> Iterator[tuple[int,
         unused_numbers = numbers_by_digest.get(str(row.get(ROW_DIGEST)))
         if unused_numbers:
             yield unused_numbers.popleft(), row
+        elif row[ROW_NUMBER] in problems:
+            problem = f"{path} has row {row[ROW_NUMBER]} of the data, which can no longer be used"
+            raise UserError(f"{problem}: {problems[row[ROW_NUMBER]]}.\nFix that, or give --out a new file.")
         else:
             unmatched += 1
     if unmatched:

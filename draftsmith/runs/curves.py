@@ -34,8 +34,9 @@ def run_curves(metrics: Metrics) -> list[str]:
         if key in verdict:
             length = verdict[key]["counters"]["acceptance_length"]
             acceptance.axhline(length, color="gray", linestyle=linestyle, label=label)
-    acceptance.set_xlim(left=0)
-    acceptance.set_ylim(bottom=1)
+    if acceptance.lines:
+        acceptance.set_xlim(left=0)
+        acceptance.set_ylim(bottom=1)
 
     loss = _new_axes("Loss on the training text")
     accuracy = _new_axes("Accuracy on the training text")

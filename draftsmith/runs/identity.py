@@ -78,7 +78,7 @@ class Identity(BaseModel):
     now: str | None = None  # the time that the chat template prints, if it prints one
     held_out: list[tuple[int, int]]  # the source and the hash of each validation prompt
     held_out_contents: list[int] = []  # the hashes of those prompts with their given answers
-    tree_limit: TreeLimit | None = None
+    tree_limit: TreeLimit
     ignores_unread_keys: bool = False  # whether it accepts rows with keys that the reader does not use
 
     def with_its_defaults(self, recipe: Recipe, log: Log) -> Recipe:

@@ -1,4 +1,4 @@
-"""Upgrades runs and `regenerate` jobs of format 1 to today's. No other module knows that there was an older format.
+"""Upgrades runs and `regenerate` jobs of format 1 to today's.
 
 Heads, stored states and reports of format 1 are read as they are. A run's upgrade happens in memory, and its next
 checkpoint is the first in today's format, so a kill cannot leave half of one.
@@ -28,6 +28,7 @@ from draftsmith.data.prompts import PromptRow
 from draftsmith.data.read.rows import ROW_NUMBER, BadRow
 from draftsmith.data.shapes.conversation import parse_conversation
 from draftsmith.data.split import NO_PROMPTS
+from draftsmith.data.trees import TreeLimit
 from draftsmith.errors import UserError
 from draftsmith.files import (
     FORMAT_VERSION,
@@ -143,6 +144,7 @@ def _upgrade_identity(old: dict[str, Any], run_folder: Path) -> Identity:
         reader=reader,
         answers=old.get("the names of the verifier's own answers in the cache", [None] * len(sources)),
         held_out=[],
+        tree_limit=TreeLimit(tokens=derived["train.pack_tokens"]),
         ignores_unread_keys=True,
     )
 

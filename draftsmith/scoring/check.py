@@ -13,7 +13,7 @@ from draftsmith.formats.check import check_files
 from draftsmith.formats.convert import findings_in_sglang
 from draftsmith.formats.folder import read_folder
 from draftsmith.recipe.arguments import Count, Domains, OneOrMoreLengths, Temperature, checked
-from draftsmith.recipe.rows import GivenPrompts, prompts_file
+from draftsmith.recipe.prompts import GivenPrompts, prompts_source
 from draftsmith.scoring.diagnosis import claim_folder, write_diagnosis
 from draftsmith.scoring.misses import Prediction
 from draftsmith.scoring.predict import Predictor, allows_prediction
@@ -60,7 +60,7 @@ def check(
     if files.other_kind:
         return CheckResult([files.other_kind.finding])
     settings, config = files.read_verifier(verifier, trust_remote_code=trust_remote_code)
-    prompt_rows = None if prompts is None else read_prompts(prompts_file(prompts), allowed_media_domains or ())
+    prompt_rows = None if prompts is None else read_prompts(prompts_source(prompts), allowed_media_domains or ())
     findings = check_files(files, settings, config, tensor_parallel_size)
     if engine == "sglang":
         # What vLLM makes of the verifier's class and of the config's keys does not matter there.

@@ -11,7 +11,7 @@ from draftsmith.formats.record import Verdict
 from draftsmith.progress import Table
 from draftsmith.scoring.intervals import total
 from draftsmith.scoring.replay import UNKNOWN_DRAFT, Drafts, replay_rounds, walk_rounds
-from draftsmith.scoring.verdict import judge
+from draftsmith.scoring.verdict import break_even_note, judge
 from draftsmith.verifier.answers import Answer
 
 MANY_OUTSIDE = 1 / 3  # of the misses
@@ -177,5 +177,6 @@ def hints(predictions: Sequence[Prediction]) -> Iterator[str]:
                 f"{figures.outside_share:.0%} of the misses{where} are tokens that the head cannot draft. Fine-tune it "
                 "on such prompts, with head.init_from and a larger head.draft_vocab_size."
             )
+    yield break_even_note(first.overall.counters, first.verdict)
     if all(prediction.verdict.objection for prediction in predictions):
         yield f"Do not deploy this head for such prompts. {first.verdict.objection}"

@@ -56,8 +56,10 @@ def verdict_table(scores: Scores) -> Table:
 
 
 def verdict_notes(scores: Scores) -> Iterator[str]:
+    assert scores.served and scores.verdict
+    yield break_even_note(scores.served, scores.verdict)
     yield "The speed-ups are estimates for a lightly loaded GPU. `draftsmith evaluate --ngram` measures them."
-    parent = scores.verdict and scores.verdict.parent
+    parent = scores.verdict.parent
     if not parent:
         return
     clearly_leads = parent.lead and parent.lead[0] > 0
@@ -67,13 +69,25 @@ def verdict_notes(scores: Scores) -> Iterator[str]:
         yield "On these requests, this head cannot be told from its parent."
 
 
+def break_even_note(head: Counters, verdict: Verdict) -> str:
+    round_cost = head.acceptance_length / verdict.speed_up
+    needed = round_cost * max(1, verdict.ngram.speed_up if verdict.ngram else 1)
+    note = f"A round with this head costs about {round_cost:.2f} passes of the verifier. To be worth serving, "
+    note += f"it needs an acceptance length above {needed:.2f}."
+    if not head.interval or head.interval[0] <= needed <= head.interval[1]:
+        note += " On more prompts, the verdict could change."
+    return note
+
+
 def acceptance_table(groups: list[tuple[str, Counters]]) -> Table:
     rows = []
     for name, counters in groups:
         rates = [f"{rate:.1%}" for rate in counters.rates]
         rows.append([name, f"{counters.drafts:,}", _with_interval(counters), *rates])
     positions = [f"draft {number}" for number in range(1, len(rates) + 1)]
-    title = "On greedy answers, with the share of the rounds in which each draft is accepted"
+    title = (
+        "The share of the rounds in which each draft is accepted. The answers are greedy unless a row says otherwise"
+    )
     return Table(title, ["requests", "rounds", "acceptance length (95%)", *positions], rows)
 
 

@@ -60,7 +60,7 @@ class Watchdog:
         return line
 
     def _report_agreement(self, share: float) -> None:
-        self.log(f"{share:.0%} of the data's answer tokens are what the verifier would have written")
+        self.log(f"{share:.0%} of the data's answer tokens are what the verifier would have written greedily")
         # The verifier's own answers can have a low share too, if they were sampled.
         is_regenerated = all(source.answers for source in self.corpus.training_sources)
         if share < LOW_AGREEMENT and not is_regenerated:

@@ -3,9 +3,11 @@
 import json
 import sys
 from collections import defaultdict
+from collections.abc import Iterator
 from contextlib import ExitStack
 from functools import partial
 from itertools import pairwise
+from os.path import commonprefix
 from typing import Any
 
 import numpy as np
@@ -43,9 +45,11 @@ from draftsmith.training.states import open_states, open_store
 from draftsmith.training.validation import Validator, plan_prompt_sets
 from draftsmith.verifier.answers import Answer
 
+LONGEST_REPEAT = 4000  # characters
+
 
 def prepare_tokens(recipe: Recipe, *, shown: int, as_json: bool) -> None:
-    """Tokenize the data, and print its report after the first `shown` samples."""
+    """Tokenize the data, and print its report after `shown` samples."""
     ranks = Ranks(output=partial(print, file=sys.stderr)) if as_json else Ranks()
     config, (run,) = plan_runs([recipe], ranks)
     split = prepare_data([run], config, ranks, asks_verifier=False, retry_downloads=True)
@@ -56,9 +60,8 @@ def prepare_tokens(recipe: Recipe, *, shown: int, as_json: bool) -> None:
         print(json.dumps(_json_report(run, split, waits_for_answers=waits_for_answers)))
         return
 
-    with_tokens = np.flatnonzero(corpus.lengths + corpus.column("prompt_tokens"))
-    for index in with_tokens[: max(shown, 0)]:
-        ranks.log(f"--- {corpus.place(index)}\n{_with_marked_answers(corpus, index)}\n")
+    for text in _examples(corpus, shown):
+        ranks.log(text)
     for report in corpus.reports:
         ranks.log("\n".join(report.lines()))
     if waits_for_answers:
@@ -106,6 +109,22 @@ def _ngram_on_given_answers(split: Split, recipe: Recipe) -> Counters | None:
             drafts = ngram_drafts(tokens[:start], written, length)
             by_conversation[requests.conversations[number]] += walk_rounds(drafts, answer)
     return total(by_conversation.values(), length) if by_conversation else None
+
+
+def _examples(corpus: Corpus, count: int) -> Iterator[str]:
+    """Samples from all over the data, because a log begins with first turns. A long system prompt is shown once."""
+    with_tokens = np.flatnonzero(corpus.lengths + corpus.column("prompt_tokens"))
+    count = min(max(count, 0), len(with_tokens))
+    above = ""
+    for index in with_tokens[np.linspace(0, len(with_tokens) - 1, count, dtype=int)]:
+        whole = _with_marked_answers(corpus, index)
+        common = commonprefix([above, whole])  # noqa: RUF071 (these are no paths)
+        repeated = common.partition("⟦")[0].rpartition("\n")[0]  # whole lines, and no answer
+        text = whole
+        if len(repeated) > LONGEST_REPEAT:
+            text = f"[{len(repeated):,} characters as above]{whole.removeprefix(repeated)}"
+        yield f"--- {corpus.place(index)}\n{text}\n"
+        above = whole
 
 
 def _with_marked_answers(corpus: Corpus, index: int) -> str:

@@ -137,7 +137,7 @@ def _fill(out: Path, job: AnswerJob, answering: Answering) -> None:
     """Keep the rows in `out`, add those whose answers are stored, and append each new one as soon as it is finished."""
     finished = job.finished
     job.look_up(range(1, len(job.rows) + 1))
-    for number, row in earlier_rows(out, job.row_digests):
+    for number, row in earlier_rows(out, job.row_digests, job.problems):
         finished.add(number, row | job.rows.labels(number))
         job.waiting.pop(number, None)
     finished.save(out)

@@ -2,6 +2,7 @@
 
 import json
 import uuid
+from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import asdict, dataclass, field
 from functools import partial
@@ -25,7 +26,7 @@ from draftsmith.heads.eagle3.model import HeadSpec
 from draftsmith.heads.kinds import Spec
 from draftsmith.progress import Log
 from draftsmith.recipe.loading import chosen_settings, setting_values, with_settings
-from draftsmith.recipe.schema import Recipe
+from draftsmith.recipe.schema import USUAL_PACK_TOKENS, Recipe
 from draftsmith.regeneration.answering import answer_decoding
 from draftsmith.runs.checkpoints import Progress
 from draftsmith.runs.folder import RunFolder, read_metrics
@@ -192,16 +193,24 @@ class Run:
             self.log(f"A longer request or prefix tree has a pack to itself, with up to {self._largest_tree:,} tokens.")
         if self.spec.window:
             self.log(f"The head has a sliding window of {self.spec.window:,} tokens.")
-        if recipe.packs_per_update % ranks.size:
+        for note in self.notes_on_updates(updates, ranks.size):
+            self.log(note)
+
+    def notes_on_updates(self, updates: int, world_size: int) -> Iterator[str]:
+        recipe = self.recipe
+        given = self.given.train
+        if recipe.packs_per_update % world_size:
             advice = "With a pack for each of them, this data would give too few updates."
-            if self.given.train.tokens_per_update:
+            if given.tokens_per_update:
                 advice = "Make train.tokens_per_update a multiple of the number of ranks times the pack size."
-            self.log(f"Some ranks will idle. {advice}")
-        if updates < FEW_UPDATES and not (recipe.train.max_steps or self.warm_start):
+            yield f"Some ranks will idle. {advice}"
+        if updates < FEW_UPDATES and not (recipe.train.max_steps or recipe.train.max_hours or self.warm_start):
             advice = "Give it more data or more train.epochs"
-            if self.given.train.tokens_per_update:
+            if given.tokens_per_update:
                 advice += ", or leave out train.tokens_per_update"
-            self.log(f"This run has only {counted(updates, 'update')}, and a new head needs hundreds. {advice}.")
+            elif recipe.pack_tokens > USUAL_PACK_TOKENS:
+                advice += ", or a smaller train.pack_tokens, which computes shared histories more often"
+            yield f"This run has only {counted(updates, 'update')}, and a new head needs hundreds. {advice}."
 
     def serve_line(self) -> str:
         """The `vllm serve` command for the best head. This asks the Hub whether the verifier has a newer commit."""

@@ -177,6 +177,7 @@ def prepare_data(
     *,
     asks_verifier: bool = True,
     sample_of: Epoch | None = None,
+    planned_ranks: int | None = None,
     retry_downloads: bool = False,
 ) -> Split:
     """The tokenized data that the runs share, and its split. Each new run gets the settings that follow from it.
@@ -185,6 +186,7 @@ def prepare_data(
 
     Without `asks_verifier`, only the answers that are already in the store are used. If the rows are only a sample,
     `sample_of` is the size of the whole data: the settings follow from it, and any share of the rows may be unusable.
+    With `planned_ranks`, the settings are those of a job with so many ranks.
     """
     resumed = next((run for run in runs if run.earlier), None)
     earlier = resumed.earlier if resumed else None
@@ -234,7 +236,7 @@ def prepare_data(
     for run in runs:
         if run.earlier:
             continue
-        fit_to_data(run, split.trees, epoch, config, ranks.size)
+        fit_to_data(run, split.trees, epoch, config, planned_ranks or ranks.size)
         if resumed:  # a new head of a sweep shares the updates of those that resume, even on another number of ranks
             run.set({"train.tokens_per_update": recipe.tokens_per_update, "train.pack_tokens": recipe.pack_tokens})
             run.set({"train.epochs": recipe.epochs})
@@ -301,10 +303,8 @@ def report_on_data(split: Split, recipe: Recipe, log: Log) -> None:
     for line in sharing_lines(split.trees):
         log(line)
     if len(split.held_out) < recipe.validation.prompts and not recipe.data.validation:
-        log(
-            f"Only {len(split.held_out):,} of the {recipe.validation.prompts:,} validation.prompts can be held out of "
-            "so little data. For more, give prompts in data.validation."
-        )
+        prompts = counted(len(split.held_out), "prompt")
+        log(f"Only {prompts} can be held out of so little data. For more, give prompts in data.validation.")
 
 
 def sharing_lines(trees: Trees) -> Iterator[str]:

@@ -60,7 +60,7 @@ def fit_to_memory(
 def _tree_limit(runs: Sequence[Run], config: PreTrainedConfig, ranks: Ranks | None) -> TreeLimit:
     for run in runs:
         if run.earlier:
-            return run.earlier.tree_limit or TreeLimit(tokens=run.recipe.pack_tokens)
+            return run.earlier.tree_limit
     given_recipe = runs[0].given
     specs = [run.spec for run in runs]
     if ranks is None:
@@ -102,10 +102,10 @@ def fit_to_data(run: Run, trees: Trees, epoch: Epoch, config: PreTrainedConfig, 
     run.set(values)
 
 
-def fit_to_estimate(run: Run, epoch: Epoch, config: PreTrainedConfig) -> None:
-    """Give a new run its draft steps and its update size from an estimate of the data, for one planned GPU."""
+def fit_to_estimate(run: Run, epoch: Epoch, config: PreTrainedConfig, world_size: int = 1) -> None:
+    """Give a new run its draft steps and its update size from an estimate of the data, for planned GPUs."""
     limit = fit_to_memory([run], config, None, answer_tokens=epoch.answer_tokens)
-    run.set(update_settings(run.given, epoch, largest_pack=_largest_pack(limit)))
+    run.set(update_settings(run.given, epoch, world_size=world_size, largest_pack=_largest_pack(limit)))
 
 
 def _largest_pack(limit: TreeLimit) -> int | None:

@@ -199,7 +199,8 @@ def _fits_budget(store: StateStore, size_gb: float, budget_gb: float, ranks: Ran
             f"{allowed:,.2f} GB, so the verifier runs in every epoch"
         )
         return False
-    ranks.log(f"Captured states will take {size_gb:,.2f} GB in {store.root} until the run ends")
+    if size_gb:
+        ranks.log(f"Captured states will take {size_gb:,.2f} GB in {store.root} until the run ends")
     return True
 
 

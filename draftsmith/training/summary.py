@@ -46,13 +46,13 @@ def write_run_page(run: Run) -> None:
         best = run.best
         prompts = counted(len(run.folder.identity.held_out), "held-out prompt")
         page.method = f"The best head is from step {best.step:,}. It is scored on the verifier's answers to {prompts}."
-        if not run.progress.ended:
-            page.method += f" The run has not finished, and was at step {run.progress.step:,}."
         page.scores = best
         page.notes = list(_notes(run))
         page.commands = list(_commands(run, run.serve_line()))
         assert best.validation
-        page.tables = [acceptance_table([("all", best.validation), *_by_group(run)])]
+        page.tables = [acceptance_table([("all", best.validation), *_by_group(run), *_sampled(run)])]
+    if not run.progress.ended:
+        page.method += f" The run has not finished, and was at step {run.progress.step:,}."
     write_page(page, path)
 
 
@@ -66,8 +66,18 @@ def _by_group(run: Run) -> Iterator[tuple[str, Counters]]:
     yield from (best.validation_by_kind or {}).items()
 
 
+def _sampled(run: Run) -> Iterator[tuple[str, Counters]]:
+    best = run.best
+    if best.sampled_validation:
+        yield f"all, sampled at temperature {best.sampled_validation.temperature}", best.sampled_validation
+    if best.probabilistic_validation:
+        yield "the same with probabilistic drafts", best.probabilistic_validation
+
+
 def _notes(run: Run) -> Iterator[str]:
     yield from verdict_notes(run.best)
+    if run.best.objection and run.progress.ended:
+        yield from run.notes_on_updates(run.progress.step, world_size=1)
     if run.held_out_conversations < FEWEST_PROMPTS:
         yield "So few conversations say little. Score the head on more with `draftsmith check --prompts`."
     if not run.spec.window:
@@ -79,6 +89,8 @@ def _notes(run: Run) -> Iterator[str]:
         yield NEEDS_V2
     if run.best.probabilistic_drafts:
         yield PROBABILISTIC_NOTE
+    elif run.best.probabilistic_validation:
+        yield "Probabilistic drafts do not clearly win, so the verdict and the serve line are without them."
 
 
 def _commands(run: Run, serve_line: str) -> Iterator[tuple[str, str]]:

@@ -2,6 +2,7 @@ import json
 import os
 import pty
 import re
+import shutil
 import subprocess
 import sys
 import time
@@ -71,6 +72,49 @@ def test_prepare_shows_the_supervised_tokens(words, capsys):
     printed = capsys.readouterr().out
     assert "<|im_start|>assistant\n⟦[red]one<|im_end|>⟧" in printed
     assert "two" not in printed
+
+
+def test_prepare_shows_samples_from_all_over_a_log_and_its_system_prompt_once(verifier_folder, tmp_path, capsys):
+    system = {"role": "system", "content": "Follow the rules.\n" * 300}
+    rows = [{"messages": [system, *chat(f"question {number}", "yes")["messages"]]} for number in range(9)]
+    verifier = shutil.copytree(verifier_folder("qwen3"), tmp_path / "verifier")
+    config = json.loads((verifier / "config.json").read_text())
+    (verifier / "config.json").write_text(json.dumps(config | {"max_position_embeddings": 8192}))
+    main(["prepare", f"verifier.name={verifier}", f"data.train={write_rows(tmp_path / 'log.jsonl', rows)}", "--show=3"])
+    printed = capsys.readouterr().out
+    assert re.findall(r"question (\d)", printed) == ["0", "4", "8"]
+    assert (printed.count("Follow the rules."), printed.count("characters as above"), printed.count("⟦yes")) == (
+        300,
+        2,
+        3,
+    )
+
+
+def test_a_dry_run_plans_for_the_launchers_gpus_and_prints_once(verifier_folder, tmp_path, capsys, monkeypatch):
+    data = write_rows(tmp_path / "rows.jsonl", random_rows(60))
+    command = ["train", f"verifier.name={verifier_folder('qwen3')}", f"data.train={data}", "--dry-run"]
+
+    def plan(*settings):
+        main([*command, *settings])
+        printed = capsys.readouterr().out
+        return printed, float(re.search(r"Training +([\d.]+) to", printed)[1])
+
+    shared_by_eight = ["train.pack_tokens=128", "train.tokens_per_update=1024"]
+    printed, hours = plan(*shared_by_eight)
+    assert "This plan is for one GPU" in printed and "a new head needs hundreds" in printed
+
+    monkeypatch.setenv("WORLD_SIZE", "8")
+    printed, hours_on_eight = plan(*shared_by_eight)
+    assert "idle" not in printed and hours_on_eight == hours
+    assert float(re.search(r"On 8 GPUs, that is ([\d.]+) to", printed)[1]) == pytest.approx(
+        hours_on_eight / 8, rel=0.06
+    )
+    printed, hours_with_six_idle = plan("train.pack_tokens=128", "train.tokens_per_update=256")
+    assert "Some ranks will idle" in printed and hours_with_six_idle == pytest.approx(4 * hours, rel=0.1)
+
+    monkeypatch.setenv("RANK", "3")
+    main(command)
+    assert capsys.readouterr().out == ""
 
 
 def test_an_output_dir_that_is_a_file_is_a_mistake_and_not_a_crash(words, tmp_path, capsys):

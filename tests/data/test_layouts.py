@@ -1,6 +1,7 @@
 """The layouts of gateways, tracers, trainers and public data sets, and what happens to a key that none of them has."""
 
 import json
+import shlex
 
 import pytest
 from hypothesis import given
@@ -8,6 +9,8 @@ from hypothesis import strategies as st
 
 from draftsmith import UserError
 from draftsmith.cli import main
+from draftsmith.data.media.reading import load_image
+from draftsmith.data.prompts import read_prompts
 from draftsmith.data.read.rows import BadRow
 from draftsmith.data.shapes.conversation import parse_conversation
 from draftsmith.data.shapes.standard import standard_row
@@ -358,8 +361,11 @@ def test_a_folder_of_pictures_is_a_source_and_prepare_counts_its_image_tokens(ve
     for number, name in enumerate(("a.png", "more/b.JPG")):
         picture(seed=number).save(tmp_path / "scans" / name)
     words = ["prepare", f"verifier.name={verifier_folder('qwen3_vl')}", f"data.train={tmp_path / 'scans'}"]
-    with pytest.raises(UserError, match=r"data\.train\.0\.prompts="):
+    with pytest.raises(UserError, match="in place of the path") as refusal:
         Source(SourceSettings(path=str(tmp_path / "scans")))
+    (advised,) = shlex.split(str(refusal.value).partition("in place of the path: ")[2])
+    main([*words, f"data.train={advised}", "--show", "9"])
+    assert capsys.readouterr().out.count("Transcribe this page.") == 2
 
     main([*words, "data.train.0.prompts=[Read it., Describe it.]", "--show", "9"])
     shown = capsys.readouterr().out
@@ -368,4 +374,28 @@ def test_a_folder_of_pictures_is_a_source_and_prepare_counts_its_image_tokens(ve
     assert image_tokens > 4 and f", {image_tokens} of them for images" in shown
 
     main([*words, "data.train.0.prompts=Read it: line by line.", "--json"])
-    assert json.loads(capsys.readouterr().out)["media_tokens"] == image_tokens / 2
+    counted = json.loads(capsys.readouterr().out)
+    assert counted["media_tokens"] == image_tokens / 2
+
+    main(["train", *words[1:], "data.train.0.prompts=Read it: line by line.", "--dry-run"])
+    with_answers = round(counted["prompt_tokens"] + 2 * 400, -1)
+    assert f"about {with_answers} tokens, with the answers to 2 bare prompts" in capsys.readouterr().out
+
+
+def test_no_page_in_a_folder_of_scans_is_lost_in_silence(verifier_folder, tmp_path, capsys):
+    scans, pages = tmp_path / "scans", [picture(seed=seed) for seed in range(3)]
+    scans.mkdir()
+    pages[0].save(scans / "fax.TIFF", save_all=True, append_images=pages[1:])
+    (scans / "notes.txt").write_text("Scanned on Monday.")
+    prompts = read_prompts(SourceSettings(path=str(scans), prompts=["Read it."]))
+    assert [row.place for row in prompts.rows] == [f"{scans}/fax.TIFF page {number}" for number in (1, 2, 3)]
+    read = [load_image(row.conversation.media[0]) for row in prompts.rows]
+    assert [image.tobytes() for image in read] == [page.tobytes() for page in pages]
+
+    words = ["prepare", f"verifier.name={verifier_folder('qwen3_vl')}", f"data.train={scans}", "data.train.prompts=Go."]
+    main(words)
+    assert "left out 1 file of the folder: notes.txt" in capsys.readouterr().out
+    pages[0].save(scans / "letter.pdf")
+    with pytest.raises(SystemExit):
+        main(words)
+    assert "letter.pdf: vLLM takes no .pdf file" in capsys.readouterr().err

@@ -220,7 +220,7 @@ def test_what_is_not_an_eagle3_head_is_named(verifier, tmp_path):
 
 def test_the_command_exits_with_1_on_an_error(head, verifier, capsys):
     main(["check", str(head), "--verifier", verifier])
-    assert "Nothing found" in capsys.readouterr().out
+    assert "No fault was found" in capsys.readouterr().out
     with pytest.raises(SystemExit, match="1"):
         main(["check", str(head), "--verifier", verifier, "--tensor-parallel-size", "3", "--json"])
     verdict = json.loads(capsys.readouterr().out)

@@ -261,6 +261,14 @@ def test_rows_that_repeat_a_prompt_are_told_apart_when_the_data_has_changed(run)
     assert len(server.bodies) == 5  # two of the six rows are one greedy request
 
 
+def test_a_written_row_that_can_no_longer_be_used_is_named_with_the_cause(run):
+    rows = [{"prompt": "Who wrote it?", "document": "A long letter from the bank, about a loan."}]
+    with ChatServer() as server:
+        run(rows, server, words=["data.train.ignore=document"])
+        with pytest.raises(UserError, match="row 1 of the data, which can no longer be used: `document` is not read"):
+            run(rows, server)
+
+
 def test_the_file_keeps_its_rows_and_the_users_edits_without_the_cache(run, tmp_path, monkeypatch):
     with ChatServer() as server:
         run(PROMPTS[:2], server)

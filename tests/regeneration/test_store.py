@@ -280,9 +280,12 @@ def test_after_a_failover_the_server_that_sized_the_picture_is_named(verifier_fo
     served = corpus_of(small_recipe(verifier_folder("qwen3_vl"), data)).prompt(0).input_ids
     answer = json.dumps(json.loads(reply()) | {"prompt_token_ids": served}).encode()
     smaller = small_recipe(verifier_folder("qwen3_vl"), data, "verifier.mm_processor_kwargs.max_pixels=5000")
-    with ChatServer(lambda body: 503) as failing, ChatServer(lambda body: answer) as other:
-        with pytest.raises(UserError, match=f":{other.server_port} gives a request's media"):
-            regenerate(smaller, tmp_path / "out.jsonl", urls=[failing.url, other.url])
+    with (
+        ChatServer(lambda body: 503) as failing,
+        ChatServer(lambda body: answer) as other,
+        pytest.raises(UserError, match=f":{other.server_port} gives a request's media"),
+    ):
+        regenerate(smaller, tmp_path / "out.jsonl", urls=[failing.url, other.url])
     assert len(failing.bodies) == 1
 
 

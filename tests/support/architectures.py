@@ -57,7 +57,10 @@ PARTICULAR = {
         for name, size in {"n_heads": 2, "kv_heads": 1, "head_dim": 16, "budget": 16, "compress_ratio": 4}.items()
     },
     "Qwen3OmniMoeThinkerForConditionalGeneration": {"vision_start_token_id": ID["<|vision_start|>"]},
-    "Nemotron3_5TranscribeForConditionalGeneration": {"audio_config.asr_config.num_key_value_heads": 4},
+    "Nemotron3_5TranscribeForConditionalGeneration": {
+        f"{name}.num_key_value_heads": 4
+        for name in ("audio_config.asr_config", "audio_config.diarization_config.audio_config", "word_timestamp_config")
+    },
     "HunYuanDenseV1ForCausalLM": {"head_dim": 16},
     "HunYuanMoEV1ForCausalLM": {"head_dim": 16},
     "HunYuanVLForConditionalGeneration": {"text_config.head_dim": 16, "text_config.rope_parameters": QWEN_VL_ROPE},

@@ -76,6 +76,8 @@ class Shell:
     def start(self, command):
         if command[0] == "accelerate":
             command = [*command[:2], "--main_process_port", str(free_port()), *command[2:]]
+        if "=" in command[0]:
+            command = ["env", *command]
         path = {"PATH": f"{self.folder / 'bin'}{os.pathsep}{ON_CPU['PATH']}"}
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
         return subprocess.Popen(command, cwd=self.folder, env=os.environ | ON_CPU | self.variables | path, **pipes)

@@ -8,7 +8,9 @@ from draftsmith import UserError, check, compare, push, train
 from draftsmith.cli import main
 from draftsmith.engine.counters import Counters
 from draftsmith.engine.support import PROBABILISTIC_NOTE
-from draftsmith.formats.record import read_record, write_record
+from draftsmith.formats.record import Rival, Verdict, read_record, write_record
+from draftsmith.runs.curves import run_curves
+from draftsmith.scoring.verdict import break_even_note
 from draftsmith.training.validation import Scored, Validator
 from tests.support.pages import ParsedPage
 from tests.support.rows import chat, random_rows, small_recipe, small_settings, write_rows
@@ -203,3 +205,18 @@ def test_compare_scores_any_heads_as_check_does(verifier_folder, tmp_path, capsy
         assert f"Every head {drafts}" in compare(heads, **options, temperature=0.5).conclusion
     with pytest.raises(UserError, match="Give the prompts with --prompts"):
         compare(heads, temperature=0.5)
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_run_that_stops_before_its_first_validation_has_only_the_curves_of_its_updates():
+    updates = [{"step": step, "loss": 2.0, "step_losses": [2.0], "step_accuracies": [0.1]} for step in (1, 2)]
+    assert len(run_curves(updates)) == 2
+
+
+@pytest.mark.parametrize(("interval", "is_open"), [((1.6, 1.79), False), ((1.5, 1.9), True), (None, True)])
+def test_the_verdict_names_the_length_to_reach_and_says_if_the_interval_holds_it(interval, is_open):
+    head = Counters(100, (70,), interval=interval)
+    verdict = Verdict(speed_up=1.7 / 1.5, ngram=Rival(counters=Counters(100, (32,)), speed_up=1.2))
+    note = break_even_note(head, verdict)
+    assert "about 1.50 passes" in note and "above 1.80." in note
+    assert ("could change" in note) == is_open

@@ -14,6 +14,7 @@ import datasets
 import pyarrow as pa
 
 from draftsmith.data.read import unpacking
+from draftsmith.data.read.pictures import PictureRows
 from draftsmith.data.read.rows import BadRow
 from draftsmith.data.read.unpacking import MAX_ROW_BYTES, PIECE_BYTES, UNREADABLE, changed
 from draftsmith.errors import first_line
@@ -113,7 +114,7 @@ class ArrowTable:
         return f"{self.name} row {row + 1}"
 
 
-Reader = JsonLines | ArrowTable
+Reader = JsonLines | ArrowTable | PictureRows
 
 
 def open_file(file: Path, name: str, limit: int | None) -> Reader:
@@ -131,12 +132,6 @@ def open_file(file: Path, name: str, limit: int | None) -> Reader:
     if compression:
         return JsonLines(unpacking.unpacked_lines(file, name, limit), name, limit)
     return JsonLines(file, name, limit)
-
-
-def picture_rows(pictures: list[Path], prompts: list[str], name: str) -> Reader:
-    """A table with a row for every pair of a picture and a prompt."""
-    rows = [{"prompt": prompt, "image": str(file.absolute())} for file in pictures for prompt in prompts]
-    return ArrowTable(datasets.table.InMemoryTable.from_pylist(rows), name, version="")
 
 
 def _refuse_large(size: int) -> None:

@@ -8,7 +8,7 @@ from pathlib import Path
 from huggingface_hub.repocard import metadata_load
 from yaml import YAMLError
 
-from draftsmith.data.read.rows import IMAGE_SUFFIXES, VIDEO_SUFFIXES
+from draftsmith.data.read.rows import IMAGE_SUFFIXES, UNDECODED_PICTURE_SUFFIXES, VIDEO_SUFFIXES
 from draftsmith.data.read.unpacking import kind_of
 from draftsmith.files import read_json_or_empty
 
@@ -24,14 +24,15 @@ def files_in(folder: Path) -> list[Path]:
     return each_once(file for file in _walk(folder) if not file.name.lower().endswith((*NOT_DATA, FAILED_SUFFIX)))
 
 
-def pictures_in(path: Path) -> list[Path]:
-    """The pictures in and below a folder, or those that a glob matches."""
-    files = _walk(path) if path.is_dir() else files_matching(str(path))
-    return each_once(filter(is_picture, files))
+def pictures_in(path: Path) -> tuple[list[Path], list[Path]]:
+    """The pictures in and below a folder, or those that a glob matches, and the other files there."""
+    files = each_once(_walk(path) if path.is_dir() else files_matching(str(path)))
+    return [file for file in files if is_picture(file)], [file for file in files if not is_picture(file)]
 
 
 def is_picture(file: Path) -> bool:
-    return file.name.lower().endswith(IMAGE_SUFFIXES)
+    """A PDF counts too, so that its pages are never left out in silence."""
+    return file.name.lower().endswith((*IMAGE_SUFFIXES, *UNDECODED_PICTURE_SUFFIXES))
 
 
 def in_reading_order(files: list[Path]) -> list[Path]:
