@@ -56,6 +56,11 @@ def given_rows_folder() -> Path:
     return cache_folder().absolute() / "given-rows"
 
 
+def pages_folder() -> Path:
+    """Where the pages of a TIFF file are kept as separate pictures."""
+    return cache_folder().resolve() / "pages"
+
+
 def digest(*parts: Any) -> str:
     """A short hash of values that JSON can hold."""
     return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:DIGEST_LENGTH]

@@ -111,6 +111,6 @@ def test_prompts_take_the_options_of_a_source(tmp_path):
     for given in (options, typed):
         prompts = read_prompts(prompts_source(given))
         assert (len(prompts.rows), prompts.skipped) == (2, [])
-    assert prompts_source(path).path == str(path)
-    with pytest.raises(draftsmith.UserError, match="prompts: ask: Extra inputs"):
+    assert prompts_source("{2024}/{a}").path == "{2024}/{a}"
+    with pytest.raises(draftsmith.UserError, match=r"Unknown setting 'prompts\.ask'"):
         prompts_source("{path: scans, ask: Read it.}")

@@ -152,6 +152,8 @@ def read_prompts(given: str | SourceSettings, allowed_domains: Sequence[str] = (
                 prompts.skipped.append(f"{source.place(row)}: {text}")
     if not prompts.rows:
         raise prompts.all_unusable()
+    if settings.prompts:
+        prompts.skipped.extend(f"{name}: not a picture" for name in source.left_out)
     return prompts
 
 

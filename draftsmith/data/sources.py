@@ -163,10 +163,10 @@ class Source:
     @property
     def left_out(self) -> list[str]:
         """The files of a folder that are not read, though they might hold rows."""
+        if self.settings.prompts:
+            return [file.name for file in self.other_files]
         if self._is_saved or not self.path.is_dir():
             return []
-        if self.settings.prompts:
-            return [str(file.relative_to(self.path)) for file in self.other_files]
         read = {reader.name for reader in self._readers}
         was_cut_short = self.settings.rows and self._numbering.total >= self.settings.rows
         unread = [] if was_cut_short or self.name in read else [file for file in self.files if str(file) not in read]
@@ -379,5 +379,5 @@ class Source:
 
 
 def _ask_for_prompts(path: str) -> str:
-    source = f"{{path: {json.dumps(path, ensure_ascii=False)}, prompts: Transcribe this page.}}"
+    source = f'{{path: {json.dumps(path, ensure_ascii=False)}, prompts: "Transcribe this page."}}'
     return f"Say what to ask of each picture, with this in place of the path: {shlex.quote(source)}"

@@ -108,9 +108,7 @@ def validate_recipe(values: dict[str, Any]) -> Recipe:
     try:
         recipe = Recipe.model_validate({key: values[key] for key in values if key not in (BUNDLED, BUNDLED_NAME)})
     except ValidationError as error:
-        # A mistyped key also shows as a missing one, and the mistyping is the cause.
-        problem = min(error.errors(), key=lambda problem: problem["type"] != "extra_forbidden")
-        raise UserError(_explain(problem)) from None
+        raise UserError(_explain(_cause(error))) from None
     recipe._bundled = frozenset(values.get(BUNDLED, ()))
     recipe._bundled_name = values.get(BUNDLED_NAME)
     recipe._removed = tuple(removed)
@@ -121,12 +119,14 @@ def read_source(source: str | Mapping[str, Any], name: str) -> SourceSettings:
     """A source outside a recipe: a path, or its options as a mapping or as YAML in braces. `name` is for errors."""
     options: Any = source
     if isinstance(source, str):
-        options = parse_value(name, source) if re.fullmatch(r"\{.*\}", source) else {"path": source}
+        has_options = re.fullmatch(r"\s*\{.*:.*\}\s*", source, re.DOTALL)
+        options = parse_value(name, source) if has_options else {"path": source}
     try:
-        return SourceSettings.model_validate(json.loads(json.dumps(dict(options), default=as_json)))
+        return SourceSettings.model_validate(_plain(name, dict(options)))
     except ValidationError as error:
-        problem = error.errors()[-1]
-        raise UserError(f"{name}: {'.'.join(map(str, problem['loc']))}: {problem['msg']}.") from None
+        problem = _cause(error)
+        problem["loc"] = (name, 0, *problem["loc"])  # as in a recipe's list of sources
+        raise UserError(_explain(problem).replace(f"{name}.0.", f"{name}.")) from None
 
 
 def with_settings(recipe: Recipe, settings: Mapping[str, Any]) -> Recipe:
@@ -267,11 +267,15 @@ def _set_all(settings: DictConfig, values: Mapping[str, Any], prefix: str = "") 
             continue
         if key in SOURCE_LISTS or key.endswith(".path"):
             value = with_rows_in_files(value)
-        try:
-            plain = json.loads(json.dumps(value, default=as_json))
-        except (TypeError, ValueError) as error:
-            raise UserError(f"Cannot use the value of {key}: {first_line(error)}.") from None
-        _set(settings, key, plain, key)
+        _set(settings, key, _plain(key, value), key)
+
+
+def _plain(key: str, value: Any) -> Any:
+    """The value as JSON holds it."""
+    try:
+        return json.loads(json.dumps(value, default=as_json))
+    except (TypeError, ValueError) as error:
+        raise UserError(f"Cannot use the value of {key}: {first_line(error)}.") from None
 
 
 def _set(settings: DictConfig, key: str, value: Any, as_typed: str) -> None:
@@ -314,6 +318,11 @@ def _spell_out_source(settings: DictConfig, key: str) -> str:
         OmegaConf.update(settings, name, sources, merge=False)
         return f"{name}.{number or 0}.{setting}"
     return key
+
+
+def _cause(error: ValidationError) -> ErrorDetails:
+    """A mistyped key also shows as a missing one, and the mistyping is the cause."""
+    return min(error.errors(), key=lambda problem: problem["type"] != "extra_forbidden")
 
 
 def _explain(problem: ErrorDetails) -> str:

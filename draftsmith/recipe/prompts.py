@@ -18,9 +18,9 @@ GivenPrompts = Annotated[
 
 def prompts_source(prompts: GivenPrompts) -> SourceSettings:
     """A string by itself is a source, as in data.train, and a string in a list is a user's message."""
-    if isinstance(prompts, str | Path):
-        return read_source(str(prompts), "prompts")
-    if isinstance(prompts, Mapping) and "path" in prompts:
+    if isinstance(prompts, Path):
+        return SourceSettings(path=str(prompts))
+    if isinstance(prompts, str) or (isinstance(prompts, Mapping) and "path" in prompts):
         return read_source(prompts, "prompts")
     if isinstance(prompts, Sequence) and prompts:
         return SourceSettings(path=rows_file([{"turns": [row]} if isinstance(row, str) else row for row in prompts]))

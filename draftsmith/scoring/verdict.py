@@ -71,8 +71,14 @@ def verdict_notes(scores: Scores) -> Iterator[str]:
 
 def break_even_note(head: Counters, verdict: Verdict) -> str:
     round_cost = head.acceptance_length / verdict.speed_up
-    needed = round_cost * max(1, verdict.ngram.speed_up if verdict.ngram else 1)
-    note = f"A round with this head costs about {round_cost:.2f} passes of the verifier. To be worth serving, "
+    rival = "the verifier alone"
+    needed = round_cost
+    if verdict.ngram and verdict.ngram.speed_up > 1:
+        rival = "n-gram drafting"
+        needed *= verdict.ngram.speed_up
+    note = f"A round with this head costs about {round_cost:.2f} passes of the verifier. To beat {rival}, "
+    if needed >= 1 + len(head.accepted_per_position):
+        return f"{note}even accepting all of its drafts would not be enough."
     note += f"it needs an acceptance length above {needed:.2f}."
     if not head.interval or head.interval[0] <= needed <= head.interval[1]:
         note += " On more prompts, the verdict could change."

@@ -102,8 +102,11 @@ def test_a_dry_run_plans_for_the_launchers_gpus_and_prints_once(verifier_folder,
     shared_by_eight = ["train.pack_tokens=128", "train.tokens_per_update=1024"]
     printed, hours = plan(*shared_by_eight)
     assert "This plan is for one GPU" in printed and "a new head needs hundreds" in printed
+    assert "1 pack of up to 512 tokens" in plan()[0]
 
     monkeypatch.setenv("WORLD_SIZE", "8")
+    assert "7 packs of up to 70 tokens" in plan()[0]  # the usual row has 70
+    assert "8 packs of up to 64 tokens" in plan("data.train.regenerate=true")[0]  # whose size is only estimated
     printed, hours_on_eight = plan(*shared_by_eight)
     assert "idle" not in printed and hours_on_eight == hours
     assert float(re.search(r"On 8 GPUs, that is ([\d.]+) to", printed)[1]) == pytest.approx(

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from draftsmith import UserError
 from draftsmith.cli import main
-from draftsmith.data.media.reading import load_image
+from draftsmith.data.media.reading import load_image, portable
 from draftsmith.data.prompts import read_prompts
 from draftsmith.data.read.rows import BadRow
 from draftsmith.data.shapes.conversation import parse_conversation
@@ -382,6 +382,19 @@ def test_a_folder_of_pictures_is_a_source_and_prepare_counts_its_image_tokens(ve
     assert f"about {with_answers} tokens, with the answers to 2 bare prompts" in capsys.readouterr().out
 
 
+def test_a_tiffs_thumbnail_is_no_page_and_its_damage_is_reported(tmp_path):
+    thumbnail = picture(16, 16)
+    thumbnail.encoderinfo = {"tiffinfo": {254: 1}}
+    picture().save(tmp_path / "one.tif", save_all=True, append_images=[thumbnail])
+    cut = tmp_path / "cut.tif"
+    picture().save(cut, save_all=True, append_images=[picture(seed=1), picture(seed=2)], compression="tiff_lzw")
+    cut.write_bytes(cut.read_bytes()[: cut.stat().st_size * 8 // 10])
+    prompts = read_prompts(SourceSettings(path=f"{tmp_path}/*.tif", prompts=["Read it."]))
+    assert [row.place for row in prompts.rows] == [f"{cut} page 1", f"{cut} page 2", f"{tmp_path}/one.tif"]
+    (skipped,) = prompts.skipped
+    assert skipped.startswith(f"{cut} page 3: unreadable image")
+
+
 def test_no_page_in_a_folder_of_scans_is_lost_in_silence(verifier_folder, tmp_path, capsys):
     scans, pages = tmp_path / "scans", [picture(seed=seed) for seed in range(3)]
     scans.mkdir()
@@ -391,6 +404,9 @@ def test_no_page_in_a_folder_of_scans_is_lost_in_silence(verifier_folder, tmp_pa
     assert [row.place for row in prompts.rows] == [f"{scans}/fax.TIFF page {number}" for number in (1, 2, 3)]
     read = [load_image(row.conversation.media[0]) for row in prompts.rows]
     assert [image.tobytes() for image in read] == [page.tobytes() for page in pages]
+
+    assert prompts.skipped == ["notes.txt: not a picture"]
+    assert portable(prompts.rows[1].conversation.media[0]).startswith("data:image/png")
 
     words = ["prepare", f"verifier.name={verifier_folder('qwen3_vl')}", f"data.train={scans}", "data.train.prompts=Go."]
     main(words)

@@ -220,3 +220,5 @@ def test_the_verdict_names_the_length_to_reach_and_says_if_the_interval_holds_it
     note = break_even_note(head, verdict)
     assert "about 1.50 passes" in note and "above 1.80." in note
     assert ("could change" in note) == is_open
+    unbeatable = Verdict(speed_up=1.7 / 1.5, ngram=Rival(counters=Counters(100, (65,)), speed_up=1.5))
+    assert "To beat n-gram drafting, even accepting all" in break_even_note(head, unbeatable)

@@ -18,7 +18,7 @@ from PIL import Image, ImageFile, ImageOps
 from draftsmith.data.media.locations import Location, MediaAccess, is_remote
 from draftsmith.data.read.rows import BadRow
 from draftsmith.errors import first_line
-from draftsmith.files import digest
+from draftsmith.files import digest, pages_folder
 
 MAX_IMAGE_PIXELS = 178_956_970  # vLLM's own limit
 MAX_ASPECT_RATIO = 200  # as in Qwen's processors. Others scale the short side up, however long that makes the other.
@@ -219,4 +219,6 @@ def portable(media: Media) -> str | list[str]:
         return data_url(media)
     if media.location.startswith("data:") or is_remote(media.location):
         return media.location
+    if media.files[0].is_relative_to(pages_folder()):  # the cache may be deleted
+        return data_url(media)
     return str(media.files[0])

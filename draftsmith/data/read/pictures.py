@@ -1,19 +1,25 @@
 """A folder of pictures as rows, with one for every pair of a page and a prompt."""
 
-from contextlib import suppress
-from io import BytesIO
+import warnings
+from functools import partial
+from itertools import count
 from pathlib import Path
-from typing import NamedTuple
+from typing import IO, NamedTuple
 
 from PIL import Image, ImageOps
 
 from draftsmith.data.read.rows import UNDECODED_PICTURE_SUFFIXES, BadRow, Row
 from draftsmith.errors import first_line
+from draftsmith.files import cached_file, file_digest, pages_folder
+
+SUBFILE_TYPE = 254  # the tag of a TIFF's frame that says what it is
+THUMBNAIL_OR_MASK = 0b101
 
 
 class Page(NamedTuple):
     file: Path
-    number: int | None  # from 1, in a file that has several
+    frame: int | None = None  # from 0, in a TIFF that has several pages
+    copy: Path | None = None  # where that frame is kept as a file of its own, because a server reads only the first
 
 
 class PictureRows:
@@ -32,32 +38,51 @@ class PictureRows:
 
     def place(self, row: int) -> str:
         page = self.pages[row // len(self.prompts)]
-        return f"{page.file} page {page.number}" if page.number else str(page.file)
+        return str(page.file) if page.frame is None else f"{page.file} page {page.frame + 1}"
 
 
 def _pages_of(file: Path) -> list[Page]:
     """Only a TIFF has pages. The further frames of other formats are an animation or a thumbnail."""
-    count = 1
-    if file.suffix.lower() in (".tif", ".tiff"):
-        with suppress(Exception), Image.open(file) as image:  # a damaged file is reported when its row is read
-            count = getattr(image, "n_frames", 1)
-    if count == 1:
-        return [Page(file, None)]
-    return [Page(file, number) for number in range(1, count + 1)]
+    frames = _page_frames(file) if file.suffix.lower() in (".tif", ".tiff") else [0]
+    if frames in ([], [0]):
+        return [Page(file)]
+    folder = pages_folder() / file_digest(file)
+    return [Page(file, frame, folder / f"{frame}.png") for frame in frames]
 
 
-def _image_of(page: Page) -> str | bytes:
-    """The file's path, or a page of it as a PNG file, because a server reads only the first page of a TIFF."""
+def _page_frames(tiff: Path) -> list[int]:
+    """The list ends with the first frame that cannot be read, so that its row reports the damage."""
+    frames = []
+    frame = 0
+    try:
+        # Pillow only warns of a file that is cut off.
+        with warnings.catch_warnings(action="error", category=UserWarning), Image.open(tiff) as image:
+            for frame in count():
+                image.seek(frame)
+                if not image.getexif().get(SUBFILE_TYPE, 0) & THUMBNAIL_OR_MASK:
+                    frames.append(frame)
+    except EOFError:
+        pass
+    except Exception:  # each of Pillow's decoders has its own errors for a damaged file
+        frames.append(frame)
+    return frames
+
+
+def _image_of(page: Page) -> str:
     if page.file.name.lower().endswith(UNDECODED_PICTURE_SUFFIXES):
         raise BadRow(f"vLLM takes no {page.file.suffix.lower()} file", "convert it to the pictures that you serve with")
-    if not page.number:
-        return str(page.file.absolute())
-    png = BytesIO()
+    if page.copy:
+        return str(cached_file(page.copy, partial(_write_as_png, page)))
+    return str(page.file.absolute())
+
+
+def _write_as_png(page: Page, out: IO[bytes]) -> None:
     try:
-        with Image.open(page.file) as image:
-            image.seek(page.number - 1)
+        with warnings.catch_warnings(action="ignore"), Image.open(page.file) as image:
+            image.seek(page.frame or 0)
             upright = ImageOps.exif_transpose(image)
-            upright.convert("RGBA" if upright.has_transparency_data else "RGB").save(png, "PNG")
-    except Exception as error:  # each of Pillow's decoders has its own errors for a damaged file
+            if upright.mode not in ("1", "L"):
+                upright = upright.convert("RGBA" if upright.has_transparency_data else "RGB")
+    except Exception as error:
         raise BadRow("unreadable image", first_line(error)) from None
-    return png.getvalue()
+    upright.save(out, "PNG", compress_level=1)

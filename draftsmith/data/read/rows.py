@@ -12,7 +12,7 @@ from draftsmith.errors import printable
 Row = dict[str, Any]
 ROW_NUMBER = "source_row"  # the field in which the verifier's answers name their row, counted from 1
 MARKERS = {"image": "<image>", "video": "<video>"}  # in a text, each stands for the row's next image or video
-IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".webp", ".gif", ".bmp", ".tif", ".tiff", ".avif")
+IMAGE_SUFFIXES = (".jpg", ".jpeg", ".jfif", ".jp2", ".png", ".webp", ".gif", ".bmp", ".tif", ".tiff", ".avif")
 UNDECODED_PICTURE_SUFFIXES = (".pdf", ".djvu", ".heic", ".heif", ".jxl", ".svg")
 VIDEO_SUFFIXES = (".mp4", ".m4v", ".mov", ".webm", ".mkv", ".avi")
 CUT_SHORT = ("length", "abort", "content_filter")  # the finish reasons of an answer without a stop token
