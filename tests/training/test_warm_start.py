@@ -110,7 +110,7 @@ def test_low_coverage_is_flagged_before_training_with_a_size_that_mends_it(in_ch
 
 
 def test_a_run_says_where_its_settings_work_against_it(in_chinese, capsys):
-    doubts = ["Only 1 of the 3 validation.prompts", "So few conversations", "learns 2 drafts", "learning_rate to 0.003"]
+    doubts = ["Only 1 prompt can be held out", "So few conversations", "learns 2 drafts", "learning_rate to 0.003"]
     result = train(in_chinese("train.ttt_steps=2", "train.learning_rate=3e-3", "head.start_copying=true"))
     printed = capsys.readouterr().out
     assert [doubt for doubt in doubts if doubt not in printed] == []
