@@ -185,7 +185,8 @@ def test_the_regeneration_benchmark_counts_the_requests_that_each_server_holds()
 
 @pytest.mark.slow
 def test_the_agents_benchmark_computes_fewer_tokens_as_trees(reference_dir, tmp_path):
-    log = write_rows(tmp_path / "log.jsonl", [chat(*(f"Turn {turn}. " * 30 for turn in range(8)))])
+    """Qwen3's template writes an answer otherwise in a history, so a tree has each twice. Few turns gain little."""
+    log = write_rows(tmp_path / "log.jsonl", [chat(*(f"Turn {turn}. " * 30 for turn in range(16)))])
     template = reference_dir / "verifiers" / "chat_templates" / "qwen3.jinja"
     command = [sys.executable, ROOT / "benchmarks" / "agents.py", log, template, "--turns", "3", "--lengths", "800"]
     printed = subprocess.check_output(command, text=True)

@@ -19,13 +19,14 @@ TAKES_ONLY_TOKENS = "ErgoForCausalLM"
 
 @pytest.mark.parametrize("architecture", [name for name in ARCHITECTURES if name != TAKES_ONLY_TOKENS])
 def test_it_trains_and_passes_its_own_check_or_is_refused_with_the_reason(architecture, tmp_path, capsys, monkeypatch):
-    if architecture in MODULES:  # vLLM's own encoder builds its prompts
-        monkeypatch.setenv("PATH", vllm.environment()["PATH"])
     verifier = save_architecture(architecture, tmp_path / "verifier")
     rows = random_rows(8)
     data = write_rows(tmp_path / "rows.jsonl", rows[2:])
     held_out = write_rows(tmp_path / "held_out.jsonl", rows[:2])
     settings = [f"data.validation={held_out}", "train.max_steps=2", "validation.max_tokens=6"]
+    if architecture in MODULES:  # vLLM's own encoder builds its prompts, and may add a long instruction
+        monkeypatch.setenv("PATH", vllm.environment()["PATH"])
+        settings.append("data.max_length=1024")
     if architecture in REFUSED:
         with pytest.raises(UserError, match=REFUSED[architecture]):
             train(small_recipe(verifier, data, *settings))
