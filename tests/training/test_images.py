@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -123,5 +124,5 @@ def test_the_loss_falls_on_real_pictures_with_a_real_verifier(reference_dir, tmp
     train(load_recipe("qwen3vl_2b", words))
     printed, losses = capsys.readouterr().out, [line["loss"] for line in read_metrics(tmp_path)]
     print(printed, losses)
-    assert printed.startswith("Warning: vLLM 0.32 will not start: it has no Eagle3 support for Idefics3")
+    assert re.match(r"Warning: vLLM [\d.]+ will not start: its class for Idefics3\w+ has no Eagle3 support", printed)
     assert losses[-1] < losses[0] / 2
