@@ -219,7 +219,7 @@ class _MessageReader:
             return []
         if role == "tool":
             if not isinstance(content, str) and not _is_parts(content, allow_media=True):
-                content = as_json(content)
+                content = json_text(content)
         elif not self.verbatim:
             parts = maybe_decoded(content)
             if _is_parts(parts, allow_media=role != "assistant"):
@@ -324,5 +324,5 @@ def _location(reference: Any, kind: str) -> Location:
     return reference
 
 
-def as_json(value: Any) -> str:
+def json_text(value: Any) -> str:
     return json.dumps(value, ensure_ascii=False, default=str)

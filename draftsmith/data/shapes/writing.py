@@ -6,7 +6,7 @@ from typing import Any
 
 from draftsmith.data.media.reading import data_url
 from draftsmith.data.shapes.call_ids import USUAL_FORM, with_ids
-from draftsmith.data.shapes.conversation import Conversation, Message, as_json
+from draftsmith.data.shapes.conversation import Conversation, Message, json_text
 
 
 def request_body(conversation: Conversation) -> dict[str, Any]:
@@ -41,7 +41,7 @@ def openai_message(message: Message, urls: Iterator[Any]) -> dict[str, Any]:
         written["content"] = None if message["role"] == "assistant" else ""
     if "tool_calls" in message:
         written["tool_calls"] = [
-            call | {"function": call["function"] | {"arguments": as_json(call["function"]["arguments"])}}
+            call | {"function": call["function"] | {"arguments": json_text(call["function"]["arguments"])}}
             for call in message["tool_calls"]
         ]
     return written
