@@ -3,7 +3,7 @@
 import json
 import math
 import shlex
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from fnmatch import fnmatch
@@ -11,38 +11,29 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-import datasets
-
 from draftsmith.data.answers import AnswerFile
 from draftsmith.data.copies import find_copies
 from draftsmith.data.media.locations import MediaAccess
 from draftsmith.data.read import listing
+from draftsmith.data.read.data_sets import DataSet, NamedFile
 from draftsmith.data.read.files import ArrowTable, JsonLines, Reader, open_file
 from draftsmith.data.read.pictures import PictureRows
 from draftsmith.data.read.rows import COPY, UNKNOWN_SHAPE, BadRow, Numbering
-from draftsmith.data.read.unpacking import JSON_SUFFIXES, SHEET_SUFFIXES, changed, is_data_file, kind_of
+from draftsmith.data.read.unpacking import SHEET_SUFFIXES, changed, is_data_file, kind_of
 from draftsmith.data.shapes.conversation import is_request, parse_conversation
 from draftsmith.data.shapes.links import Links
 from draftsmith.data.shapes.standard import standard_row
 from draftsmith.data.shapes.unread import require_read
-from draftsmith.downloads import UNLOADABLE
-from draftsmith.errors import UserError, first_line
+from draftsmith.errors import UserError
 from draftsmith.files import (
     BUNDLED_DATA,
-    cache_folder,
     digest,
     file_digest,
     given_rows_folder,
     is_hub_id,
-    read_json_or_empty,
     user_path,
-    write_json,
 )
 from draftsmith.recipe.schema import DataSettings, SourceSettings
-
-UNREADABLE_DATA_SET = (*UNLOADABLE, datasets.exceptions.DatasetsError)
-READER_OPTIONS = ("field", "columns", "filters", "names", "column_names", "skiprows")  # only `datasets` obeys these
-NamedFile = tuple[Path, str]  # a file on this machine, and what the user knows it as
 
 
 class Source:
@@ -276,11 +267,7 @@ class Source:
         if not self._is_data_set:
             named_files = [(file, self.name if file == self.path else str(file)) for file in self.files]
             return self._open_files(named_files, limit)
-        try:
-            return self._open_saved() if self._is_saved else self._open_published(limit)
-        except UNREADABLE_DATA_SET as error:
-            kind = "a data set" if self.files else "a file or a Hub data set"
-            raise UserError(f"Cannot read '{self.name}' as {kind}: {first_line(error.__cause__ or error)}") from None
+        return DataSet(self.settings, self.path, self.files, self._card, self._open_files).open(limit)
 
     def _open_files(self, files: Iterable[NamedFile], limit: int | None) -> list[Reader]:
         readers: list[Reader] = []
@@ -312,70 +299,6 @@ class Source:
             except BadRow as problem:
                 return problem.reason == UNKNOWN_SHAPE or problem.reason.startswith("no column")
         return False
-
-    def _open_saved(self) -> list[Reader]:
-        saved = datasets.load_from_disk(self.path)
-        table = self._chosen_split(saved) if isinstance(saved, dict) else saved
-        files = tuple(Path(file["filename"]) for file in table.cache_files)
-        return [ArrowTable(table.data, self.name, table._fingerprint, files)]
-
-    def _open_published(self, limit: int | None) -> list[Reader]:
-        """A Hub data set or its clone. Without a network, the files of the last download are read."""
-        memo = cache_folder() / "hub" / f"{digest(self.name, self.settings.config, self.settings.split, limit)}.json"
-        last_download = [(Path(file), name) for file, name in read_json_or_empty(memo).get("files", [])]
-        can_work_offline = last_download and all(file.exists() for file, _ in last_download)
-        try:
-            builder = datasets.load_dataset_builder(self.hub_id or str(self.path), self.settings.config)
-        except UNREADABLE_DATA_SET:
-            if can_work_offline:
-                return self._open_files(last_download, limit)
-            raise
-        splits = builder.config.data_files  # offline, a builder knows its cached tables and no files
-        if can_work_offline and not splits:
-            return self._open_files(last_download, limit)
-        urls = list(self._chosen_split(splits)) if splits else []
-        if not (urls and self._can_read_alone(urls, builder.config)):
-            builder.download_and_prepare()
-            table = builder.as_dataset(self.settings.split)
-            return [ArrowTable(table.data, self.name, table._fingerprint)]
-        if not self.hub_id:
-            return self._open_files(((file, str(file)) for file in self._files_of_clone(urls, splits)), limit)
-
-        downloaded: list[NamedFile] = []
-        readers = self._open_files(self._download(urls, limit, downloaded), limit)
-        with suppress(OSError):  # the cache may be read-only
-            write_json(memo, {"files": [(str(file), name) for file, name in downloaded]})
-        return readers
-
-    def _can_read_alone(self, urls: list[str], config: Any) -> bool:
-        """Whether our readers can do without `datasets`, which downloads every split and turns "42" into a number."""
-        suffixes = [*JSON_SUFFIXES, ".parquet"]
-        if getattr(config, "sep", ",") in ",\t":
-            suffixes += SHEET_SUFFIXES
-        has_options = any(getattr(config, option, None) for option in READER_OPTIONS)
-        return not has_options and all(kind_of(url)[0] in suffixes for url in urls)
-
-    def _download(self, urls: list[str], limit: int | None, downloaded: list[NamedFile]) -> Iterator[NamedFile]:
-        """With a limit, a file is downloaded only when its rows are needed."""
-        groups = [[url] for url in urls] if limit else [urls]
-        for group in groups:
-            for url, file in zip(group, datasets.DownloadManager().download(group), strict=True):
-                downloaded.append((Path(file), f"{self.name} {Path(url).name}"))
-                yield downloaded[-1]
-
-    def _files_of_clone(self, urls: list[str], splits: dict[str, list[str]]) -> list[Path]:
-        """If only the files' names say what the splits are, a file that names no split is for training."""
-        by_real_path = {file.resolve(): file for file in self.files}
-        files = [by_real_path.get(Path(url).resolve(), Path(url)) for url in urls]
-        if self.settings.split == "train" and "configs" not in (self._card or {}):
-            in_a_split = {Path(url).resolve() for split_urls in splits.values() for url in split_urls}
-            files += [file for real, file in by_real_path.items() if real not in in_a_split]
-        return list(dict.fromkeys(files))
-
-    def _chosen_split(self, splits: dict[str, Any]) -> Any:
-        if self.settings.split not in splits:
-            raise ValueError(f"it has no split '{self.settings.split}', but {', '.join(map(str, splits))}")
-        return splits[self.settings.split]
 
 
 def _ask_for_prompts(path: str) -> str:
