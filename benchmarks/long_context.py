@@ -21,6 +21,7 @@ from draftsmith.engine.support import drafting_arguments, serve_arguments
 from draftsmith.evaluation.measure import head_counters
 from draftsmith.files import read_json, write_json
 from draftsmith.formats.folder import read_folder
+from draftsmith.recipe.prompts import prompts_source
 
 CONCURRENCY = 16
 
@@ -28,7 +29,7 @@ CONCURRENCY = 16
 def history_of(race: Path, verifier: str, tokens: int) -> list[dict]:
     """Whole chats, until they have so many tokens."""
     tokenizer = AutoTokenizer.from_pretrained(verifier)
-    chats = iter(read_prompts(str(race / "train.jsonl")).rows)
+    chats = iter(read_prompts(prompts_source(race / "train.jsonl")).rows)
     history: list[dict] = []
     while tokens and (not history or len(tokenizer.apply_chat_template(history)["input_ids"]) < tokens):
         history += [openai_message(message, iter(())) for message in next(chats).conversation.messages]
@@ -37,7 +38,7 @@ def history_of(race: Path, verifier: str, tokens: int) -> list[dict]:
 
 def acceptance_by_context(head: Path, options: argparse.Namespace, log_file: Path) -> dict[int, float]:
     """The acceptance length, by the tokens in the shortest prompt with its history."""
-    rows = read_prompts(str(options.race / "eval.jsonl")).rows
+    rows = read_prompts(prompts_source(options.race / "eval.jsonl")).rows
     prompts = [request_body(row.request([]))["messages"] for row in rows]
     files = read_folder(head)
     verifier, _ = files.read_verifier(None, trust_remote_code=False)

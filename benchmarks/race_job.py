@@ -16,6 +16,7 @@ from draftsmith.engine.launch import started
 from draftsmith.engine.support import drafting_arguments, serve_arguments
 from draftsmith.evaluation.measure import build_requests, head_counters
 from draftsmith.formats.record import read_record
+from draftsmith.recipe.prompts import prompts_source
 from draftsmith.runs.identity import Constants
 from draftsmith.scoring.intervals import Tally
 from draftsmith.training.batches import BatchLoader
@@ -110,7 +111,7 @@ def score_in_vllm(recipe: Recipe, head: Path, prompts: Path, vllm: str, vllm_arg
     arguments = [*serve_arguments(recipe.verifier, drafting), *vllm_args]
     with started(vllm, arguments, head.parent / "vllm.log") as server:
         client = Client(server, {"max_tokens": MAX_TOKENS, "temperature": 0})
-        _, refused = build_requests(client, read_prompts(str(prompts)).rows, concurrency=16)
+        _, refused = build_requests(client, read_prompts(prompts_source(prompts)).rows, concurrency=16)
         assert not refused, refused
         return head_counters(client).as_dict()
 

@@ -14,8 +14,8 @@ from draftsmith.cli.commands import sweep
 from draftsmith.cli.parser import parse
 from draftsmith.files import BUNDLED_RECIPES
 from draftsmith.recipe.grid import expand, split_words
-from draftsmith.recipe.loading import read_settings, setting_names
-from draftsmith.recipe.schema import SourceSettings, VideoSampling
+from draftsmith.recipe.loading import read_settings
+from draftsmith.recipe.schema import SourceSettings, VideoSampling, setting_names
 from tests.engine.test_counters import ONLY_IN_BFLOAT16, SMALL_VERIFIERS, WITH_THE_RECIPE
 from tests.support.architectures import ARCHITECTURES, REFUSED
 from tests.support.foreign import classic_head, edit_tensors, save_as

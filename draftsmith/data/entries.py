@@ -16,6 +16,7 @@ from draftsmith.batch.packs import Sample
 from draftsmith.data.chat.answers import AnswerWriter
 from draftsmith.data.chat.samples import Loss, Tokenized, read_pretokenized, tokenize
 from draftsmith.data.chat.tokens import MIN_ANSWER_TOKENS
+from draftsmith.data.grouping import NO_MESSAGE, QUESTION_ROLES, question_hashes
 from draftsmith.data.media.reading import Decoded, Shape, hash64, pixel_digest, shape_of
 from draftsmith.data.prompts import PromptRow, first_prompt
 from draftsmith.data.read.rows import BEYOND_THE_VERIFIER, MARKERS, NO_ANSWER, TOO_LONG, BadRow
@@ -23,7 +24,6 @@ from draftsmith.data.shapes.conversation import (
     Conversation,
     Message,
     a_or_an,
-    media_count,
     paired_with_media,
     parse_conversation,
     text_of,
@@ -56,7 +56,7 @@ SCHEMA = pa.schema(
         "beginning": pa.int64(),  # equal for samples whose first `FEWEST_SHARED` tokens are the same
         "content": pa.int64(),  # equal for samples with the same tokens, answers and pixels
         # The following describe the whole row, and are set only in its first entry.
-        "questions": pa.list_(pa.int64()),  # a hash of the first user message, and of all that is asked up to each turn
+        "questions": pa.list_(pa.int64()),  # from `question_hashes`
         "losses": pa.list_(LOSS),  # these two are as in `Tokenized`
         "needed_length": pa.int64(),
         "prompt_tokens": pa.int64(),  # of a row that waits for its answer
@@ -69,8 +69,6 @@ SCHEMA = pa.schema(
     }
 )
 BLANK = {field.name: 0 for field in SCHEMA if pa.types.is_integer(field.type)} | {"is_bad": False}
-QUESTION_ROLES = ("user", "tool")
-NO_MESSAGE: Message = {"content": []}
 UNDESCRIBED_TOOL = "call a tool that their prompt lacks. If the model is given it when it serves, put it into `tools`."
 UNUSED_REASONING = "have reasoning, which this chat template does not write. Only their answers are trained on."
 
@@ -216,7 +214,7 @@ def _sample_entries(
     messages = conversation.messages if conversation else []
     asked_before = [0, *accumulate(message["role"] in QUESTION_ROLES for message in messages)]
     if conversation:
-        questions = _questions(conversation, pixels)
+        questions = question_hashes(conversation, pixels)
     else:
         questions = _pretokenized_questions(tokenized.samples[0], stop_ids)
     turns = iter(tokenized.turns)
@@ -284,23 +282,6 @@ def _pretokenized_questions(sample: Sample, stop_ids: list[int]) -> list[int]:
     for start, end in pairwise([0, *ends]):
         hashes.append(hash64(ascii((hashes[-1], prompt[start:end])).encode()))
     return hashes[1:]
-
-
-def _questions(conversation: Conversation, pixels: list[Any]) -> list[int]:
-    """The `questions` column: a hash of the first user message, and then one of all that is asked up to each turn.
-
-    The assistant's messages are left out, because a log's history can differ from the verifier's own answers.
-    """
-    first = next((message for message in conversation.messages if message["role"] == "user"), NO_MESSAGE)
-    hashes = [hash64(ascii((first["content"], pixels[: media_count(first)])).encode())]
-    asked: list[Any] = [conversation.tools]
-    for message, shown in paired_with_media(conversation.messages, pixels):
-        if message["role"] != "assistant":
-            asked += [message["content"], *shown]
-        if message["role"] in QUESTION_ROLES:
-            hashes.append(hash64(ascii((hashes[-1], asked)).encode()))
-            asked = []
-    return hashes
 
 
 def _storable(text: str) -> str:

@@ -12,6 +12,7 @@ from datasets.utils import tqdm
 from draftsmith.batch.packs import PromptBatch, Sample
 from draftsmith.data.chat.samples import prompt_sample
 from draftsmith.data.chat.template import Template
+from draftsmith.data.grouping import QUESTION_ROLES, conversation_ids
 from draftsmith.data.media.locations import is_remote
 from draftsmith.data.media.reading import Media, Shape, load_image, shape_of
 from draftsmith.data.media.video import opened_video
@@ -38,6 +39,7 @@ class PromptRow:
     fields: dict[str, Any]  # the row in the standard shape
     place: str
     repeated_turns: Collection[int] = ()  # those whose request and answer an earlier row has too
+    conversation_id: int = 0  # the rows of one conversation are alike, so an interval counts them as one observation
 
     @property
     def category(self) -> str:
@@ -49,7 +51,7 @@ class PromptRow:
         """For each request, how many messages it holds."""
         messages = self.conversation.messages
         turns = [turn for turn in (*self.conversation.answers, len(messages)) if turn not in self.repeated_turns]
-        return [turn for turn in turns if turn and messages[turn - 1]["role"] in ("user", "tool")]
+        return [turn for turn in turns if turn and messages[turn - 1]["role"] in QUESTION_ROLES]
 
     def request(self, replies: Sequence[str]) -> Conversation:
         """The request that follows the verifier's `replies`, which stand in where the row has no answer of its own."""
@@ -132,8 +134,7 @@ class Prompts:
         return UserError(f"None of the rows can be used as a prompt.{first}")
 
 
-def read_prompts(given: str | SourceSettings, allowed_domains: Sequence[str] = ()) -> Prompts:
-    settings = SourceSettings(path=given) if isinstance(given, str) else given
+def read_prompts(settings: SourceSettings, allowed_domains: Sequence[str] = ()) -> Prompts:
     rows = min(settings.rows or math.inf, MAX_PROMPT_ROWS + 1)
     source = Source(settings.model_copy(update={"rows": rows}), allowed_domains=allowed_domains)
     if not 0 < len(source) <= MAX_PROMPT_ROWS:
@@ -154,7 +155,9 @@ def read_prompts(given: str | SourceSettings, allowed_domains: Sequence[str] = (
         raise prompts.all_unusable()
     if settings.prompts:
         prompts.skipped.extend(f"{name}: not a picture" for name in source.left_out)
-    return prompts
+    ids = conversation_ids([prompt_row.conversation for prompt_row in prompts.rows])
+    grouped = [replace(prompt_row, conversation_id=name) for prompt_row, name in zip(prompts.rows, ids, strict=True)]
+    return Prompts(grouped, prompts.skipped)
 
 
 def _without_repeats(prompt_row: PromptRow, seen: set[str]) -> PromptRow:

@@ -10,12 +10,8 @@ import pyarrow.compute as pc
 
 from draftsmith.batch.packs import Sample
 from draftsmith.data.cache import CachedSource
+from draftsmith.data.grouping import find_conversations, last_where
 from draftsmith.data.read.rows import Numbering
-
-# An opening is too common to identify a conversation if it continues in more ways than both of these allow: a count,
-# and a share of the source's conversations.
-FORKS_OF_A_CONVERSATION = 3
-COMMON_SHARE = 0.1
 
 
 class Samples:
@@ -31,7 +27,7 @@ class Samples:
         self.usable = np.flatnonzero(self.lengths)
 
         starts_a_row = (np.diff(self.rows, prepend=-1) != 0) | (np.diff(self.source_of, prepend=-1) != 0)
-        self.first_of_row = _last_where(starts_a_row)
+        self.first_of_row = last_where(starts_a_row)
 
     def __getitem__(self, index: int) -> Sample:
         return self.branch(index, 0, int(self.lengths[index]), self.requests.of_sample(index))
@@ -137,38 +133,13 @@ class Requests:
 
     @cached_property
     def _conversations_and_openings(self) -> tuple[np.ndarray, np.ndarray]:
-        """Each request's conversation, and those among them that are only a common opening.
-
-        A conversation is known by its first user message. But an opening that much of a source has, such as
-        "Summarise the document" or a worked example, tells nothing. There the conversation begins where they part.
-        """
+        """Each request's conversation, and those among them that are only a common opening."""
         samples = self._samples
-        values, firsts = samples.flattened("questions")
-        questions = values.to_numpy()
+        questions, firsts = samples.flattened("questions")
         entry_of = np.repeat(np.arange(len(samples.rows)), np.diff(firsts))
-        follows_another = np.diff(entry_of, prepend=-1) == 0
-        before = np.roll(questions, 1)
-
-        common = []
-        for source in range(len(samples.tables)):
-            of_source = samples.source_of[entry_of] == source
-            steps = np.flatnonzero(of_source & follows_another)
-            distinct_steps = steps[np.unique(questions[steps], return_index=True)[1]]
-            openings, continuations = np.unique(before[distinct_steps], return_counts=True)
-            conversations = len(np.unique(questions[of_source])) - len(openings)
-            max_forks = max(FORKS_OF_A_CONVERSATION, COMMON_SHARE * conversations)
-            common.append(openings[continuations > max_forks])
-
-        is_common = np.isin(questions, np.concatenate(common))
-        begins_a_conversation = ~follows_another | np.roll(is_common, 1)
-        conversation_of = questions[_last_where(begins_a_conversation)]
+        conversation_of, is_common = find_conversations(questions.to_numpy(), entry_of, samples.source_of[entry_of])
         last_question = firsts[samples.first_of_row[self.sample_of]] + self._field("questions") - 1
         return conversation_of[last_question], conversation_of[is_common]
 
     def _field(self, name: str) -> np.ndarray:
         return pc.struct_field(self._fields, name).to_numpy()
-
-
-def _last_where(mask: np.ndarray) -> np.ndarray:
-    """For each index, the greatest index up to it at which the mask is true."""
-    return np.maximum.accumulate(np.where(mask, np.arange(len(mask)), 0))

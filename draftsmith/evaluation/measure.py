@@ -23,13 +23,14 @@ from draftsmith.scoring.intervals import length_group, total
 
 COUNTED_BATCHES = 32
 NEED_A_TOOL_PARSER = ("tool_choice", "parallel_tool_calls")
-ByGroup = dict[tuple[str, str], list[Counters]]  # for each category and length group, the counters of its batches
+ByGroup = dict[tuple[str, str], dict[int, Counters]]  # for each category and length group, its counters by batch
 
 
 @dataclass(frozen=True)
 class Request:
     body: dict[str, Any]
     category: str
+    conversation_id: int
     first_reply: Reply  # from the server without a head, if there is one
 
     @property
@@ -73,10 +74,11 @@ def build_requests(
         bodies = [_as_logged(request, prompt_rows[number], keeps_sampling) for number, request in asked.items()]
         texts = {}
         for number, body, reply in zip(asked, bodies, client.send_all(bodies, concurrency), strict=True):
+            row = prompt_rows[number]
             if reply.error:
-                refused.append(f"{prompt_rows[number].place}: {reply.error}")
+                refused.append(f"{row.place}: {reply.error}")
             else:
-                requests.append(Request(body, prompt_rows[number].category, reply))
+                requests.append(Request(body, row.category, row.conversation_id, reply))
                 texts[number] = reply.text
         return texts
 
@@ -94,22 +96,30 @@ def _as_logged(request: Conversation, row: PromptRow, keeps_sampling: bool) -> d
 
 def count_acceptance(client: Client, requests: Sequence[Request], concurrency: int) -> ByGroup:
     """vLLM counts for the whole server, so the requests go in small batches, whose spread gives the intervals."""
-    batch_size = math.ceil(len(requests) / COUNTED_BATCHES)
-    groups = defaultdict(list)
+    batch_of = _batch_numbers(requests)
+    parts = defaultdict(list)
     for request in requests:
-        groups[request.category, request.length_group].append(request.body)
-    by_group = defaultdict(list)
+        group = request.category, request.length_group
+        parts[group, batch_of[request.conversation_id]].append(request.body)
+
+    by_group: ByGroup = defaultdict(dict)
     before = head_counters(client)
-    for group, bodies in groups.items():
-        for start in range(0, len(bodies), batch_size):
-            replies = client.send_all(bodies[start : start + batch_size], concurrency)
-            errors = [reply.error for reply in replies if reply.error]
-            if errors:  # going on would measure this draft length on other prompts than the rest
-                raise client.server.failure(f"failed a request that had been served before: {errors[0]}")
-            after = head_counters(client)
-            by_group[group].append(after - before)
-            before = after
+    for (group, batch), bodies in parts.items():
+        errors = [reply.error for reply in client.send_all(bodies, concurrency) if reply.error]
+        if errors:  # going on would measure this draft length on other prompts than the rest
+            raise client.server.failure(f"failed a request that had been served before: {errors[0]}")
+        after = head_counters(client)
+        by_group[group][batch] = after - before
+        before = after
     return by_group
+
+
+def _batch_numbers(requests: Sequence[Request]) -> dict[int, int]:
+    """Each conversation's batch. Its requests are alike, so spreading them over batches would narrow the intervals."""
+    by_category = sorted(requests, key=lambda request: request.category)
+    conversations = dict.fromkeys(request.conversation_id for request in by_category)
+    batch_size = math.ceil(len(conversations) / COUNTED_BATCHES)
+    return {conversation: number // batch_size for number, conversation in enumerate(conversations)}
 
 
 def head_counters(client: Client) -> Counters:
@@ -138,8 +148,11 @@ def time_passes(client: Client, requests: Sequence[Request], concurrency: int, r
 def acceptance_figures(by_group: ByGroup, requests: Sequence[Request], draft_tokens: int) -> Figures:
     def figures(chosen: Sequence[Request]) -> Figures:
         groups = {(request.category, request.length_group) for request in chosen}
-        batches = [batch for group in sorted(groups) for batch in by_group[group]]
-        counters = total(batches, draft_tokens)
+        by_batch: dict[int, Counters] = defaultdict(lambda: Counters.zero(draft_tokens))
+        for group in sorted(groups):
+            for batch, part in by_group[group].items():
+                by_batch[batch] += part
+        counters = total(by_batch.values(), draft_tokens)
         return counters.as_dict() | {
             "requests": len(chosen),
             "rates": counters.rates,

@@ -20,16 +20,17 @@ from draftsmith.formats.folder import HeadFiles, read_folder
 from draftsmith.formats.record import Record, read_record
 from draftsmith.progress import Table
 from draftsmith.recipe.arguments import Count, Domains, DraftTokens, Temperature, checked
-from draftsmith.recipe.loading import load_recipe, setting_names
+from draftsmith.recipe.loading import load_recipe
 from draftsmith.recipe.prompts import GivenPrompts, prompts_source
-from draftsmith.recipe.schema import VerifierSettings
+from draftsmith.recipe.schema import VerifierSettings, setting_names
 from draftsmith.recipe.secrets import without_keys
 from draftsmith.runs.curves import PLOT_MAKER, draw_comparison
 from draftsmith.runs.folder import BY_PROMPT, SAMPLED_BY_PROMPT, earlier_identity, read_metrics
 from draftsmith.runs.identity import WEIGHTS_DIGEST
 from draftsmith.scoring.intervals import FEWEST_PROMPTS, Tally, paired_difference
-from draftsmith.scoring.misses import Prediction
+from draftsmith.scoring.misses import Prediction, by_conversation
 from draftsmith.scoring.predict import Predictor, allows_prediction
+from draftsmith.scoring.verdict import lead_over
 
 PLOT = "comparison.png"
 NOT_SHOWN = ("output_dir", "tracking.", "push.")
@@ -166,12 +167,12 @@ def _require_predictable(
 def _compare_predictions(
     heads: dict[str, HeadFiles], predictions: dict[str, Prediction], notes: Sequence[str]
 ) -> Comparison:
-    tallies = {name: [Tally.of(prompt.figures.counters) for prompt in predictions[name].prompts] for name in heads}
+    counters = {name: by_conversation(predictions[name].prompts)[0] for name in heads}
     names = sorted(heads, key=lambda name: -predictions[name].overall.counters.acceptance_length)
     best = names[0]
     compared = []
     for name in names:
-        difference = None if name == best else paired_difference(tallies[name], tallies[best])
+        difference = None if name == best else lead_over(counters[name], counters[best])
         run = ComparedRun(
             name=name,
             folder=Path(heads[name].location),
@@ -185,8 +186,8 @@ def _compare_predictions(
 
     advice = "Give more of them."
     obstacle = None
-    if len(tallies[best]) < FEWEST_PROMPTS:
-        obstacle = f"An interval needs at least {FEWEST_PROMPTS} prompts. {advice}"
+    if len(counters[best]) < FEWEST_PROMPTS:
+        obstacle = f"An interval needs at least {FEWEST_PROMPTS} prompts, from different conversations. {advice}"
     winner, conclusion = _conclude(compared, predictions[best].verdict.objection, obstacle, advice)
     conclusion = "\n".join([*notes, conclusion])
     return Comparison(compared, winner, conclusion, plot=None, ngram=predictions[best].overall.ngram)

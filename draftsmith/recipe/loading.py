@@ -13,14 +13,14 @@ from typing import Annotated, Any
 import yaml
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
-from pydantic import BaseModel, SkipValidation, ValidationError
-from pydantic_core import ErrorDetails
+from pydantic import SkipValidation, ValidationError
 
 from draftsmith.errors import UserError, counted, first_line, nearest
 from draftsmith.files import BUNDLED_RECIPES, read_json_or_empty, user_path
 from draftsmith.recipe.arguments import read_as
+from draftsmith.recipe.mistakes import explain, explain_source
 from draftsmith.recipe.rows import as_json, with_rows_in_files
-from draftsmith.recipe.schema import SHORTEST_WINDOW, Recipe, Section, SourceSettings, as_sources
+from draftsmith.recipe.schema import Recipe, SourceSettings, as_sources, setting_names
 
 MAX_RECIPE_BYTES = 1 << 20
 # YAML would read the folder 007 as 7, and the revision 12e45 as a float.
@@ -38,22 +38,6 @@ BUNDLED_NAME = "name of a bundled recipe"
 NULL = "null|Null|NULL|None|none"
 SOURCE_LISTS = ("data.train", "data.validation")
 REMOVED_FROM_TRAIN = ("muon_momentum", "step_decay")  # stored recipes have these, and must still open
-# What other trainers call these settings.
-OTHER_NAMES = {
-    "lr": "train.learning_rate",
-    **dict.fromkeys(("num_epochs", "num_train_epochs"), "train.epochs"),
-    **dict.fromkeys(("batch_size", "per_device_train_batch_size", "global_batch_size"), "train.tokens_per_update"),
-    **dict.fromkeys(("seq_len", "max_seq_len", "max_seq_length", "total_seq_len", "max_model_len"), "data.max_length"),
-    **dict.fromkeys(("model", "model_name", "model_name_or_path", "target_model_path"), "verifier.name"),
-    **dict.fromkeys(("dataset", "data_path", "train_data_path"), "data.train"),
-    **dict.fromkeys(("warmup", "warmup_ratio", "warmup_steps"), "train.warmup_share"),
-    **dict.fromkeys(("out", "output", "save_path"), "output_dir"),
-    **dict.fromkeys(("speculator_type", "method", "algorithm"), "head.kind"),
-    "steps": "train.max_steps",
-    "num_layers": "head.layers",
-    "ttt_length": "train.ttt_steps",
-    "num_speculative_tokens": "validation.draft_tokens",
-}
 GivenRecipe = Annotated[Recipe | str | Path | Mapping[str, Any], SkipValidation]
 Overrides = Annotated[Sequence[str] | Mapping[str, Any], SkipValidation]
 
@@ -108,7 +92,7 @@ def validate_recipe(values: dict[str, Any]) -> Recipe:
     try:
         recipe = Recipe.model_validate({key: values[key] for key in values if key not in (BUNDLED, BUNDLED_NAME)})
     except ValidationError as error:
-        raise UserError(_explain(_cause(error))) from None
+        raise UserError(explain(error)) from None
     recipe._bundled = frozenset(values.get(BUNDLED, ()))
     recipe._bundled_name = values.get(BUNDLED_NAME)
     recipe._removed = tuple(removed)
@@ -124,9 +108,7 @@ def read_source(source: str | Mapping[str, Any], name: str) -> SourceSettings:
     try:
         return SourceSettings.model_validate(_plain(name, dict(options)))
     except ValidationError as error:
-        problem = _cause(error)
-        problem["loc"] = (name, 0, *problem["loc"])  # as in a recipe's list of sources
-        raise UserError(_explain(problem).replace(f"{name}.0.", f"{name}.")) from None
+        raise UserError(explain_source(error, name)) from None
 
 
 def with_settings(recipe: Recipe, settings: Mapping[str, Any]) -> Recipe:
@@ -167,14 +149,6 @@ def recipe_yaml(recipe: Recipe) -> str:
     """The recipe with every default filled in, as a file that `load_recipe` reads back."""
     text = OmegaConf.to_yaml(recipe.model_dump(mode="json"))
     return _unambiguous(text, none_as="'None'")
-
-
-def setting_names(section: type[BaseModel] = Recipe, prefix: str = "") -> Iterator[str]:
-    for name, field in section.model_fields.items():
-        if isinstance(field.annotation, type) and issubclass(field.annotation, Section):
-            yield from setting_names(field.annotation, f"{prefix}{name}.")
-        else:
-            yield prefix + name
 
 
 def _as_dict(settings: DictConfig) -> Any:
@@ -318,46 +292,3 @@ def _spell_out_source(settings: DictConfig, key: str) -> str:
         OmegaConf.update(settings, name, sources, merge=False)
         return f"{name}.{number or 0}.{setting}"
     return key
-
-
-def _cause(error: ValidationError) -> ErrorDetails:
-    """A mistyped key also shows as a missing one, and the mistyping is the cause."""
-    return min(error.errors(), key=lambda problem: problem["type"] != "extra_forbidden")
-
-
-def _explain(problem: ErrorDetails) -> str:
-    key = ".".join(map(str, problem["loc"]))
-    if key.endswith(".bool"):
-        return f"{key.removesuffix('.bool')} is auto, true or false, but got {problem['input']!r}."
-    if key.startswith("head.sliding_window."):
-        return f"head.sliding_window is auto, null, or at least {SHORTEST_WINDOW} tokens, but got {problem['input']!r}."
-    if key.startswith("head.draft_vocab_size."):
-        return f"head.draft_vocab_size is auto, null, or a number of tokens above 0, but got {problem['input']!r}."
-    if problem["type"] == "missing":
-        return f"The recipe needs {key}. Add it to the file, or pass {key}=..."
-    if problem["type"] == "extra_forbidden":
-        return _explain_unknown(key, problem)
-    if problem["type"] == "value_error":
-        return f"{key or 'recipe'}: {problem['ctx']['error']}."
-    if key.startswith("verifier.media_io_kwargs.") and key.endswith(".[key]"):
-        return "verifier.media_io_kwargs takes only options for video, such as verifier.media_io_kwargs.video.fps=1."
-    if key.endswith(".[key]"):
-        advice = "Write {ours: yours}, such as {prompt: query}"
-        expected = problem.get("ctx", {}).get("expected", "text")
-        return f"{key.removesuffix('.[key]')}: {advice}. Ours are {expected}."
-    if problem["type"] == "model_type":
-        return f"{key} holds several settings, such as {nearest(key, setting_names())}, but got {problem['input']!r}."
-    return f"{key}: {problem['msg']}, but got {problem['input']!r}."
-
-
-def _explain_unknown(key: str, problem: ErrorDetails) -> str:
-    names = list(setting_names())
-    if key in names:
-        return f"Write '{key}' in a recipe file as nested keys, with '{key.split('.')[-1]}' indented below its section."
-    if any(isinstance(part, int) for part in problem["loc"]):
-        names = list(setting_names(SourceSettings, key.rpartition(".")[0] + "."))
-    elif isinstance(problem["input"], dict) and problem["input"]:
-        key += f".{next(iter(problem['input']))}"
-    last = key.split(".")[-1]
-    in_other_sections = [name for name in names if name.split(".")[-1] == last or name == OTHER_NAMES.get(last)]
-    return f"Unknown setting '{key}'. Did you mean '{nearest(key, in_other_sections or names)}'?"

@@ -2,6 +2,7 @@
 
 import shlex
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -548,3 +549,11 @@ class Recipe(Section):
 def usual_pack_tokens(tokens_per_update: int) -> int:
     smallest_pack = min(tokens_per_update, USUAL_PACK_TOKENS)
     return max(tokens_per_update // USUAL_PACKS_PER_UPDATE, smallest_pack)
+
+
+def setting_names(section: type[BaseModel] = Recipe, prefix: str = "") -> Iterator[str]:
+    for name, field in section.model_fields.items():
+        if isinstance(field.annotation, type) and issubclass(field.annotation, Section):
+            yield from setting_names(field.annotation, f"{prefix}{name}.")
+        else:
+            yield prefix + name

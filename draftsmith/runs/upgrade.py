@@ -40,8 +40,8 @@ from draftsmith.files import (
     require_known_format,
     user_path,
 )
-from draftsmith.recipe.loading import SOURCE_LISTS, load_recipe, setting_names, setting_values
-from draftsmith.recipe.schema import OF_EAGLE3, Recipe
+from draftsmith.recipe.loading import SOURCE_LISTS, load_recipe, setting_values
+from draftsmith.recipe.schema import OF_EAGLE3, Recipe, setting_names
 from draftsmith.regeneration.answering import request_options
 from draftsmith.regeneration.output import COMMIT, ROW_DIGEST, rows_in
 from draftsmith.regeneration.rows import Rewrite

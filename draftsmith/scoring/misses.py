@@ -9,9 +9,8 @@ from typing import Any, NamedTuple, Self
 from draftsmith.engine.counters import Counters, interval_text
 from draftsmith.formats.record import Verdict
 from draftsmith.progress import Table
-from draftsmith.scoring.intervals import total
 from draftsmith.scoring.replay import UNKNOWN_DRAFT, Drafts, replay_rounds, walk_rounds
-from draftsmith.scoring.verdict import break_even_note, judge
+from draftsmith.scoring.verdict import ByConversation, break_even_note, judge, summed
 from draftsmith.verifier.answers import Answer
 
 MANY_OUTSIDE = 1 / 3  # of the misses
@@ -68,21 +67,27 @@ class Figures:
     ngram: Counters
 
     @classmethod
-    def of(cls, prompts: Sequence[Sequence[Turn]], draft_tokens: int, temperature: float | None) -> Self:
-        zero = Counters.zero(draft_tokens)
-        head_by_prompt = []
-        ngram_by_prompt = []
-        marks = Counter[Mark]()
-        for turns in prompts:
-            head_by_prompt.append(sum((turn.counters for turn in turns), zero))
-            ngram_by_prompt.append(sum((turn.ngram for turn in turns), zero))
-            marks.update(token.mark for turn in turns for token in turn.tokens)
+    def of(cls, turns: Sequence[Turn], draft_tokens: int, temperature: float | None) -> Self:
+        """Of one prompt."""
+        zero = Counters.zero(draft_tokens, temperature)
+        marks = Counter(token.mark for turn in turns for token in turn.tokens)
         return cls(
-            prompts=len(prompts),
-            counters=total(head_by_prompt, draft_tokens, temperature),
+            prompts=1,
+            counters=sum((turn.counters for turn in turns), zero),
             misses=marks[Mark.MISSED] + marks[Mark.OUTSIDE],
             misses_outside_vocabulary=marks[Mark.OUTSIDE],
-            ngram=total(ngram_by_prompt, draft_tokens, temperature),
+            ngram=sum((turn.ngram for turn in turns), zero),
+        )
+
+    @classmethod
+    def total(cls, prompts: Sequence["ScoredPrompt"]) -> Self:
+        head, ngram = by_conversation(prompts)
+        return cls(
+            prompts=len(prompts),
+            counters=summed(head),
+            misses=sum(prompt.figures.misses for prompt in prompts),
+            misses_outside_vocabulary=sum(prompt.figures.misses_outside_vocabulary for prompt in prompts),
+            ngram=summed(ngram),
         )
 
     @property
@@ -102,8 +107,20 @@ class Figures:
 class ScoredPrompt:
     place: str
     category: str
+    conversation_id: int
     figures: Figures
     turns: list[Turn] = field(repr=False)
+
+
+def by_conversation(prompts: Sequence[ScoredPrompt]) -> tuple[ByConversation, ByConversation]:
+    """The head's counters and those of n-gram drafting. A log has a row for each request of a conversation."""
+    head: dict[str, Counters] = {}
+    ngram: dict[str, Counters] = {}
+    for prompt in prompts:
+        name = str(prompt.conversation_id)
+        for sums, counters in ((head, prompt.figures.counters), (ngram, prompt.figures.ngram)):
+            sums[name] = sums[name] + counters if name in sums else counters
+    return head, ngram
 
 
 @dataclass(frozen=True)
@@ -117,19 +134,14 @@ class Prediction:
     verdict: Verdict
 
     @classmethod
-    def of(
-        cls, prompts: list[ScoredPrompt], draft_tokens: int, temperature: float | None, drafting_cost: float
-    ) -> Self:
+    def of(cls, prompts: list[ScoredPrompt], draft_tokens: int, drafting_cost: float) -> Self:
         groups = defaultdict(list)
         for prompt in prompts:
-            groups[prompt.category].append(prompt.turns)
-        by_category = {name: Figures.of(groups[name], draft_tokens, temperature) for name in sorted(groups)}
-        overall = Figures.of([prompt.turns for prompt in prompts], draft_tokens, temperature)
-
-        head_counters = {str(number): prompt.figures.counters for number, prompt in enumerate(prompts)}
-        ngram_counters = {str(number): prompt.figures.ngram for number, prompt in enumerate(prompts)}
-        verdict = judge(head_counters, ngram_counters, parent=None, drafting_cost=drafting_cost)
-        return cls(draft_tokens, overall, by_category, prompts, verdict)
+            groups[prompt.category].append(prompt)
+        by_category = {name: Figures.total(groups[name]) for name in sorted(groups)}
+        head, ngram = by_conversation(prompts)
+        verdict = judge(head, ngram, parent=None, drafting_cost=drafting_cost)
+        return cls(draft_tokens, Figures.total(prompts), by_category, prompts, verdict)
 
     def as_dict(self) -> dict[str, Any]:
         by_category = {name: figures.as_dict() for name, figures in self.by_category.items()}

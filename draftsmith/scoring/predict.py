@@ -130,8 +130,9 @@ class Predictor:
         temperature = self.decoding.temperature or None
         scored = []
         for row, turns in sorted(by_row.items()):
-            figures = Figures.of([turns], length, temperature)
-            scored.append(ScoredPrompt(prompts.rows[row].place, prompts.rows[row].category, figures, turns))
+            prompt = prompts.rows[row]
+            figures = Figures.of(turns, length, temperature)
+            scored.append(ScoredPrompt(prompt.place, prompt.category, prompt.conversation_id, figures, turns))
         spec = cast(Spec, head.spec)
         weights = Weights.of(self.source.settings, self.source.config, spec)
-        return Prediction.of(scored, length, temperature, drafting_cost(length, spec, weights))
+        return Prediction.of(scored, length, drafting_cost(length, spec, weights))

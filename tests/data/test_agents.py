@@ -1,6 +1,8 @@
 """Agents' traffic: each answer once, each token once, and whole conversations held out."""
 
 import random
+import re
+from collections import defaultdict
 
 import pytest
 from hypothesis import given
@@ -21,6 +23,7 @@ from draftsmith.data.prompts import read_prompts
 from draftsmith.data.shapes.conversation import parse_conversation
 from draftsmith.data.split import hold_out
 from draftsmith.data.trees import TreeLimit
+from draftsmith.recipe.prompts import prompts_source
 from draftsmith.recipe.schema import VerifierSettings
 from draftsmith.verifier.config import read_config
 from tests.support.rows import chat, corpus_of, read_rows, small_recipe, split_of, write_rows
@@ -125,14 +128,25 @@ def test_a_log_that_grows_holds_out_what_it_did_and_nothing_that_was_trained_on(
         earlier = scored, trained
 
 
-def test_check_and_evaluate_take_each_logged_request_once(tmp_path):
+def test_check_and_evaluate_take_each_logged_request_once():
     conversations = [conversation(number) for number in range(3)]
     asked = []
     for rows in (conversations, as_log(conversations), as_appended(conversations)):
-        prompts = read_prompts(str(write_rows(tmp_path / f"{len(asked)}.jsonl", rows))).rows
+        prompts = read_prompts(prompts_source(rows)).rows
         asked.append([row.conversation.before(turn).messages for row in prompts for turn in row.request_turns])
     assert len(asked[0]) == 12
     assert asked[0] == asked[1] == asked[2]
+
+
+@pytest.mark.parametrize("form", [list, as_log, as_appended])
+@pytest.mark.parametrize("opening", [(), ("Summarise what follows.", "Go on.")])
+def test_the_prompts_of_check_and_evaluate_know_their_conversations(form, opening):
+    rows = form([conversation(number, opening=opening) for number in range(6)])
+    customers = defaultdict(set)
+    for row in read_prompts(prompts_source(rows)).rows:
+        for customer in re.findall(r"Customer (\d+)", str(row.conversation.messages)):
+            customers[row.conversation_id].add(int(customer))
+    assert sorted(map(list, customers.values())) == [[number] for number in range(6)]
 
 
 @pytest.mark.parametrize("form", [list, as_log, as_appended])

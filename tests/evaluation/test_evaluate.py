@@ -70,6 +70,16 @@ def test_a_block_head_is_served_by_its_method_at_its_own_length(setup, verifier_
     assert '"method": "dspark"' in (setup["out"] / "vllm-5-drafts.log").read_text()
 
 
+@pytest.mark.parametrize("conversations", [2, 3])
+def test_a_conversation_is_one_observation_however_many_requests_it_has(conversations, setup, tmp_path):
+    chats = [chat(f"question {number}", "a", "b" * 200, "c", "d", "e") for number in range(conversations)]
+    log = write_rows(tmp_path / "log.jsonl", as_log(chats))
+    acceptance = evaluate(**setup | {"prompts": log, "repeats": 1})["heads"][0]["acceptance"]
+    assert acceptance["requests"] == 3 * conversations
+    for figures in (acceptance, *acceptance["by_prompt_length"].values()):
+        assert bool(figures["interval"]) == (conversations >= 3)
+
+
 def test_a_sweep_and_its_reports(setup, capsys, monkeypatch, tmp_path):
     main([*words(setup), "--draft-tokens", "1,3", "--concurrency", "1,4", "--vllm-args=--head-delay 0.1"])
     printed, report = capsys.readouterr().out, json.loads((setup["out"] / "report.json").read_text())
@@ -164,7 +174,7 @@ def test_a_terminated_evaluation_stops_its_server(setup):
 
 
 def test_the_figures_of_timed_passes():
-    requests = [Request({}, "all", Reply("a", 10)), Request({}, "all", Reply("b", 600))]
+    requests = [Request({}, "all", 0, Reply("a", 10)), Request({}, "all", 0, Reply("b", 600))]
 
     def passes(second_text, *seconds):
         return [Pass([Reply("a", 10, 11, 0.1, 0.6), Reply(second_text, 600, 9, 0.3, 1.1)], taken) for taken in seconds]
@@ -193,7 +203,7 @@ def test_the_figures_of_timed_passes():
     ],
 )
 def test_advice_needs_a_difference_beyond_the_noise(seconds, acceptance_length, length, conclusive, said):
-    requests, reply = [Request({}, "all", Reply("a", 10))], Reply("a", 10, 20, 0.1, 0.6)
+    requests, reply = [Request({}, "all", 0, Reply("a", 10))], Reply("a", 10, 20, 0.1, 0.6)
     alone = [Pass([reply], taken) for taken in (2, 2.01, 1.99)[: len(seconds)]]
     speed = speed_figures([Pass([reply], taken) for taken in seconds], requests, alone, True)
     head = {"draft_tokens": 3, "speed": {"1": speed}, "acceptance": {"acceptance_length": acceptance_length}}
@@ -289,7 +299,7 @@ def test_the_verifiers_min_p_is_turned_off_only_for_a_release_that_refuses_it(re
 
 
 def test_the_speed_up_of_decoding_leaves_out_the_prefill():
-    requests = [Request({}, "all", Reply("a", 9000))]
+    requests = [Request({}, "all", 0, Reply("a", 9000))]
     alone = [Pass([Reply("a", 9000, 101, 8, 12)], 12)]
     figures = speed_figures([Pass([Reply("a", 9000, 101, 8, 10)], 10)], requests, alone, True)
     assert (figures["speed_up"], figures["decoding_speed_up"]) == pytest.approx((1.2, 2))

@@ -1,18 +1,21 @@
 import json
+import shutil
 import subprocess
 import sys
 
 import pytest
 import torch
 
-from draftsmith import UserError, check
+from draftsmith import UserError, check, compare
 from draftsmith.cli import main
 from draftsmith.data.prompts import read_prompts
+from draftsmith.recipe.prompts import prompts_source
 from draftsmith.verifier.sources import HookSource
 from tests.reference.decoder import PlainVerifier, speculate
 from tests.support.pages import ParsedPage
 from tests.support.rows import chat, read_rows, write_rows
 from tests.support.trained import reported, train_on_own_answers
+from tests.support.trees import as_log
 
 
 @pytest.fixture(scope="module")
@@ -56,12 +59,27 @@ def test_running_out_of_memory_is_explained(step, message, trained, tmp_path, mo
         check(trained.head, prompts=write_rows(tmp_path / "prompts.jsonl", [chat("red stone")]))
 
 
+def test_a_log_of_requests_has_the_intervals_of_its_conversations(trained, tmp_path):
+    chats = [chat(first, "yes", "why", "so", "and", "then") for first in ("red stone", "blue", "a tree", "the sea")]
+    log = write_rows(tmp_path / "log.jsonl", as_log(chats))
+    whole, logged = (check(trained.head, prompts=rows, max_tokens=8).predictions[0] for rows in (chats, log))
+    assert (whole.overall.prompts, logged.overall.prompts) == (4, 12)
+    low, high = whole.overall.counters.interval
+    assert low < high
+    assert logged.overall.counters.interval == pytest.approx((low, high))
+    assert logged.verdict.ngram.lead == pytest.approx(whole.verdict.ngram.lead)
+
+    other = shutil.copytree(trained.head, tmp_path / "other")
+    two = write_rows(tmp_path / "two.jsonl", as_log(chats[:2]))
+    assert compare([trained.head, other], prompts=two, max_tokens=8).runs[1].difference is None
+
+
 def test_a_row_is_asked_wherever_it_has_an_answer_or_waits_for_one(tmp_path):
-    (row,) = read_prompts(str(write_rows(tmp_path / "p", [chat("a", "given", "b", None, "c", category=7)]))).rows
+    (row,) = read_prompts(prompts_source([chat("a", "given", "b", None, "c", category=7)])).rows
     assert (row.request_turns, row.category) == ([1, 3, 5], "7")
     texts = [message["content"][0]["text"] for message in row.request(["unused", "filled"]).messages]
     assert texts == ["a", "given", "b", "filled", "c"]
-    assert all(row.request_turns for row in read_prompts("bundled:prompts").rows)
+    assert all(row.request_turns for row in read_prompts(prompts_source("bundled:prompts")).rows)
 
 
 @pytest.mark.parametrize(

@@ -16,7 +16,7 @@ def test_each_token_is_marked_by_the_round_that_meets_it():
         *((1, "undrafted", None), (2, "accepted", None), (3, "accepted", None), (4, "undrafted", None)),
         *((5, "accepted", None), (9, "outside", 8), (6, "missed", 1), (7, "accepted", None)),
     ]
-    figures = Figures.of([[turn]], 2, None)
+    figures = Figures.of([turn], 2, None)
     assert (figures.counters.drafts, figures.misses, figures.misses_outside_vocabulary) == (4, 2, 1)
 
 
