@@ -16,7 +16,7 @@ from draftsmith.batch.packs import Sample
 from draftsmith.data.chat.answers import AnswerWriter
 from draftsmith.data.chat.samples import Loss, Tokenized, read_pretokenized, tokenize
 from draftsmith.data.chat.tokens import MIN_ANSWER_TOKENS
-from draftsmith.data.grouping import NO_MESSAGE, QUESTION_ROLES, question_hashes
+from draftsmith.data.grouping import NO_MESSAGE, QUESTION_ROLES, bare_question_hashes, question_hashes
 from draftsmith.data.media.reading import Decoded, Shape, hash64, pixel_digest, shape_of
 from draftsmith.data.prompts import PromptRow, first_prompt
 from draftsmith.data.read.rows import BEYOND_THE_VERIFIER, MARKERS, NO_ANSWER, TOO_LONG, BadRow
@@ -57,6 +57,7 @@ SCHEMA = pa.schema(
         "content": pa.int64(),  # equal for samples with the same tokens, answers and pixels
         # The following describe the whole row, and are set only in its first entry.
         "questions": pa.list_(pa.int64()),  # from `question_hashes`
+        "bare_questions": pa.list_(pa.int64()),  # from `bare_question_hashes`
         "losses": pa.list_(LOSS),  # these two are as in `Tokenized`
         "needed_length": pa.int64(),
         "prompt_tokens": pa.int64(),  # of a row that waits for its answer
@@ -215,8 +216,10 @@ def _sample_entries(
     asked_before = [0, *accumulate(message["role"] in QUESTION_ROLES for message in messages)]
     if conversation:
         questions = question_hashes(conversation, pixels)
+        bare_questions = bare_question_hashes(conversation, pixels)
     else:
         questions = _pretokenized_questions(tokenized.samples[0], stop_ids)
+        bare_questions = questions
     turns = iter(tokenized.turns)
     hasher = _PrefixHasher()
     entries = []
@@ -249,6 +252,7 @@ def _sample_entries(
         entries.append(entry)
 
     entries[0]["questions"] = questions
+    entries[0]["bare_questions"] = bare_questions
     return entries
 
 

@@ -39,7 +39,7 @@ class PromptRow:
     fields: dict[str, Any]  # the row in the standard shape
     place: str
     repeated_turns: Collection[int] = ()  # those whose request and answer an earlier row has too
-    conversation_id: int = 0  # the rows of one conversation are alike, so an interval counts them as one observation
+    conversation_id: int = 0  # equal for the rows of one conversation; only `read_prompts` sets it
 
     @property
     def category(self) -> str:
@@ -156,7 +156,7 @@ def read_prompts(settings: SourceSettings, allowed_domains: Sequence[str] = ()) 
     if settings.prompts:
         prompts.skipped.extend(f"{name}: not a picture" for name in source.left_out)
     ids = conversation_ids([prompt_row.conversation for prompt_row in prompts.rows])
-    grouped = [replace(prompt_row, conversation_id=name) for prompt_row, name in zip(prompts.rows, ids, strict=True)]
+    grouped = [replace(prompt_row, conversation_id=key) for prompt_row, key in zip(prompts.rows, ids, strict=True)]
     return Prompts(grouped, prompts.skipped)
 
 

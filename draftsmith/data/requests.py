@@ -136,8 +136,11 @@ class Requests:
         """Each request's conversation, and those among them that are only a common opening."""
         samples = self._samples
         questions, firsts = samples.flattened("questions")
+        bare_questions, _ = samples.flattened("bare_questions")
         entry_of = np.repeat(np.arange(len(samples.rows)), np.diff(firsts))
-        conversation_of, is_common = find_conversations(questions.to_numpy(), entry_of, samples.source_of[entry_of])
+        conversation_of, is_common = find_conversations(
+            questions.to_numpy(), bare_questions.to_numpy(), entry_of, samples.source_of[entry_of]
+        )
         last_question = firsts[samples.first_of_row[self.sample_of]] + self._field("questions") - 1
         return conversation_of[last_question], conversation_of[is_common]
 

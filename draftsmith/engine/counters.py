@@ -21,7 +21,7 @@ class Counters:
     drafts: int  # the number of rounds, under vLLM's name for it
     accepted_per_position: tuple[int, ...]  # the rounds in which the draft at this position was accepted
     temperature: FiniteFloat | None = None  # if the answers were sampled
-    interval: Interval | None = field(default=None, compare=False)  # 95%, of the acceptance length, over the prompts
+    interval: Interval | None = field(default=None, compare=False)  # 95%, of the acceptance length
 
     @computed_field  # type: ignore[prop-decorator]
     @property
@@ -67,4 +67,4 @@ class Counters:
 
 
 def interval_text(interval: Sequence[float] | None, sign: str = "") -> str:
-    return f"{interval[0]:{sign}.3f} to {interval[1]:{sign}.3f}" if interval else "too few prompts"
+    return f"{interval[0]:{sign}.3f} to {interval[1]:{sign}.3f}" if interval else "too few conversations"

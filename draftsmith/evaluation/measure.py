@@ -1,6 +1,5 @@
 """Measurements on a running server: the requests, their acceptance, and their timing."""
 
-import math
 import time
 from collections import defaultdict
 from collections.abc import Sequence
@@ -116,10 +115,8 @@ def count_acceptance(client: Client, requests: Sequence[Request], concurrency: i
 
 def _batch_numbers(requests: Sequence[Request]) -> dict[int, int]:
     """Each conversation's batch. Its requests are alike, so spreading them over batches would narrow the intervals."""
-    by_category = sorted(requests, key=lambda request: request.category)
-    conversations = dict.fromkeys(request.conversation_id for request in by_category)
-    batch_size = math.ceil(len(conversations) / COUNTED_BATCHES)
-    return {conversation: number // batch_size for number, conversation in enumerate(conversations)}
+    in_random_order = sorted({request.conversation_id for request in requests})  # the ids are hashes
+    return {conversation: number % COUNTED_BATCHES for number, conversation in enumerate(in_random_order)}
 
 
 def head_counters(client: Client) -> Counters:

@@ -27,7 +27,7 @@ from draftsmith.recipe.secrets import without_keys
 from draftsmith.runs.curves import PLOT_MAKER, draw_comparison
 from draftsmith.runs.folder import BY_PROMPT, SAMPLED_BY_PROMPT, earlier_identity, read_metrics
 from draftsmith.runs.identity import WEIGHTS_DIGEST
-from draftsmith.scoring.intervals import FEWEST_PROMPTS, Tally, paired_difference
+from draftsmith.scoring.intervals import FEWEST_CONVERSATIONS, Tally, paired_difference
 from draftsmith.scoring.misses import Prediction, by_conversation
 from draftsmith.scoring.predict import Predictor, allows_prediction
 from draftsmith.scoring.verdict import lead_over
@@ -167,7 +167,7 @@ def _require_predictable(
 def _compare_predictions(
     heads: dict[str, HeadFiles], predictions: dict[str, Prediction], notes: Sequence[str]
 ) -> Comparison:
-    counters = {name: by_conversation(predictions[name].prompts)[0] for name in heads}
+    counters = {name: by_conversation(predictions[name].prompts) for name in heads}
     names = sorted(heads, key=lambda name: -predictions[name].overall.counters.acceptance_length)
     best = names[0]
     compared = []
@@ -186,8 +186,8 @@ def _compare_predictions(
 
     advice = "Give more of them."
     obstacle = None
-    if len(counters[best]) < FEWEST_PROMPTS:
-        obstacle = f"An interval needs at least {FEWEST_PROMPTS} prompts, from different conversations. {advice}"
+    if len(counters[best]) < FEWEST_CONVERSATIONS:
+        obstacle = f"An interval needs at least {FEWEST_CONVERSATIONS} different conversations. {advice}"
     winner, conclusion = _conclude(compared, predictions[best].verdict.objection, obstacle, advice)
     conclusion = "\n".join([*notes, conclusion])
     return Comparison(compared, winner, conclusion, plot=None, ngram=predictions[best].overall.ngram)
@@ -303,8 +303,8 @@ def _obstacle(first: _StoredRun, other: _StoredRun) -> str | None:
         return obstacle
     if ours["validation.max_tokens"] != theirs["validation.max_tokens"]:
         return f"{pair} were scored on answers of different lengths. {same_prompts}"
-    if len(first.by_prompt) < FEWEST_PROMPTS:
-        return f"An interval needs at least {FEWEST_PROMPTS} held-out prompts. {MORE_PROMPTS}"
+    if len(first.by_prompt) < FEWEST_CONVERSATIONS:
+        return f"An interval needs at least {FEWEST_CONVERSATIONS} held-out conversations. {MORE_PROMPTS}"
     return None
 
 

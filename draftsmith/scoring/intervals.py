@@ -1,7 +1,7 @@
-"""95% intervals over prompts: how far a figure could move on other prompts of the same kind.
+"""95% intervals: how far a figure could move on other conversations of the same kind.
 
-An acceptance length is 1 + accepted drafts / rounds, a ratio of two sums over the prompts. The rounds of one answer
-are far from independent, so the unit is the prompt, and the ratio's error comes from the delta method.
+An acceptance length is 1 + accepted drafts / rounds, a ratio of two sums. The rounds of one conversation are far from
+independent, so the unit is the conversation, and the ratio's error comes from the delta method.
 """
 
 import math
@@ -12,12 +12,12 @@ from typing import NamedTuple
 
 from draftsmith.engine.counters import Counters, Interval
 
-FEWEST_PROMPTS = 3
+FEWEST_CONVERSATIONS = 3
 LENGTH_BOUNDS = (128, 512, 2048, 8192, 32768)
 
 
 class Tally(NamedTuple):
-    """What one prompt adds to an acceptance length."""
+    """What one conversation adds to an acceptance length."""
 
     rounds: int
     accepted: int
@@ -35,11 +35,11 @@ def length_group(prompt_tokens: int) -> str:
     return f"over {LENGTH_BOUNDS[-1]:,}"
 
 
-def total(by_prompt: Iterable[Counters], draft_tokens: int, temperature: float | None = None) -> Counters:
-    """The sum of the prompts' counters, with the interval of its acceptance length."""
-    by_prompt = list(by_prompt)
-    summed = sum(by_prompt, Counters.zero(draft_tokens, temperature))
-    tallies = [Tally.of(counters) for counters in by_prompt]
+def total(by_conversation: Iterable[Counters], draft_tokens: int, temperature: float | None = None) -> Counters:
+    """The sum of the conversations' counters, with the interval of its acceptance length."""
+    by_conversation = list(by_conversation)
+    summed = sum(by_conversation, Counters.zero(draft_tokens, temperature))
+    tallies = [Tally.of(counters) for counters in by_conversation]
     interval = _around(summed.acceptance_length, _errors(tallies))
     if interval:  # an acceptance length lies between 1 and 1 + draft_tokens
         low, high = interval
@@ -48,9 +48,9 @@ def total(by_prompt: Iterable[Counters], draft_tokens: int, temperature: float |
 
 
 def paired_difference(first: Sequence[Tally], second: Sequence[Tally]) -> Interval | None:
-    """The interval of the first acceptance length minus the second, on the same prompts in the same order.
+    """The interval of the first acceptance length minus the second, on the same conversations in the same order.
 
-    A prompt that is hard for one head is usually hard for the other, and pairing cancels that.
+    One that is hard for one head is usually hard for the other, and pairing cancels that.
     """
     errors = [ours - theirs for ours, theirs in zip(_errors(first), _errors(second), strict=True)]
     return _around(_ratio(first) - _ratio(second), errors)
@@ -73,7 +73,7 @@ def _rounds(tallies: Sequence[Tally]) -> int:
 
 
 def _errors(tallies: Sequence[Tally]) -> list[float]:
-    """Each prompt's contribution to the error of the ratio, by the delta method."""
+    """Each conversation's contribution to the error of the ratio, by the delta method."""
     ratio = _ratio(tallies)
     rounds = _rounds(tallies)
     return [(tally.accepted - ratio * tally.rounds) / rounds for tally in tallies]
@@ -81,7 +81,7 @@ def _errors(tallies: Sequence[Tally]) -> list[float]:
 
 def _around(value: float, errors: Sequence[float]) -> Interval | None:
     count = len(errors)
-    if count < FEWEST_PROMPTS:
+    if count < FEWEST_CONVERSATIONS:
         return None
     margin = t_quantile(count - 1) * math.sqrt(count / (count - 1) * math.fsum(error**2 for error in errors))
     return value - margin, value + margin

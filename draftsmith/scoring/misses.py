@@ -81,13 +81,12 @@ class Figures:
 
     @classmethod
     def total(cls, prompts: Sequence["ScoredPrompt"]) -> Self:
-        head, ngram = by_conversation(prompts)
         return cls(
             prompts=len(prompts),
-            counters=summed(head),
+            counters=summed(by_conversation(prompts)),
             misses=sum(prompt.figures.misses for prompt in prompts),
             misses_outside_vocabulary=sum(prompt.figures.misses_outside_vocabulary for prompt in prompts),
-            ngram=summed(ngram),
+            ngram=summed(by_conversation(prompts, "ngram")),
         )
 
     @property
@@ -112,15 +111,14 @@ class ScoredPrompt:
     turns: list[Turn] = field(repr=False)
 
 
-def by_conversation(prompts: Sequence[ScoredPrompt]) -> tuple[ByConversation, ByConversation]:
-    """The head's counters and those of n-gram drafting. A log has a row for each request of a conversation."""
-    head: dict[str, Counters] = {}
-    ngram: dict[str, Counters] = {}
+def by_conversation(prompts: Sequence[ScoredPrompt], field_name: str = "counters") -> ByConversation:
+    """The sums of that field of the prompts' figures. A log has a row for each request of a conversation."""
+    sums: dict[str, Counters] = {}
     for prompt in prompts:
         name = str(prompt.conversation_id)
-        for sums, counters in ((head, prompt.figures.counters), (ngram, prompt.figures.ngram)):
-            sums[name] = sums[name] + counters if name in sums else counters
-    return head, ngram
+        counters = getattr(prompt.figures, field_name)
+        sums[name] = sums[name] + counters if name in sums else counters
+    return sums
 
 
 @dataclass(frozen=True)
@@ -139,8 +137,8 @@ class Prediction:
         for prompt in prompts:
             groups[prompt.category].append(prompt)
         by_category = {name: Figures.total(groups[name]) for name in sorted(groups)}
-        head, ngram = by_conversation(prompts)
-        verdict = judge(head, ngram, parent=None, drafting_cost=drafting_cost)
+        ngram = by_conversation(prompts, "ngram")
+        verdict = judge(by_conversation(prompts), ngram, parent=None, drafting_cost=drafting_cost)
         return cls(draft_tokens, Figures.total(prompts), by_category, prompts, verdict)
 
     def as_dict(self) -> dict[str, Any]:

@@ -8,7 +8,7 @@ from draftsmith.engine.support import NEEDS_V2, PROBABILISTIC_NOTE, drafting_arg
 from draftsmith.errors import counted
 from draftsmith.runs.curves import run_curves
 from draftsmith.runs.folder import PAGE, read_metrics
-from draftsmith.scoring.intervals import FEWEST_PROMPTS
+from draftsmith.scoring.intervals import FEWEST_CONVERSATIONS
 from draftsmith.scoring.page import Page, is_replaceable, write_page
 from draftsmith.scoring.verdict import acceptance_table, verdict_notes, verdict_table
 from draftsmith.training.run import Run
@@ -78,7 +78,7 @@ def _notes(run: Run) -> Iterator[str]:
     yield from verdict_notes(run.best)
     if run.best.objection and run.progress.ended:
         yield from run.notes_on_updates(run.progress.step, world_size=1)
-    if run.held_out_conversations < FEWEST_PROMPTS:
+    if run.held_out_conversations < FEWEST_CONVERSATIONS:
         yield "So few conversations say little. Score the head on more with `draftsmith check --prompts`."
     if not run.spec.window:
         yield (

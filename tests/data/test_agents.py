@@ -118,6 +118,40 @@ def test_whole_conversations_are_held_out_in_any_form_and_scored_at_all_turns(
     assert len(splits[0].held_out) >= sum(2 + int(number) % 5 for number in scored)
 
 
+def with_the_time(rows, place):
+    """The requests, each with other text in its system prompt or in its tool's description."""
+    stamped = []
+    for number, row in enumerate(rows):
+        time = f"The time is {number}."
+        if place == "system":
+            stamped.append({"messages": [SYSTEM | {"content": time}, *row["messages"][1:]]})
+        else:
+            stamped.append(row | {"tools": [{"type": "function", "function": {"name": "f", "description": time}}]})
+    return stamped
+
+
+@pytest.mark.parametrize("place", ["system", "tools"])
+@pytest.mark.parametrize("opening", [(), ("Hi", "Hello.")], ids=len)
+def test_instructions_that_change_with_each_request_do_not_split_a_conversation(
+    place, opening, verifier_folder, tmp_path
+):
+    rows = with_the_time(as_appended([conversation(number, 6, opening) for number in range(5)]), place)
+    scored, trained = held_out_customers(split_of(recipe_for(verifier_folder("qwen3"), tmp_path, rows)))
+    assert scored and scored.isdisjoint(trained) and len(scored | trained) == 5
+    prompts = [row for row in read_prompts(prompts_source(rows)).rows if "Customer" in str(row.conversation.messages)]
+    assert len({row.conversation_id for row in prompts}) == 5
+
+
+@pytest.mark.parametrize("form", [list, as_log])
+def test_conversations_may_differ_only_in_their_system_prompts(form):
+    texts = ["Summarise it.", "Done.", "Shorter.", "Yes.", "Again.", "No."]
+    rows = []
+    for number in range(12):
+        document = SYSTEM | {"content": f"Document {number}"}
+        rows.append({"messages": [document, *chat(*texts[: 2 + 2 * (number % 3)])["messages"]]})
+    assert len({row.conversation_id for row in read_prompts(prompts_source(form(rows))).rows}) == 12
+
+
 def test_a_log_that_grows_holds_out_what_it_did_and_nothing_that_was_trained_on(verifier_folder, tmp_path):
     earlier = None
     for count, turns in ((60, 2), (90, 3), (200, 3)):

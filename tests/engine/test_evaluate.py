@@ -38,7 +38,7 @@ def test_evaluate_with_images_and_several_turns_equals_the_prediction(verifier_f
         vllm=str(vllm.BIN / "vllm"),
     )
     (head,), predicted = report["heads"], check(trained.head, **options).counters.as_dict()
-    del predicted["interval"]  # `check` takes it over the rows, and `evaluate` over the requests
+    assert head["acceptance"]["interval"] == pytest.approx(predicted.pop("interval"))
     assert {key: head["acceptance"][key] for key in predicted} == predicted
     assert (report["requests"], head["speed"]["1"]["identical_outputs"], head["speed"]["1"]["failed_requests"]) == (
         7,
