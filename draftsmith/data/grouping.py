@@ -1,8 +1,8 @@
 """Which requests belong to one conversation, in whatever rows they lie.
 
 A conversation is known by its first user message. But an opening that much of a source has, such as "Summarise the
-document" or a worked example, tells nothing. There the conversation begins where they part, which may be in
-the system prompt.
+document" or a worked example, tells nothing. There the conversation begins where they part, which may be in the
+system prompt.
 """
 
 from collections.abc import Sequence
@@ -40,7 +40,7 @@ def question_hashes(conversation: Conversation, pixels: list[Any]) -> list[int]:
 
 
 def bare_question_hashes(conversation: Conversation, pixels: list[Any]) -> list[int]:
-    """The same without the system messages and the tools."""
+    """The `question_hashes` of the conversation without its instructions: the system messages and the tools."""
     pairs = paired_with_media(conversation.messages, pixels)
     kept = [(message, shown) for message, shown in pairs if message["role"] in QUESTION_ROLES]
     bare = replace(conversation, messages=[message for message, _ in kept], tools=None)
@@ -52,9 +52,11 @@ def find_conversations(
 ) -> tuple[np.ndarray, np.ndarray]:
     """For each question, the hash that names its conversation, and whether it lies in a common opening.
 
-    `questions` has the `question_hashes` of one row after another. The other arrays have a value for each of them.
+    `questions` has the `question_hashes` of one row after another, and `bare_questions` their
+    `bare_question_hashes`. The other two arrays have each question's row and source.
     """
-    questions = np.where(_has_changing_instructions(questions, bare_questions, row_of), bare_questions, questions)
+    instructions_change = _has_changing_instructions(questions, bare_questions, row_of)
+    questions = np.where(instructions_change, bare_questions, questions)
     follows_another = np.diff(row_of, prepend=-1) == 0
     before = np.roll(questions, 1)
 
