@@ -190,6 +190,7 @@ def _unambiguous(text: str, none_as: str = "null") -> str:
         if not isinstance(token, yaml.ScalarToken):
             continue
         if token.plain and re.fullmatch(f"{MISREAD_NUMBER}|None", token.value):
+            assert token.start_mark and token.end_mark  # only a token made outside the scanner lacks them
             replacement = none_as if token.value == "None" else f"'{token.value}'"
             pieces += [text[copied_until : token.start_mark.index], replacement]
             copied_until = token.end_mark.index
