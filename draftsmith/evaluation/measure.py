@@ -18,7 +18,7 @@ from draftsmith.engine.client import Client, Reply
 from draftsmith.engine.counters import Counters
 from draftsmith.errors import UserError
 from draftsmith.evaluation.advice import Figures, ratio_interval
-from draftsmith.scoring.intervals import length_group, total
+from draftsmith.scoring.intervals import length_group, sums_by_key, total
 
 COUNTED_BATCHES = 32
 NEED_A_TOOL_PARSER = ("tool_choice", "parallel_tool_calls")
@@ -145,10 +145,7 @@ def time_passes(client: Client, requests: Sequence[Request], concurrency: int, r
 def acceptance_figures(by_group: ByGroup, requests: Sequence[Request], draft_tokens: int) -> Figures:
     def figures(chosen: Sequence[Request]) -> Figures:
         groups = {(request.category, request.length_group) for request in chosen}
-        by_batch: dict[int, Counters] = defaultdict(lambda: Counters.zero(draft_tokens))
-        for group in sorted(groups):
-            for batch, part in by_group[group].items():
-                by_batch[batch] += part
+        by_batch = sums_by_key(part for group in sorted(groups) for part in by_group[group].items())
         counters = total(by_batch.values(), draft_tokens)
         return counters.as_dict() | {
             "requests": len(chosen),

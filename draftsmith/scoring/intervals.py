@@ -8,9 +8,11 @@ import math
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from statistics import NormalDist
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from draftsmith.engine.counters import Counters, Interval
+
+Key = TypeVar("Key")
 
 FEWEST_CONVERSATIONS = 3
 LENGTH_BOUNDS = (128, 512, 2048, 8192, 32768)
@@ -33,6 +35,13 @@ def length_group(prompt_tokens: int) -> str:
         if prompt_tokens <= bound:
             return f"up to {bound:,}"
     return f"over {LENGTH_BOUNDS[-1]:,}"
+
+
+def sums_by_key(parts: Iterable[tuple[Key, Counters]]) -> dict[Key, Counters]:
+    sums: dict[Key, Counters] = {}
+    for key, counters in parts:
+        sums[key] = sums[key] + counters if key in sums else counters
+    return sums
 
 
 def total(by_conversation: Iterable[Counters], draft_tokens: int, temperature: float | None = None) -> Counters:

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, Self
 from draftsmith.engine.counters import Counters, interval_text
 from draftsmith.formats.record import Verdict
 from draftsmith.progress import Table
+from draftsmith.scoring.intervals import sums_by_key
 from draftsmith.scoring.replay import UNKNOWN_DRAFT, Drafts, replay_rounds, walk_rounds
 from draftsmith.scoring.verdict import ByConversation, break_even_note, judge, summed
 from draftsmith.verifier.answers import Answer
@@ -113,12 +114,7 @@ class ScoredPrompt:
 
 def by_conversation(prompts: Sequence[ScoredPrompt], field_name: str = "counters") -> ByConversation:
     """The sums of that field of the prompts' figures. A log has a row for each request of a conversation."""
-    sums: dict[str, Counters] = {}
-    for prompt in prompts:
-        name = str(prompt.conversation_id)
-        counters = getattr(prompt.figures, field_name)
-        sums[name] = sums[name] + counters if name in sums else counters
-    return sums
+    return sums_by_key((str(prompt.conversation_id), getattr(prompt.figures, field_name)) for prompt in prompts)
 
 
 @dataclass(frozen=True)

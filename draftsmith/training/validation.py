@@ -25,7 +25,7 @@ from draftsmith.heads.base import Head
 from draftsmith.pretrained import read_generation_config
 from draftsmith.progress import Log
 from draftsmith.recipe.schema import Recipe
-from draftsmith.scoring.intervals import length_group
+from draftsmith.scoring.intervals import length_group, sums_by_key
 from draftsmith.scoring.replay import Replay, answer_and_capture
 from draftsmith.scoring.verdict import lead_over, summed
 from draftsmith.training.ranks import Ranks
@@ -205,13 +205,13 @@ class Validator:
         """
         requests = self.corpus.requests
         zero = Counters.zero(self.prompt_sets[0].decoding.draft_tokens, temperature)
-        sums: dict[str, Counters] = {}
+        named_sums = []
         for conversation in _grouped(scored, requests.conversations.item).values():
             lowest_prompt_hash = int(requests.prompts[list(conversation)].min())
             name = digest(lowest_prompt_hash)[:12]
             counters = (getattr(request, drafts) for request in conversation.values())
-            sums[name] = sum(counters, sums.get(name, zero))
-        return sums
+            named_sums.append((name, sum(counters, zero)))
+        return sums_by_key(named_sums)
 
     def _totals(self, scored: dict[int, Scored], group_of: Callable[[int], T]) -> dict[T, Counters] | None:
         """The summed counters of each group of requests, or None if there is only one group."""
