@@ -4,7 +4,13 @@ import math
 from typing import Any, NamedTuple
 
 from draftsmith.heads.kinds import Spec
-from draftsmith.recipe.schema import LARGEST_UPDATE, USUAL_PACKS_PER_UPDATE, Recipe, usual_pack_tokens
+from draftsmith.recipe.schema import (
+    LARGEST_UPDATE,
+    USUAL_PACK_TOKENS,
+    USUAL_PACKS_PER_UPDATE,
+    Recipe,
+    usual_pack_tokens,
+)
 from draftsmith.training.schedule import UpdatePlan
 
 SMALLEST_UPDATE = 512  # tokens
@@ -65,7 +71,9 @@ def update_settings(
     pack = settings.pack_tokens
     if not pack:
         pack = min(usual_pack_tokens(update), given.data.length_limit)
-        if not settings.tokens_per_update:  # a small update is shared out, and does not grow with the ranks
+        if settings.tokens_per_update:
+            pack = _even_pack(update, min(pack, largest_pack or pack), world_size)
+        else:  # a small update is shared out, and does not grow with the ranks
             pack = min(pack, update // min(world_size, USUAL_PACKS_PER_UPDATE))
         pack = max(pack, usual_tree)
         pack = min(pack, largest_pack or pack)
@@ -82,6 +90,18 @@ def update_settings(
         "train.pack_tokens": pack,
         "train.weight_decay": weight_decay,
     }
+
+
+def _even_pack(update: int, largest: int, world_size: int) -> int:
+    """The largest pack of which every rank gets equally many. It is the same for 1, 2, 4 and 8 ranks.
+
+    More ranks than that get packs only if the update is large enough to give each one of the usual size.
+    """
+    if update < USUAL_PACKS_PER_UPDATE * largest:
+        return largest
+    ranks = max(USUAL_PACKS_PER_UPDATE, min(world_size, update // USUAL_PACK_TOKENS))
+    tokens_per_rank = update // ranks
+    return tokens_per_rank // math.ceil(tokens_per_rank / largest)
 
 
 def _best_update(epoch: Epoch, epochs: int) -> int:

@@ -72,6 +72,22 @@ def test_ranks_share_a_small_update_and_add_to_a_large_one():
     assert sizes_for(LARGE, world_size=16)[:2] == (98304, 6144)
 
 
+@pytest.mark.parametrize(
+    ("update", "ranks", "largest_pack", "pack"),
+    [
+        (256_000, 16, None, 16_000),
+        (256_000, 32, 23_094, 8000),
+        (256_000, 8, 23_094, 16_000),
+        (256_000, 1, 23_094, 16_000),
+        (32_768, 16, None, 4096),
+        (8192, 8, None, 4096),
+    ],
+)
+def test_the_users_own_update_is_shared_evenly_by_the_ranks(update, ranks, largest_pack, pack):
+    options = {"world_size": ranks, "largest_pack": largest_pack}
+    assert sizes_for(LARGE, f"train.tokens_per_update={update}", **options)[:2] == (update, pack)
+
+
 @pytest.mark.parametrize(("tokens", "packs"), [(5e6, 1), (20e6, 3), (50e6, 8)])
 def test_ranks_idle_before_long_trees_leave_a_job_too_few_updates(tokens, packs):
     agents_log = Epoch(tokens, answer_tokens=tokens / 5)
