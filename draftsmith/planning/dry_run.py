@@ -16,12 +16,14 @@ from draftsmith.data.split import Split
 from draftsmith.data.trees import work_of
 from draftsmith.engine.support import has_latent_attention, has_only_full_attention, kv_shape
 from draftsmith.errors import UserError, counted
+from draftsmith.files import user_path
 from draftsmith.heads.block.model import BlockSpec
 from draftsmith.heads.kinds import TITLES, Spec, meta_head
 from draftsmith.planning import cost
 from draftsmith.progress import silent
 from draftsmith.recipe.loading import with_settings
 from draftsmith.recipe.schema import USUAL_PACK_TOKENS, Recipe, SourceSettings
+from draftsmith.runs.folder import earlier_identity
 from draftsmith.scoring.speed import Weights, drafting_cost, speed_up_range
 from draftsmith.training.memory import USABLE_MEMORY, estimate_memory, memory_for_heads, work_that_fits
 from draftsmith.training.ranks import Ranks
@@ -37,9 +39,9 @@ SHARD_COUNTS = (2, 4, 8)
 INDENT = " " * 13
 
 
-def describe_plan(recipe: Recipe, gpus: int = 1) -> Iterator[str]:
+def describe_plan(given_recipe: Recipe, gpus: int = 1) -> Iterator[str]:
     notes: list[str] = []
-    config, (run,) = plan_runs([recipe], Ranks(output=notes.append))
+    config, (run,) = plan_runs([given_recipe], Ranks(output=notes.append))
     writer = _answer_writer(run.recipe, config)
     losses, would_stop = _read_local_sources(run.recipe, writer)
     sizes = [source_size(settings, run.recipe, writer) for settings in run.recipe.data.train]
@@ -63,6 +65,25 @@ def describe_plan(recipe: Recipe, gpus: int = 1) -> Iterator[str]:
     yield from _cost(run, config, sizes, cost.Work.of(recipe, sizes, plan), weights, gpus)
     yield from _speed_up(recipe, spec, weights)
     yield from notes
+    yield from _begun_run(given_recipe)
+
+
+def _begun_run(recipe: Recipe) -> Iterator[str]:
+    """A run that has begun keeps its aux layers and its verifier's commit, so it may need another server."""
+    try:
+        if not earlier_identity(user_path(recipe.output_dir)):
+            return
+        config, (run,) = plan_runs([recipe], Ranks(output=silent), resumes=True)
+    except UserError as error:
+        yield f"`train` would stop: {error}"
+        return
+    yield f"This plan is for a new run. The one that has begun in {recipe.output_dir} keeps its own settings."
+    if run.recipe.verifier.states == "vllm":
+        yield f"To resume it, start this server: {_server_command(run, config)}"
+
+
+def _server_command(run: Run, config: PreTrainedConfig) -> str:
+    return state_server_command(run.recipe, config, run.spec.aux_layers, "SHARED_FOLDER")
 
 
 def _read_local_sources(recipe: Recipe, writer: AnswerWriter | None) -> tuple[list[list[str]], bool]:
@@ -191,7 +212,7 @@ def _memory(run: Run, config: PreTrainedConfig, split: Split | None) -> Iterator
     yield f"Memory       an estimated {sum(memory.values()) / 1e9:.1f} GB on each GPU: {parts}"
     sharded = {}
     if recipe.verifier.states == "vllm":
-        yield f"Server       {state_server_command(recipe, config, spec.aux_layers, 'SHARED_FOLDER')}"
+        yield f"Server       {_server_command(run, config)}"
     elif memory["verifier"] > WORTH_SHARDING_BYTES and not quantization(config):
         sharded = {shards: memory_for_heads(recipe, config, [spec], shards, largest_work) for shards in SHARD_COUNTS}
         yield "Sharded      " + ", ".join(f"{size / 1e9:.1f} GB on each of {n} GPUs" for n, size in sharded.items())

@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from draftsmith import load_recipe
+from draftsmith import load_recipe, train
 from draftsmith.batch.packs import Sample, build_pack
 from draftsmith.batch.states import OutputHead, States
 from draftsmith.cli import main
@@ -14,7 +14,7 @@ from draftsmith.training.memory import activation_bytes, estimate_memory
 from draftsmith.training.states import USABLE_MEMORY
 from draftsmith.verifier.config import derive_spec, read_config
 from tests.support.heads import SMALL, random_head, with_flags
-from tests.support.rows import chat, write_rows
+from tests.support.rows import chat, random_rows, small_settings, write_rows
 
 
 def test_a_dry_run_needs_only_the_config(verifier_folder, tmp_path, capsys):
@@ -43,6 +43,21 @@ def test_a_dry_run_counts_prepared_tokens_and_warns_of_a_verifier_that_vllm_cann
     printed = capsys.readouterr().out
     assert ": 46 tokens" in printed
     assert "Warning: vLLM 0.36 will not start: its class for Gemma2ForCausalLM has no Eagle3 support" in printed
+
+
+def test_a_dry_run_says_what_train_would_do_with_a_run_that_has_begun(verifier_folder, tmp_path, capsys):
+    data = write_rows(tmp_path / "rows.jsonl", random_rows(12))
+    words = [*small_settings(verifier_folder("qwen3"), data, tmp_path / "run"), "train.max_steps=1"]
+
+    def dry_run(*more):
+        capsys.readouterr()
+        main(["train", "--dry-run", *words, *more])
+        return capsys.readouterr().out
+
+    assert "has begun" not in dry_run()
+    train(load_recipe("default", words))
+    assert "keeps its own settings" in dry_run()
+    assert "holds another run: train.max_steps was 1, and is now 2" in dry_run("train.max_steps=2")
 
 
 @pytest.mark.parametrize(("steps", "flags"), [(1, ["fc_norm"]), (5, ["fc_norm", "norm_output", "qk_norm"])])

@@ -211,6 +211,17 @@ def test_a_server_of_other_layers_is_refused(layers, names_its_layers, serve, wo
         run(words(server))
 
 
+def test_a_dry_run_prints_the_server_of_a_run_that_began_with_other_default_layers(serve, words, monkeypatch, capsys):
+    with serve() as server:
+        run(words(server), "train.max_steps=1")
+    monkeypatch.setattr("draftsmith.verifier.config._usual_aux_layers", lambda settings, layers: (1, 2, 3))
+    capsys.readouterr()
+    main(["train", "--dry-run", "recipe=smollm2_135m", *words(), "train.max_steps=1"])
+    for_a_new_run, for_this_run = capsys.readouterr().out.split("To resume it, start this server: vllm serve")
+    assert "states-of-layers-1-2-3-8" in for_a_new_run
+    assert "states-of-layers-2-4-5-8" in for_this_run
+
+
 def test_a_server_under_any_name_shows_its_model_and_its_layers_by_what_it_computes(serve, words, wanted):
     with serve() as server:
         server.models = [{"id": "production", "root": "/models/current"}]
