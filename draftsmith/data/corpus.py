@@ -91,7 +91,7 @@ class CorpusReader:
 
     @cached_property
     def _validation_sources(self) -> list[tuple[Source, CachedSource, SourceReport]]:
-        sources = map(self._source, self.settings.validation or [])
+        sources = [self._source(settings, for_training=False) for settings in self.settings.validation or []]
         return [self._checked(source, self._entries(source, takes_prompts=True)) for source in sources]
 
     @property
@@ -102,10 +102,10 @@ class CorpusReader:
     def _writer(self) -> AnswerWriter:
         return AnswerWriter(self.template)
 
-    def _source(self, settings: SourceSettings) -> Source:
+    def _source(self, settings: SourceSettings, *, for_training: bool = True) -> Source:
         text_only = self.template.vision is None
         max_length = min(self.settings.length_limit, self.template.max_positions)
-        return Source.of(settings, self.settings, text_only=text_only, max_length=max_length)
+        return Source.of(settings, self.settings, for_training=for_training, text_only=text_only, max_length=max_length)
 
     def _entries(self, source: Source, takes_prompts: bool = False) -> CachedSource:
         def is_final(cached: CachedSource) -> bool:

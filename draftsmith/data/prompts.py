@@ -138,7 +138,8 @@ def read_prompts(settings: SourceSettings, allowed_domains: Sequence[str] = ()) 
     rows = min(settings.rows or math.inf, MAX_PROMPT_ROWS + 1)
     source = Source(settings.model_copy(update={"rows": rows}), allowed_domains=allowed_domains)
     if not 0 < len(source) <= MAX_PROMPT_ROWS:
-        raise UserError(f"{settings.path} must have between 1 and {MAX_PROMPT_ROWS:,} rows of prompts.")
+        advice = "To take the first rows of a longer file, give it as '{path: FILE, rows: 500}'."
+        raise UserError(f"{settings.path} must have between 1 and {MAX_PROMPT_ROWS:,} rows of prompts. {advice}")
     fetch_media(source)
     prompts = Prompts([], [])
     seen: set[str] = set()

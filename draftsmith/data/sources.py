@@ -22,6 +22,7 @@ from draftsmith.data.read.rows import COPY, UNKNOWN_SHAPE, BadRow, Numbering
 from draftsmith.data.read.unpacking import SHEET_SUFFIXES, changed, is_data_file, kind_of
 from draftsmith.data.shapes.conversation import is_request, parse_conversation
 from draftsmith.data.shapes.links import Links
+from draftsmith.data.shapes.messages import require_meant_for_training
 from draftsmith.data.shapes.standard import standard_row
 from draftsmith.data.shapes.unread import require_read
 from draftsmith.errors import UserError
@@ -45,11 +46,13 @@ class Source:
         image_root: str | None = None,
         allowed_domains: Sequence[str] = (),
         *,
+        for_training: bool = False,
         text_only: bool = False,
         max_length: float = math.inf,
     ) -> None:
         self.settings = settings
         self.name = settings.path
+        self.for_training = for_training  # rows that are only scored may be marked as not for training
         self.text_only = text_only  # whether the verifier takes no images
         self.path = BUNDLED_DATA.get(settings.path, user_path(settings.path))
         self.given_image_root = user_path(image_root).resolve() if image_root else None
@@ -67,8 +70,8 @@ class Source:
         self._links = Links(self._whole_originals, max_length)
 
     @classmethod
-    def of(cls, settings: SourceSettings, data: DataSettings, **options: Any) -> "Source":
-        return cls(settings, data.image_root, data.allowed_media_domains, **options)
+    def of(cls, settings: SourceSettings, data: DataSettings, *, for_training: bool = True, **options: Any) -> "Source":
+        return cls(settings, data.image_root, data.allowed_media_domains, for_training=for_training, **options)
 
     def __len__(self) -> int:
         return min(self._numbering.total, self.settings.rows or self._numbering.total)
@@ -88,8 +91,12 @@ class Source:
         """The row, or `BadRow` if part of its prompts was left unread. `with_answers` checks its answers too."""
         fields = self[row]
         is_answered = self.answers and self.answers.has(row)
-        if not is_answered:  # an answered row was checked before the verifier answered it
-            require_read(fields, [*self.settings.ignore, *self.settings.columns.values()], with_answers=with_answers)
+        if is_answered:  # it was checked before the verifier answered it
+            return fields
+        ignored = [*self.settings.ignore, *self.settings.columns.values()]
+        if self.for_training:
+            require_meant_for_training(fields, ignored)
+        require_read(fields, ignored, with_answers=with_answers)
         return fields
 
     def place(self, row: int) -> str:

@@ -343,6 +343,40 @@ def test_a_file_may_be_one_conversation_or_a_batch_of_spans(document, rows, inde
     assert [len(source[row]["messages"]) for row in range(len(source))] == [5] * rows
 
 
+ROWS_OF_EACH_KIND = {
+    "chat": lambda question: chat(question, "A"),
+    "pair": lambda question: {"prompt": question, "completion": "A"},
+    "prompt": lambda question: {"prompt": question},
+    "log": lambda question: {"request": chat(question), "response": {"choices": [{"message": REPLY}]}},
+}
+
+
+@pytest.mark.parametrize("kind", ROWS_OF_EACH_KIND)
+@pytest.mark.parametrize("mark", [{"weight": 0}, {"train": False}, {"Train": "FALSE"}, {"ignore": True}], ids=str)
+def test_a_row_that_is_marked_as_not_for_training_can_only_be_scored(mark, kind, tmp_path):
+    row = ROWS_OF_EACH_KIND[kind]
+    harmless = {"weight": 0.5, "train": True, "label": 0, "loss": 0.0, "masked": True}
+    path = str(write_rows(tmp_path / "rows.jsonl", [row("Q") | mark, row("R") | harmless]))
+
+    source = Source(SourceSettings(path=path), for_training=True)
+    with pytest.raises(BadRow, match="marked as not for training"):
+        source.checked(0, with_answers=False)
+    assert source.checked(1, with_answers=True)
+    assert Source(SourceSettings(path=path, ignore=[*mark]), for_training=True).checked(0, with_answers=True)
+    assert len(read_prompts(SourceSettings(path=path)).rows) == 2
+
+
+def test_marked_rows_leave_training_without_stopping_it_and_may_be_validated_on(verifier_folder, tmp_path):
+    rows = [chat(f"Q{number}", "A", train=number >= 4) for number in range(10)]
+    data = write_rows(tmp_path / "rows.jsonl", rows)
+    held_out = write_rows(tmp_path / "held_out.jsonl", rows[:4])
+    training, validation = corpus_of(
+        small_recipe(verifier_folder("qwen3"), data, f"data.validation={held_out}")
+    ).reports
+    assert (training.kept, training.dropped) == (6, {"marked as not for training": 4})
+    assert validation.kept == 4
+
+
 def test_an_odd_turn_costs_only_itself_and_is_counted(verifier_folder, tmp_path):
     refusing = "{{ raise_exception('No question.') if messages | length == 1 }}" + TEMPLATES["chat"]
     broken = {"role": "assistant", "tool_calls": [{"name": "tide", "arguments": '{"port": "nor'}]}

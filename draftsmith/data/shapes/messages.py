@@ -1,7 +1,9 @@
 """Other tools' spellings of a message's speaker, text, reasoning, calls and marks -> OpenAI's."""
 
 import re
+from collections.abc import Sequence
 from copy import copy
+from fnmatch import fnmatchcase
 from typing import Any
 
 from draftsmith.data.read.rows import BadRow, Row, first, malformed, maybe_decoded, objects
@@ -29,6 +31,8 @@ CONTEXT_MARKS = {
     **dict.fromkeys(("train", "training", "trainable", "learn", "label"), False),
     **dict.fromkeys(("masked", "ignore"), True),
 }
+# The marks that also count as a row's columns. There the others have other meanings, such as a class or a score.
+ROW_MARKS = ("weight", "loss_weight", "loss_scale", "train", "training", "trainable", "learn", "ignore")
 SCHEMA_KEYS = ("parameters", "input_schema", "inputSchema")
 SPAN_MARKS = ("train_detail", "training_detail")  # lists of a text's spans, each with a mark
 THOUGHT_BEFORE_CALLS = r"(?s)\s*<think>(.*?)</think>"
@@ -99,6 +103,15 @@ def _with_usual_marks(message: Row) -> Row:
         if isinstance(marked, dict) and any(_is_context(key, marked[key]) for key in marked.keys() & CONTEXT_MARKS):
             return message | {"weight": 0}
     return message
+
+
+def require_meant_for_training(row: Row, ignored: Sequence[str]) -> None:
+    """`ignored` has patterns for the keys that the user has called harmless."""
+    for key, value in row.items():
+        mark = key.lower()  # a spreadsheet's header often has capitals
+        if mark in ROW_MARKS and _is_context(mark, value) and not any(fnmatchcase(key, name) for name in ignored):
+            advice = f"its `{key}` is {value}; to train on such rows, give the source `ignore: [{key}]`"
+            raise BadRow("marked as not for training", advice, is_sound=True)
 
 
 def _is_context(key: str, value: Any) -> bool:
