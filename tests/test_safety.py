@@ -77,6 +77,18 @@ def test_wandb_gets_neither_keys_nor_prompts(job, tmp_path):
     assert not holding("SECRET", tmp_path / "tracked")
 
 
+@pytest.mark.long
+def test_wandb_gets_no_text_from_the_name_of_a_sweeps_run(job, tmp_path):
+    words = [*small_settings(*job, tmp_path / "sweep"), "train.max_steps=1"]
+    variables = {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false", "HOME": str(tmp_path)}
+    grid = "data.chat_template_kwargs.persona=SECRET,7"
+    fork([*words, grid], tmp_path / "sweep", command=("sweep",), **variables).succeed()
+
+    records = b"".join(file.read_bytes() for file in tmp_path.glob("sweep/*/wandb/offline-*/*.wandb"))
+    assert b"persona-7" in records
+    assert b"SECRET" not in records
+
+
 @pytest.mark.parametrize("url", ["http://me:SECRET@127.0.0.1:{}", "SECRET@127.0.0.1:{}"])
 def test_an_error_shows_no_login(url):
     with pytest.raises(UserError, match=r"127\.0\.0\.1") as refusal:

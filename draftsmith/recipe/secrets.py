@@ -1,5 +1,6 @@
 """Keys and private text among the settings, and what is left of a recipe without them."""
 
+import json
 import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -26,6 +27,13 @@ def public_settings(recipe: Recipe) -> dict[str, Any]:
     if is_hub_id(recipe.verifier.name) and not recipe.verifier.is_local:
         public["verifier.name"] = recipe.verifier.name
     return public
+
+
+def is_public_name(name: str, recipe: Recipe) -> bool:
+    """Whether a name such as `learning_rate-0.001` has no word that the recipe's public settings lack."""
+    word = r"[^\W\d_]+"
+    public_words = re.findall(word, json.dumps(public_settings(recipe)))
+    return set(re.findall(word, name)) <= set(public_words)
 
 
 def public_values(values: Mapping[str, Any]) -> dict[str, Any]:

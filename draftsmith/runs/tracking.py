@@ -5,7 +5,7 @@ import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from accelerate.tracking import LOGGER_TYPE_TO_CLASS, get_available_trackers
 
@@ -13,10 +13,22 @@ from draftsmith.errors import UserError, first_line
 from draftsmith.files import user_path
 from draftsmith.progress import Log
 from draftsmith.recipe.schema import Recipe, TrackingSettings
-from draftsmith.recipe.secrets import public_settings
+from draftsmith.recipe.secrets import is_public_name, public_settings
 
 CONNECT_SECONDS = 15
 UPLOAD_SECONDS = 60
+
+
+class TrackedRun(NamedTuple):
+    recipe: Recipe
+    id: str
+    is_named_by_the_user: bool  # or else its folder may be named after the values of a sweep, which may be private
+
+    @property
+    def name(self) -> str | None:
+        """Without one, Weights & Biases keeps the name that the run has, or makes one up."""
+        name = user_path(self.recipe.output_dir).name
+        return name if self.is_named_by_the_user or is_public_name(name, self.recipe) else None
 
 
 class Trackers:
@@ -69,19 +81,20 @@ def tracker_names(settings: TrackingSettings) -> list[str]:
 
 
 @contextmanager
-def tracking(runs: Sequence[tuple[Recipe, str]], log: Log) -> Iterator[list[Trackers]]:
-    """Start the trackers of each recipe, under its run's id."""
+def tracking(runs: Sequence[TrackedRun], log: Log) -> Iterator[list[Trackers]]:
+    """Start the trackers of each run."""
     by_run = [Trackers(log) for _ in runs]
     wandb_mode = None
     failed = True
     try:
-        for (recipe, run_id), trackers in zip(runs, by_run, strict=True):
+        for run, trackers in zip(runs, by_run, strict=True):
+            recipe = run.recipe
             folder = user_path(recipe.output_dir)
             project = recipe.tracking.project
             settings = {name.replace(".", "/"): value for name, value in _flat(public_settings(recipe))}
             for name in tracker_names(recipe.tracking):
                 if name == "wandb":
-                    tracker, wandb_mode = _start_wandb(project, folder, run_id, settings, wandb_mode, log)
+                    tracker, wandb_mode = _start_wandb(project, folder, run, settings, wandb_mode, log)
                 else:
                     tracker = _start_other_tracker(name, project, folder, settings)
                 trackers.started.append(tracker)
@@ -104,19 +117,19 @@ def _start_other_tracker(name: str, project: str, folder: Path, settings: dict[s
 
 
 def _start_wandb(
-    project: str, folder: Path, run_id: str, settings: dict[str, Any], earlier_mode: str | None, log: Log
+    project: str, folder: Path, run: TrackedRun, settings: dict[str, Any], earlier_mode: str | None, log: Log
 ) -> tuple[Any, str]:
     """The tracker and its mode. The later runs of a sweep start beside the first one, in `earlier_mode`."""
     import wandb
 
     def start(mode: str) -> tuple[Any, str]:
         options = {
-            "id": run_id,
+            "id": run.id,
             "resume": "allow" if mode == "online" else None,
             "mode": mode,
             "config": settings,
             "dir": os.environ.get("WANDB_DIR", str(folder)),
-            "name": os.environ.get("WANDB_NAME", folder.name),
+            "name": os.environ.get("WANDB_NAME", run.name),
         }
         if earlier_mode:
             options["reinit"] = "create_new"

@@ -10,7 +10,7 @@ from draftsmith.formats.hub import base_model_id, open_repository, push, require
 from draftsmith.recipe.arguments import checked
 from draftsmith.recipe.loading import GivenRecipe, Overrides, as_recipe
 from draftsmith.recipe.schema import Recipe
-from draftsmith.runs.tracking import require_trackers, tracking
+from draftsmith.runs.tracking import TrackedRun, require_trackers, tracking
 from draftsmith.scoring.replay import longest_window
 from draftsmith.training.batches import BatchLoader
 from draftsmith.training.faults import lost_ranks
@@ -105,7 +105,7 @@ def train_together(recipes: Sequence[Recipe], output_dir: str, ranks: Ranks, loc
         steps = [build_step(run, number, split, plan, states, loader, ranks) for number, run in enumerate(unfinished)]
         for run, step in zip(unfinished, steps, strict=True):
             run.begin(step, verifier_shards=states.shards, updates=len(plan.updates), ranks=ranks)
-        tracked = [(run.recipe, str(run.progress.tracker_run)) for run in unfinished]
+        tracked = [_tracked(run, output_dir) for run in unfinished]
         trackers = stack.enter_context(tracking(tracked, ranks.log)) if ranks.is_main else [None] * len(tracked)
         heads = [
             HeadInTraining(run, step, validator, run_trackers, plan, split.corpus, ranks)
@@ -117,3 +117,9 @@ def train_together(recipes: Sequence[Recipe], output_dir: str, ranks: Ranks, loc
         if not run.failure:
             ranks.on_main(run.folder.finish)
     return runs
+
+
+def _tracked(run: Run, output_dir: str) -> TrackedRun:
+    """A run that resumes alone may have begun in a sweep."""
+    is_named_by_the_user = run.recipe.output_dir == output_dir and not run.earlier
+    return TrackedRun(run.recipe, str(run.progress.tracker_run), is_named_by_the_user)
