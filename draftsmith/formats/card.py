@@ -68,6 +68,9 @@ def _notes(spec: Spec, record: Record) -> list[str]:
         parts.append("That model samples with a min-p, which vLLM accepts beside a head only from 0.35 on.")
     if record.custom_chat_template:
         parts.append("It was trained with a chat template other than that model's own, which is not published here.")
+    if record.withheld_arguments:
+        names = markdown_text(", ".join(record.withheld_arguments))
+        parts.append(f"It was trained with values for {names}, which are not published, so the line above lacks them.")
     parent = record.training.parent
     if parent:
         name = markdown_text(parent.hub_id or "another head")

@@ -182,10 +182,14 @@ def _evaluation_section(report: Path, files: HeadFiles, folder: Path) -> str:
 
 
 def _public(record: Record) -> Record:
-    """A template file can hold a private system prompt, so the card only says that there was one."""
+    """A template or its arguments can hold a private system prompt, so the card only says that they are left out."""
+    arguments = record.chat_template_kwargs | record.mm_processor_kwargs
+    public = public_values(arguments)
+    withheld = [name for name in arguments if public.get(name) != arguments[name]]
     return record.replace(
         chat_template=None,
         custom_chat_template=bool(record.chat_template) or record.custom_chat_template,
+        withheld_arguments=[*record.withheld_arguments, *withheld],
         chat_template_kwargs=public_values(record.chat_template_kwargs),
         mm_processor_kwargs=public_values(record.mm_processor_kwargs),
     )
