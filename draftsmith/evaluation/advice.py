@@ -24,14 +24,14 @@ def ratio_interval(with_head: Sequence[float], alone: Sequence[float]) -> Interv
     return ratio * math.exp(-margin), ratio * math.exp(margin)
 
 
-def doubt(speed: Figures, acceptance_length: float) -> str | None:
-    """Why a measured speed-up says nothing, if that is so."""
-    interval = speed["speed_up_interval"]
+def doubt(speed: Figures, acceptance_length: float, figure: str = "speed_up") -> str | None:
+    """Why a measured speed-up says nothing, if that is so. `figure` names it in `speed`."""
+    interval = speed[f"{figure}_interval"]
     if not interval:
         return "one repeat cannot tell a difference from noise. Use --repeats 3 or more."
     if interval[0] <= 1 <= interval[1]:
         return "the difference is within the noise of the repeats. More --repeats or more prompts would narrow that."
-    if speed["speed_up"] > acceptance_length:
+    if speed[figure] > acceptance_length:
         return (
             f"a head with an acceptance length of {acceptance_length:.2f} cannot gain as much as was timed, so the "
             "machine's speed has changed. Run it again on a quiet machine."

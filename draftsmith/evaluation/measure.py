@@ -177,11 +177,8 @@ def speed_figures(
         "per_token_ms_by_prompt_length": _per_token_ms_by_length(passes, requests),
     }
     if baseline:
-        alone = [timed.tokens_per_second for timed in baseline]
-        interval = ratio_interval(speeds, alone)
-        figures["speed_up"] = median(speeds) / median(alone)
-        figures["speed_up_interval"] = list(interval) if interval else None
-        figures["decoding_speed_up"] = _decoding_speed_up(passes, baseline)
+        figures |= _ratio("speed_up", speeds, [timed.tokens_per_second for timed in baseline])
+        figures |= _ratio("decoding_speed_up", _decoding_speeds(passes), _decoding_speeds(baseline))
     if greedy:
         figures["identical_outputs"] = _count_identical(passes, requests, baseline)
     return figures
@@ -195,10 +192,18 @@ def _per_token_ms_by_length(passes: Sequence[Pass], requests: Sequence[Request])
     return {name: _milliseconds(times)["median"] for name, times in seconds.items()}
 
 
-def _decoding_speed_up(passes: Sequence[Pass], baseline: Sequence[Pass]) -> float | None:
-    with_drafts = [timed.decoding_speed for timed in passes if timed.decoding_speed]
-    alone = [timed.decoding_speed for timed in baseline if timed.decoding_speed]
-    return median(with_drafts) / median(alone) if with_drafts and alone else None
+def _ratio(name: str, with_drafts: Sequence[float], alone: Sequence[float]) -> Figures:
+    """The ratio of two servers' speeds and its interval. Both are None if either server has no speeds."""
+    if not (with_drafts and alone):
+        return {name: None, f"{name}_interval": None}
+    interval = ratio_interval(with_drafts, alone)
+    return {name: median(with_drafts) / median(alone), f"{name}_interval": list(interval) if interval else None}
+
+
+def _decoding_speeds(passes: Sequence[Pass]) -> list[float]:
+    """One for each pass, or none at all if a pass has no answer of more than one token."""
+    speeds = [timed.decoding_speed for timed in passes if timed.decoding_speed]
+    return speeds if len(speeds) == len(passes) else []
 
 
 def _count_identical(passes: Sequence[Pass], requests: Sequence[Request], baseline: Sequence[Pass] | None) -> int:

@@ -100,7 +100,6 @@ def _speed_table(report: Report) -> Table:
         for drafts, speeds in _series(report):
             speed = speeds[concurrency]
             rate = speed["tokens_per_second"]
-            decoding_speed_up = speed.get("decoding_speed_up")
             identical = speed.get("identical_outputs")
             rows.append(
                 [
@@ -108,7 +107,7 @@ def _speed_table(report: Report) -> Table:
                     drafts,
                     f"{rate['median']:.1f} ({rate['min']:.1f}-{rate['max']:.1f})",
                     _speed_up(speed),
-                    f"{decoding_speed_up:.2f}" if decoding_speed_up else "-",
+                    _speed_up(speed, "decoding_"),
                     _times_cell(speed["first_token_ms"].values()),
                     _times_cell(speed["per_token_ms"].values()),
                     str(speed["failed_requests"]),
@@ -171,11 +170,13 @@ def _acceptance_cells(drafts: str, figures: Report) -> list[str]:
     ]
 
 
-def _speed_up(speed: Report) -> str:
-    if not speed.get("conclusive"):
-        return "inconclusive" if "speed_up" in speed else "-"
-    low, high = speed["speed_up_interval"]
-    return f"{speed['speed_up']:.2f} ({low:.2f}-{high:.2f})"
+def _speed_up(speed: Report, prefix: str = "") -> str:
+    """With the prefix `decoding_`, it is the speed-up of decoding alone."""
+    speed_up = speed.get(f"{prefix}speed_up")
+    if not speed.get(f"{prefix}conclusive"):
+        return "inconclusive" if speed_up else "-"
+    low, high = speed[f"{prefix}speed_up_interval"]
+    return f"{speed_up:.2f} ({low:.2f}-{high:.2f})"
 
 
 def _times_cell(milliseconds: Iterable[float | None]) -> str:

@@ -148,7 +148,9 @@ def evaluate(
                 log(f"Timing {counted(len(requests), 'request')} with {name} drafts at concurrency {level}")
                 passes = time_passes(client, requests, level, repeats)
                 speed = speed_figures(passes, requests, baseline[level], greedy)
-                speeds[str(level)] = speed | {"conclusive": not doubt(speed, acceptance["acceptance_length"])}
+                speed["conclusive"] = not doubt(speed, acceptance["acceptance_length"])
+                speed["decoding_conclusive"] = not doubt(speed, acceptance["acceptance_length"], "decoding_speed_up")
+                speeds[str(level)] = speed
         return {"draft_tokens": drafts, "acceptance": acceptance, "speed": speeds}
 
     alone = {str(level): speed_figures(passes, requests, None, greedy) for level, passes in baseline.items()}

@@ -17,7 +17,7 @@ from draftsmith.cli import main
 from draftsmith.engine.client import Reply
 from draftsmith.engine.launch import started
 from draftsmith.evaluation import run
-from draftsmith.evaluation.advice import advise, by_batch_size, ratio_interval
+from draftsmith.evaluation.advice import advise, by_batch_size, doubt, ratio_interval
 from draftsmith.evaluation.conditions import read_conditions
 from draftsmith.evaluation.measure import Pass, Request, speed_figures
 from draftsmith.formats.folder import read_folder
@@ -296,6 +296,23 @@ def test_a_report_shows_no_text_of_the_users_arguments(tmp_path):
 def test_the_verifiers_min_p_is_turned_off_only_for_a_release_that_refuses_it(release, min_p, setup, tmp_path):
     evaluate(**setup | {"repeats": 1}, vllm_args=["--release", release, "--bodies", str(tmp_path / "bodies")])
     assert {body.get("min_p") for body in read_rows(tmp_path / "bodies")} == {min_p}
+
+
+def test_one_repeat_shows_no_speed_up_of_decoding_either(setup):
+    speed = evaluate(**setup | {"repeats": 1})["heads"][0]["speed"]["1"]
+    assert speed["decoding_speed_up"] > 0
+    assert "| inconclusive | inconclusive |" in (setup["out"] / "report.md").read_text()
+
+
+def test_decoding_may_be_clearly_faster_although_long_prefills_hide_that():
+    def passes(decoding, prefills):
+        return [Pass([Reply("a", 9000, 101, prefill, prefill + decoding)], prefill + decoding) for prefill in prefills]
+
+    requests = [Request({}, "all", 0, Reply("a", 9000))]
+    figures = speed_figures(passes(1, [30, 34, 38]), requests, passes(2, [30, 34, 38]), True)
+    assert "within the noise" in doubt(figures, 3)
+    assert doubt(figures, 3, "decoding_speed_up") is None
+    assert "cannot gain as much" in doubt(figures, 1.5, "decoding_speed_up")
 
 
 def test_the_speed_up_of_decoding_leaves_out_the_prefill():
