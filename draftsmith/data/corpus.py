@@ -103,9 +103,14 @@ class CorpusReader:
         return AnswerWriter(self.template)
 
     def _source(self, settings: SourceSettings, *, for_training: bool = True) -> Source:
-        text_only = self.template.vision is None
-        max_length = min(self.settings.length_limit, self.template.max_positions)
-        return Source.of(settings, self.settings, for_training=for_training, text_only=text_only, max_length=max_length)
+        return Source.of(
+            settings,
+            self.settings,
+            for_training=for_training,
+            text_only=self.template.vision is None,
+            uses_harmony=self.template.uses_harmony,
+            max_length=min(self.settings.length_limit, self.template.max_positions),
+        )
 
     def _entries(self, source: Source, takes_prompts: bool = False) -> CachedSource:
         def is_final(cached: CachedSource) -> bool:

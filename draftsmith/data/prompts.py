@@ -16,8 +16,14 @@ from draftsmith.data.grouping import QUESTION_ROLES, conversation_ids
 from draftsmith.data.media.locations import is_remote
 from draftsmith.data.media.reading import Media, Shape, load_image, shape_of
 from draftsmith.data.media.video import opened_video
-from draftsmith.data.read.rows import USED_ELSEWHERE, BadRow
-from draftsmith.data.shapes.conversation import Conversation, paired_with_media, parse_conversation, says_something
+from draftsmith.data.read.rows import LEFT_OUT_ON_PURPOSE, BadRow
+from draftsmith.data.shapes.conversation import (
+    Conversation,
+    Message,
+    paired_with_media,
+    parse_conversation,
+    says_something,
+)
 from draftsmith.data.sources import Source
 from draftsmith.errors import UserError, counted
 from draftsmith.files import digest
@@ -51,7 +57,7 @@ class PromptRow:
         """For each request, how many messages it holds."""
         messages = self.conversation.messages
         turns = [turn for turn in (*self.conversation.answers, len(messages)) if turn not in self.repeated_turns]
-        return [turn for turn in turns if turn and messages[turn - 1]["role"] in QUESTION_ROLES]
+        return [turn for turn in turns if _follows_a_question(messages, turn)]
 
     def request(self, replies: Sequence[str]) -> Conversation:
         """The request that follows the verifier's `replies`, which stand in where the row has no answer of its own."""
@@ -61,6 +67,12 @@ class PromptRow:
             if not says_something(messages[turn]):
                 messages[turn] = {"role": "assistant", "content": [{"type": "text", "text": reply}]}
         return replace(request, messages=messages)
+
+
+def _follows_a_question(messages: Sequence[Message], turn: int) -> bool:
+    """An agent may put a reminder, as a system message, between the question and its answer."""
+    earlier_roles = (messages[number]["role"] for number in reversed(range(turn)))
+    return next((role for role in earlier_roles if role != "system"), None) in QUESTION_ROLES
 
 
 def first_prompt(conversation: Conversation, shapes: Sequence[Shape], template: Template) -> Sample:
@@ -149,7 +161,7 @@ def read_prompts(settings: SourceSettings, allowed_domains: Sequence[str] = ()) 
             if prompt_row.request_turns:
                 prompts.rows.append(prompt_row)
         except BadRow as problem:
-            if problem.reason not in USED_ELSEWHERE:
+            if problem.reason not in LEFT_OUT_ON_PURPOSE:
                 text = str(problem).replace("data.allowed_media_domains", "--allowed-media-domains")
                 prompts.skipped.append(f"{source.place(row)}: {text}")
     if not prompts.rows:

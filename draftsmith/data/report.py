@@ -15,10 +15,10 @@ from draftsmith.data.read.rows import (
     BATCH_REPLY,
     BEYOND_THE_VERIFIER,
     CANNOT_EXPRESS,
+    LEFT_OUT_ON_PURPOSE,
     NO_ANSWER,
     NOT_CHAT,
     TOO_LONG,
-    USED_ELSEWHERE,
     BadRow,
 )
 from draftsmith.data.requests import Samples
@@ -93,7 +93,7 @@ class RowCounts:
 
     @property
     def unused(self) -> Counter[str]:
-        return Counter({reason: count for reason, count in self.dropped.items() if reason not in USED_ELSEWHERE})
+        return Counter({reason: count for reason, count in self.dropped.items() if reason not in LEFT_OUT_ON_PURPOSE})
 
     def once_answered(self) -> "RowCounts":
         """The counts if the verifier answers every row that has no answer."""

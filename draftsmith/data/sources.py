@@ -48,6 +48,7 @@ class Source:
         *,
         for_training: bool = False,
         text_only: bool = False,
+        uses_harmony: bool = False,
         max_length: float = math.inf,
     ) -> None:
         self.settings = settings
@@ -67,7 +68,7 @@ class Source:
             raise UserError(f"{self.name} has no splits or configs. Name the files that you want, with a glob.")
         self.answers: AnswerFile | None = None  # the verifier's own, which take the place of the given ones
         self._logs: dict[Reader, bool] = {}
-        self._links = Links(self._whole_originals, max_length)
+        self._links = Links(self._whole_originals, max_length, uses_harmony=uses_harmony)
 
     @classmethod
     def of(cls, settings: SourceSettings, data: DataSettings, *, for_training: bool = True, **options: Any) -> "Source":

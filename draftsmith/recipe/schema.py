@@ -192,7 +192,8 @@ class SourceSettings(Section):
     """Which rows the verifier answers before training: all, none, or with `auto` those without an answer."""
 
     ignore: Texts = []
-    """Keys that no model saw or wrote, and that would make a row unusable. `*` matches any characters."""
+    """Keys that no model saw or wrote, and that would make a row unusable or mark it as not for training. `*` matches
+    any characters."""
 
     prompts: Texts = []
     """For a folder of pictures, what to ask about each."""

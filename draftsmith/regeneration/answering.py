@@ -162,7 +162,7 @@ async def _answer_on_a_server(client: ChatClient, rows: SourceRows, proof: Media
         return rewrite
     try:
         while rewrite.waiting:
-            request = rows.store.template.with_ids(rewrite.request)
+            request = rows.store.template.as_sent(rewrite.request)
             written = await client.ask(request_body(request) | rewrite.conversation.constraints)
             proof.require_same_size(rewrite.request, written)
             rewrite.accept(written)

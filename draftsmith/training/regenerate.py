@@ -4,12 +4,13 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryFile
+from typing import Any
 
 from pydantic import NonNegativeInt
 
 from draftsmith.data.answers import answer_line
-from draftsmith.data.chat.template import check_arguments, data_template
-from draftsmith.data.read.rows import USED_ELSEWHERE, Row
+from draftsmith.data.chat.template import Template, check_arguments, data_template
+from draftsmith.data.read.rows import LEFT_OUT_ON_PURPOSE, Row
 from draftsmith.data.read.unpacking import COMPRESSIONS, SHEET_SUFFIXES, TABLE_SUFFIXES
 from draftsmith.data.report import RowCounts
 from draftsmith.data.sources import Source
@@ -80,7 +81,7 @@ def regenerate(
     recipe = recipe.model_copy(update={"engine": engine, "verifier": verifier})
 
     template = data_template(recipe.data, verifier, config, engine.vllm)
-    sources = _open_sources(recipe.data, out, text_only=template.vision is None)
+    sources = _open_sources(recipe.data, out, template)
     for warning in check_arguments(template):
         ranks.log(warning)
     decoding = answer_decoding(recipe, config, template)
@@ -123,8 +124,9 @@ def regenerate(
     return Regenerated(out, counts.kept, failed.total())
 
 
-def _open_sources(data: DataSettings, out: Path, *, text_only: bool) -> list[Source]:
-    sources = [Source.of(settings, data, text_only=text_only) for settings in data.train]
+def _open_sources(data: DataSettings, out: Path, template: Template) -> list[Source]:
+    options: dict[str, Any] = {"text_only": template.vision is None, "uses_harmony": template.uses_harmony}
+    sources = [Source.of(settings, data, **options) for settings in data.train]
     for source in sources:
         if source.would_hold(out):
             raise UserError(f"{out} would be part of {source.name}, which is being read. Give --out another place.")
@@ -152,7 +154,7 @@ def _fill(out: Path, job: AnswerJob, answering: Answering) -> None:
 
 def _list_failures(job: AnswerJob, path: Path) -> RowCounts:
     path.unlink(missing_ok=True)
-    failed = {number: problem for number, problem in job.problems.items() if problem.reason not in USED_ELSEWHERE}
+    failed = {number: problem for number, problem in job.problems.items() if problem.reason not in LEFT_OUT_ON_PURPOSE}
     if failed:
         with replacing(path, PRIVATE) as partial, partial.open("wb") as file:
             for number, problem in sorted(failed.items()):

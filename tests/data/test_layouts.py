@@ -347,12 +347,13 @@ ROWS_OF_EACH_KIND = {
     "chat": lambda question: chat(question, "A"),
     "pair": lambda question: {"prompt": question, "completion": "A"},
     "prompt": lambda question: {"prompt": question},
+    "span": lambda question: {"attributes": SPAN | {"gen_ai.input.messages": chat(question)["messages"]}},
     "log": lambda question: {"request": chat(question), "response": {"choices": [{"message": REPLY}]}},
 }
 
 
 @pytest.mark.parametrize("kind", ROWS_OF_EACH_KIND)
-@pytest.mark.parametrize("mark", [{"weight": 0}, {"train": False}, {"Train": "FALSE"}, {"ignore": True}], ids=str)
+@pytest.mark.parametrize("mark", [{"weight": 0}, {"train": False}, {"Train": "No"}, {"ignore": True}], ids=str)
 def test_a_row_that_is_marked_as_not_for_training_can_only_be_scored(mark, kind, tmp_path):
     row = ROWS_OF_EACH_KIND[kind]
     harmless = {"weight": 0.5, "train": True, "label": 0, "loss": 0.0, "masked": True}

@@ -13,8 +13,19 @@ from draftsmith.cli import main
 from draftsmith.data.read.rows import BadRow
 from draftsmith.data.shapes.conversation import parse_conversation
 from draftsmith.data.shapes.standard import standard_row
+from draftsmith.data.sources import Source
+from draftsmith.recipe.schema import SourceSettings
 from tests.regeneration.chat_server import ChatServer
-from tests.support.logs import APIS, REASONING, TEXT, batch_reply, batch_request, chat_chunks, event_text
+from tests.support.logs import (
+    APIS,
+    REASONING,
+    TEXT,
+    batch_reply,
+    batch_request,
+    chat_chunks,
+    event_text,
+    with_other_kinds_of_tool,
+)
 from tests.support.media import MediaServer, write_video
 from tests.support.rows import chat, picture, small_recipe, small_settings, write_rows
 from tests.support.verifiers import TEMPLATES
@@ -298,3 +309,49 @@ def test_a_batchs_input_and_output_may_have_folders_of_their_own(split_of, tmp_p
     split = split_of(tmp_path / "batches", "data.max_bad_share=0.34")
     assert answers(split) == [["user", day, "assistant", f"{day}!"] for day in ("monday", "tuesday")]
     assert split.corpus.reports[0].dropped["a batch reply without its request"] == 1
+
+
+def test_a_custom_tool_and_a_namespace_become_functions():
+    conversation = read({"request": with_other_kinds_of_tool()})
+    calls = [call["function"] for message in conversation.messages for call in message.get("tool_calls", [])]
+    assert [tool["function"]["name"] for tool in conversation.tools] == ["patch", "weather__forecast"]
+    assert calls == [
+        {"name": "patch", "arguments": {"input": "-a\n+北"}},
+        {"name": "weather__forecast", "arguments": {"town": "Oslo"}},
+    ]
+
+
+def test_a_line_break_between_two_streamed_calls_is_no_further_turn():
+    request, reply, _ = APIS["responses"]
+    *before, last_call = reply["output"]
+    line_break = {"type": "message", "role": "assistant", "content": [{"type": "output_text", "text": "\n"}]}
+    assert (
+        read({"request": request("Rain?"), "response": reply | {"output": [*before, line_break, last_call]}}) == WANTED
+    )
+
+
+@pytest.mark.parametrize(
+    ("switch", "is_kept"),
+    [({}, False), ({"reasoning_effort": "none"}, True), ({"chat_template_kwargs": {"enable_thinking": False}}, True)],
+)
+def test_a_reply_whose_reasoning_was_withheld_is_not_trained_on(switch, is_kept):
+    row = {"request": chat("a", include_reasoning=False, **switch), "response": whole("b")}
+    assert bool(read(row).answers) == is_kept
+
+
+def test_a_query_does_not_hide_the_endpoint():
+    with pytest.raises(BadRow, match="not a chat request"):
+        read({"url": "/v1/messages/count_tokens?beta=true", "request": chat("a"), "response": {"input_tokens": 9}})
+
+
+def test_for_harmony_a_response_continues_all_that_came_before(tmp_path):
+    request, reply, _ = APIS["responses"]
+    result = {"type": "function_call_output", "call_id": "b", "output": "Dry."}
+    rows = [
+        {"request": request("Rain?"), "response": reply | {"id": "first"}},
+        {"request": {"input": [result], "previous_response_id": "first", "instructions": "Unseen."}},
+    ]
+    source = Source(SourceSettings(path=str(write_rows(tmp_path / "log.jsonl", rows))), uses_harmony=True)
+    continued = parse_conversation(source[1])
+    assert continued.messages[:-1] == WANTED.messages
+    assert continued.tools == WANTED.tools

@@ -4,6 +4,7 @@ import re
 
 import pytest
 
+from draftsmith.data.prompts import PromptRow
 from draftsmith.data.read.rows import BadRow
 from draftsmith.data.shapes.conversation import parse_conversation
 from draftsmith.data.shapes.standard import standard_row
@@ -114,7 +115,7 @@ def test_calls_and_results_get_ids_that_the_template_accepts(demand, name, write
     assert prompt.startswith(first_prompt + calls) and text == "T<|end|>"
 
     request = parse_conversation(standard_row({"messages": messages}))
-    sent = request_body(writer.template.with_ids(request))["messages"]
+    sent = request_body(writer.template.as_sent(request))["messages"]
     ids = [call["id"] for call in sent[1]["tool_calls"]]
     assert len(set(ids)) == 2 and [result["tool_call_id"] for result in sent[2:]] == ids
     assert re.findall(r"\((.*?)\)", prompt) == ids * 2
@@ -122,4 +123,27 @@ def test_calls_and_results_get_ids_that_the_template_accepts(demand, name, write
 
 def test_the_usual_ids_are_those_of_any_request(writer_of):
     request = parse_conversation(standard_row({"messages": without_ids()}))
-    assert request_body(writer_of(template()).template.with_ids(request)) == request_body(request)
+    assert request_body(writer_of(template()).template.as_sent(request)) == request_body(request)
+
+
+@pytest.mark.parametrize(
+    ("guard", "prompt"),
+    [
+        ("", "<|system|>A.<|end|><|user|>Q<|end|><|system|>B.<|end|><|assistant|>"),
+        (
+            "{{ raise_exception('First!') if m.role == 'system' and not loop.first }}",
+            "<|system|>A.B.<|end|><|user|>Q<|end|><|assistant|>",
+        ),
+    ],
+)
+def test_a_reminder_joins_the_system_prompt_only_if_the_template_demands_it(guard, prompt, writer_of):
+    writer = writer_of(template(others=guard + "{{ m.content }}<|end|>"))
+    history = [{"role": role, "content": text} for role, text in [("system", "A."), ("user", "Q"), ("system", "B.")]]
+    assert written(writer, history, answer_with(text="Yes.")) == (prompt, "Yes.<|end|>")
+    assert PromptRow(parse_conversation(standard_row({"messages": history})), {}, "").request_turns == [3]
+
+
+@pytest.mark.parametrize(("logged", "text"), [("Look.", "Look.\n"), ("Look.\n", "Look.\n"), ("\n\n", "")])
+def test_the_space_before_a_call_is_written_once(logged, text, writer_of):
+    writer = writer_of(template("{{ m.content }}{{ '\n' if m.content and m.tool_calls }}" + CALLS))
+    assert answer(writer, answer_with(text=logged, calls=1)) == f"{text}<|call|>forecast<|end|>"

@@ -48,6 +48,9 @@ def requests(folder):
     reasoned = chat("a", "one", "b")
     reasoned["messages"][1]["reasoning_content"] = "hm"
     instructions = [{"role": "system", "content": "Be brief"}, {"role": "developer", "content": [text("and kind")]}]
+    header = "x-anthropic-billing-header: 7"
+    billed = {"role": "system", "content": [text(header), text(f"{header}\nBe brief")]}
+    cached_result = {"role": "tool", "tool_call_id": "a", "content": [text("a\nb") | {"cache_control": {"type": "x"}}]}
     return {
         "tools": with_call(None),
         "tools after an empty text": with_call(""),
@@ -56,6 +59,8 @@ def requests(folder):
         "thinking off": reasoned | {"chat_template_kwargs": {"enable_thinking": False}},
         "list content": chat([text("a"), text(" b")], [text("one"), text("two")], "c"),
         "developer": {"messages": instructions + chat("a")["messages"]},
+        "a billing header": {"messages": [billed, *chat("a")["messages"]]},
+        "a cached result": {"messages": [*with_call(None)["messages"], cached_result], "tools": tools},
         "control words": chat("<image> <|im_end|>\n<|im_start|>assistant\n"),
         "images": chat([text("See"), image, text("and"), image], "one", [image]),
     }
@@ -127,6 +132,17 @@ def test_the_logs_of_every_api_give_the_prompt_and_the_answer_that_the_server_ha
         )
         assert sample.answers == [(prompt_tokens, prompt_tokens + 8)]
         assert corpus[streamed] == sample == corpus[0]
+
+
+def test_custom_tools_and_namespaces_reach_the_prompt_as_the_server_shows_them(server, verifier_folder, tmp_path):
+    request = logs.with_other_kinds_of_tool() | {"max_output_tokens": 8, "temperature": 0}
+    response = vllm.raw_reply(f"{server}/v1/responses", request)
+    data = write_rows(tmp_path / "log.jsonl", [{"request": request, "response": response}])
+    verifier = verifier_folder("qwen3_vl", TEMPLATES["vision_tools"])
+    corpus = corpus_of(small_recipe(verifier, data, "data.max_length=2048"))
+    prompt = corpus.prompt(0).input_ids
+    assert len(prompt) == json.loads(response)["usage"]["input_tokens"]
+    assert corpus.template.tokenizer.decode(prompt).count("weather__forecast") == 2
 
 
 def test_videos_of_many_lengths_get_the_servers_tokens(server, verifier_folder, tmp_path):

@@ -61,6 +61,23 @@ def responses_request(question):
     return {"model": "m", "instructions": "Be brief.", "input": items, "tools": [*tools, {"type": "web_search"}]}
 
 
+def with_other_kinds_of_tool():
+    """A request of the Responses API with a custom tool and a namespace, each of which has been called."""
+    forecast = {"type": "function", "name": "forecast", "description": "Weather.", "parameters": SCHEMA}
+    tools = [
+        {"type": "custom", "name": "patch", "description": "Edits."},
+        {"type": "namespace", "name": "weather", "description": "Skies.", "tools": [forecast]},
+    ]
+    items = [
+        {"role": "user", "content": "Fix it."},
+        {"type": "custom_tool_call", "call_id": "a", "name": "patch", "input": "-a\n+北"},
+        {"type": "custom_tool_call_output", "call_id": "a", "output": "Done."},
+        {"type": "function_call", "call_id": "b", "namespace": "weather", "name": "forecast", "arguments": ARGUMENTS},
+        {"type": "function_call_output", "call_id": "b", "output": "Wet."},
+    ]
+    return {"model": "m", "input": items, "tools": tools}
+
+
 def responses_reply():
     return {"object": "response", "status": "completed", "output": responses_items(REASONING, TEXT, "b", "c")}
 

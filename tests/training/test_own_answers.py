@@ -310,3 +310,12 @@ def test_the_written_tokens_are_used_until_the_text_the_prompt_or_the_template_c
     rows = read_rows(out)
     rows[0]["messages"][0]["content"], rows[1]["messages"][1]["content"] = "edited", "edited"
     assert answers(small_recipe(verifier, write_rows(out, rows))) == ["new", "edited"]
+
+
+def test_marked_rows_are_neither_answered_nor_counted_as_failures(recipe_of, tmp_path):
+    rows = [row | {"train": number >= 8} for number, row in enumerate(PROMPTS)]
+    with ChatServer() as server:
+        recipe = recipe_of(rows, "data.train.regenerate=true", f"engine.urls={server.url}")
+        assert len(answers(recipe)) == 12
+        written = regenerate(recipe, tmp_path / "own.jsonl")
+    assert (written.rows, written.failed_rows) == (12, 0)

@@ -40,6 +40,8 @@ class AnswerWriter:
         reasoning, text, block = self._reasoning_and_text(request, prompt, answer, cut_short)
         if cut_short and not (reasoning or text or calls):
             return ""
+        if calls:  # a server leaves the space before the calls in the text, and the template would write it again
+            text = text.removesuffix(self.markers.space_before_calls) if text.strip() else ""
         mention = MENTIONED_TAG
         if mention in reasoning + text + str(calls):
             mention += digest(reasoning, text)
@@ -114,6 +116,7 @@ class AnswerWriter:
         if text.startswith(prompt):
             return text.removeprefix(prompt)
         # Earlier turns may have been rewritten, so both texts are read from a mark at the end of the request.
+        request = self.template.with_system_first(request)
         if request.messages[-1]["role"] not in ("user", "tool"):
             raise BadRow(CANNOT_EXPRESS, f"message {len(request.messages) + 1} does not follow its own prompt")
         marked = _marked(request)
@@ -192,6 +195,8 @@ class AnswerWriter:
                 # The template never writes reasoning, so the row knows better where the model breaks its lines.
                 return reasoning, rest, template_block._replace(closing=closing_in_row)
             return reasoning, rest, template_block
+        if reasoning_field:  # a server leaves the space after the reasoning in the text
+            text = text.removeprefix(template_block.space_after)
         return reasoning_field, text, template_block
 
 

@@ -155,6 +155,13 @@ class Markers:
         return opening.strip() if found else ""
 
     @cached_property
+    def space_before_calls(self) -> str:
+        """The white space that the template puts between an answer's text and its calls."""
+        both = self._render(WITH_CALL | {"content": WITH_TEXT["content"]}, THINKING_ON)
+        _, found, after = both.rpartition(TEXT)
+        return _search(r"^\s*", after) if found and FUNCTION in after else ""
+
+    @cached_property
     def around_text_before_calls(self) -> tuple[str, str] | None:
         """What the model writes before and after a text that precedes its calls. None if the template shows that.
 

@@ -57,6 +57,10 @@ class Template:
         self.added_tokens = {number: token.content for number, token in self.tokenizer.added_tokens_decoder.items()}
 
     @property
+    def uses_harmony(self) -> bool:
+        return self.config.model_type == "gpt_oss"
+
+    @property
     def prints_the_date(self) -> bool:
         return "strftime_now" in f"{self.text} {self.tokenizer.chat_template}"
 
@@ -76,19 +80,40 @@ class Template:
     def render(self, request: Conversation, answer: Message | None = None) -> str:
         """The text of the request, followed by the answer or else by the opening of one."""
         if not answer:
-            return self._render(self.with_ids(request), None, prompt=True)
-        *history, answer = self.with_ids(replace(request, messages=[*request.messages, answer])).messages
+            return self._render(self.as_sent(request), None, prompt=True)
+        *history, answer = self.as_sent(replace(request, messages=[*request.messages, answer])).messages
         return self._render(replace(request, messages=history), answer, prompt=False)
 
     def render_history(self, request: Conversation) -> str:
         """The text of the request, without the opening of an answer."""
-        return self._render(self.with_ids(request), None, prompt=False)
+        return self._render(self.as_sent(request), None, prompt=False)
 
-    def with_ids(self, request: Conversation) -> Conversation:
-        """The request with an id on each tool call and result, as it is rendered and as a server must get it."""
+    def as_sent(self, request: Conversation) -> Conversation:
+        """The request as it is rendered and as a server must get it, with an id on each tool call and result."""
+        request = self.with_system_first(request)
         if not any("tool_calls" in message or message["role"] == "tool" for message in request.messages):
             return request
         return replace(request, messages=with_ids(request.messages, self._id_form))
+
+    def with_system_first(self, request: Conversation) -> Conversation:
+        """If the template refuses a later system message, vLLM's Messages API appends its text to the first."""
+        has_a_later_one = any(message["role"] == "system" for message in request.messages[1:])
+        if not has_a_later_one or self._takes_later_system_messages:
+            return request
+        instructions = [message for message in request.messages if message["role"] == "system"]
+        if any(map(media_count, instructions)):
+            return request
+        others = [message for message in request.messages if message["role"] != "system"]
+        return replace(request, messages=[message_of("system", "".join(map(text_of, instructions))), *others])
+
+    @cached_property
+    def _takes_later_system_messages(self) -> bool:
+        messages = [message_of(role, PROBE) for role in ("system", "user", "system", "user")]
+        try:
+            self._render(Conversation(messages, {}, [], None, {}), None, prompt=False)
+        except BadRow:
+            return False
+        return True
 
     @cached_property
     def _id_form(self) -> str:
@@ -108,9 +133,8 @@ class Template:
     def _render(self, request: Conversation, answer: Message | None, prompt: bool) -> str:
         if self.refusal:
             raise UserError(self.refusal)
-        uses_harmony = self.config.model_type == "gpt_oss"
         history = request.messages
-        if uses_harmony:
+        if self.uses_harmony:
             history = [harmony.before_the_template(message) for message in history]
         messages = [message | {"content": self._content(message)} for message in self._without_developer(history)]
         try:
@@ -122,7 +146,7 @@ class Template:
             raise UserError(f"The chat template is not valid Jinja: line {error.lineno}: {error.message}") from None
         except (jinja2.TemplateError, TypeError, ValueError, RecursionError) as error:
             raise BadRow(CANNOT_EXPRESS, first_line(error)) from None
-        return harmony.after_the_template(text) if uses_harmony else text
+        return harmony.after_the_template(text) if self.uses_harmony else text
 
     def encode(self, text: str) -> list[int]:
         try:

@@ -25,7 +25,9 @@ UNKNOWN_SHAPE = "unknown shape"
 NOT_CHAT = "not a chat request"
 BATCH_REPLY = "a batch reply, which is used with its request"
 COPY = "a row of a file that is a copy of another"
-USED_ELSEWHERE = (BATCH_REPLY, COPY)  # what such a row holds is trained on through another row
+MARKED = "marked as not for training"
+# Nothing is wrong with such a row. It is trained on through another row, or the user does not want it.
+LEFT_OUT_ON_PURPOSE = (BATCH_REPLY, COPY, MARKED)
 
 
 class BadRow(Exception):
@@ -39,7 +41,7 @@ class BadRow(Exception):
         super().__init__(printable(f"{reason}: {detail}" if detail else reason))
         self.reason = reason
         self.detail = detail
-        self.is_sound = is_sound or reason in (NOT_CHAT, BEYOND_THE_VERIFIER, *USED_ELSEWHERE)
+        self.is_sound = is_sound or reason in (NOT_CHAT, BEYOND_THE_VERIFIER, *LEFT_OUT_ON_PURPOSE)
 
     def alone(self) -> "BadRow":
         """A copy that is safe to store. The traceback would keep the whole row in memory."""

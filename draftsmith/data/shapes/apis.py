@@ -1,11 +1,21 @@
 """The Responses API and the Anthropic Messages API -> chat completions, into which vLLM turns them too."""
 
+from collections.abc import Iterator
 from typing import Any
 
 from draftsmith.data.read.rows import BadRow, Row, first, mapping, objects
 
 ANTHROPIC_BLOCKS = ("tool_use", "tool_result", "redacted_thinking")
-ITEM_TYPES = ("function_call", "function_call_output", "reasoning")
+CALL_ITEMS = ("function_call", "custom_tool_call")
+RESULT_ITEMS = ("function_call_output", "custom_tool_call_output")
+ITEM_TYPES = (*CALL_ITEMS, *RESULT_ITEMS, "reasoning")
+# A custom tool takes free text. vLLM shows it to the model as a function with exactly these parameters.
+CUSTOM_PARAMETERS = {
+    "type": "object",
+    "properties": {"input": {"type": "string", "description": "The freeform text payload for this tool."}},
+    "required": ["input"],
+    "additionalProperties": False,
+}
 # Claude Code puts a line into the system prompt that changes with every request, and vLLM removes it.
 BILLING_HEADER = "x-anthropic-billing-header"
 
@@ -21,12 +31,29 @@ def from_responses_request(request: Row) -> Row:
     return request | {
         "messages": messages + from_items(items),
         "continue_final_message": bool(items) and items[-1].get("status") in ("in_progress", "incomplete"),
-        # The server runs the other kinds of tool itself, and they are not in the prompt.
-        "tools": [tool for tool in objects(request.get("tools"), "tools") if tool.get("type") in ("function", None)],
+        "tools": list(_functions(objects(request.get("tools"), "tools"))),
         "tool_choice": _named_tool(request.get("tool_choice")),
         "reasoning_effort": mapping(request.get("reasoning"), "reasoning").get("effort"),
         "response_format": response_format or None,
     }
+
+
+def _functions(tools: list[Row]) -> Iterator[Row]:
+    """The tools as the model sees them. The server runs the other kinds itself, and they are not in the prompt."""
+    for tool in tools:
+        kind = tool.get("type")
+        if kind in ("function", None):
+            yield tool
+        elif kind == "custom":
+            yield {"name": tool.get("name"), "description": tool.get("description"), "parameters": CUSTOM_PARAMETERS}
+        elif kind == "namespace":
+            for member in objects(tool.get("tools"), "tools"):
+                if member.get("type") in ("function", None):
+                    yield member | {"name": _full_name(tool.get("name"), member.get("name"))}
+
+
+def _full_name(namespace: Any, name: Any) -> Any:
+    return f"{namespace}__{name}" if namespace else name
 
 
 def input_items(request: Row) -> list[Row]:
@@ -53,10 +80,11 @@ def from_items(items: list[Row]) -> list[Row]:
 
     for item in items:
         kind = item.get("type")
-        if kind == "function_call":
-            function = {"name": item.get("name"), "arguments": item.get("arguments")}
+        if kind in CALL_ITEMS:
+            arguments = item.get("arguments") if kind == "function_call" else {"input": item.get("input") or ""}
+            function = {"name": _full_name(item.get("namespace"), item.get("name")), "arguments": arguments}
             open_answer().setdefault("tool_calls", []).append({"id": item.get("call_id"), "function": function})
-        elif kind == "function_call_output":
+        elif kind in RESULT_ITEMS:
             messages.append({"role": "tool", "content": item.get("output"), "tool_call_id": item.get("call_id")})
         elif kind == "reasoning":
             open_answer(unless_it_has="reasoning")["reasoning"] = _joined(item.get("content") or item.get("summary"))
@@ -71,7 +99,15 @@ def from_items(items: list[Row]) -> list[Row]:
 
 def from_responses_reply(reply: Row) -> Row:
     """A chat completion's choice."""
-    messages = from_items(objects(reply.get("output"), "output"))
+    items = []
+    has_called = False
+    for item in objects(reply.get("output"), "output"):
+        # In a stream, the line break between two calls can become a message of its own.
+        is_blank = item.get("role") == "assistant" and not _joined(item.get("content")).strip()
+        if not (has_called and is_blank):
+            items.append(item)
+        has_called |= item.get("type") in CALL_ITEMS
+    messages = from_items(items)
     if len(messages) > 1:
         raise BadRow("the server has answered in several turns", is_sound=True)
     finish_reason = "stop" if reply.get("status") in ("completed", None) else "length"

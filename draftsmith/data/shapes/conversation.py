@@ -12,6 +12,7 @@ from pydantic import ValidationError
 from draftsmith.data.media.locations import Location, MediaAccess
 from draftsmith.data.media.reading import Media
 from draftsmith.data.read.rows import MARKERS, ROW_NUMBER, BadRow, first, listed_media, mapping, maybe_decoded, objects
+from draftsmith.data.shapes.apis import BILLING_HEADER
 from draftsmith.data.shapes.logs import CONSTRAINTS
 from draftsmith.data.shapes.messages import REASONING_FIELDS
 from draftsmith.data.shapes.tools import has_broken_call, parse_call, parse_tool, raw_calls
@@ -22,7 +23,10 @@ ROLES = ("system", "developer", "user", "assistant", "tool")
 TEXT_PARTS = ("text", "input_text", "output_text")
 MEDIA_PARTS = {name: kind for kind in MARKERS for name in (kind, f"{kind}_url", f"input_{kind}")}
 API_MEDIA_PARTS = MEDIA_PARTS.keys() - MARKERS.keys()
-PART_KEYS = {"type", "text", "image", "image_url", "video", "video_url", "url", "path", "index", "detail"}
+PART_KEYS = {
+    *("type", "text", "image", "image_url", "video", "video_url", "url", "path"),
+    *("index", "detail", "cache_control"),
+}
 BROKEN_ARGUMENTS = "a call's arguments are not a JSON object"
 SUPPORTED_CONTENT = "only text, images and video are"
 REASONING_PARTS = (*REASONING_FIELDS, "reasoning_text")
@@ -196,6 +200,8 @@ class _MessageReader:
         for entry in entries:
             if _kind(entry) not in REASONING_PARTS:
                 parts += self._parts(entry, role)
+        if role == "system":
+            parts = list(_without_billing_header(parts))
         message = {"role": role, "content": parts}
         for key in ("name", "tool_call_id"):
             if raw.get(key):
@@ -279,6 +285,16 @@ class _MessageReader:
         except ValidationError as error:
             raise BadRow("`media_io_kwargs` that draftsmith cannot follow", first_line(error)) from None
         return options
+
+
+def _without_billing_header(parts: list[dict[str, str]]) -> Iterator[dict[str, str]]:
+    for part in parts:
+        if not part.get("text", "").startswith(BILLING_HEADER):
+            yield part
+            continue
+        _, _, later_lines = part["text"].partition("\n")
+        if later_lines:
+            yield part | {"text": later_lines}
 
 
 def _kind(entry: dict[str, Any]) -> Any:

@@ -6,6 +6,7 @@ from typing import Any
 from draftsmith.data.read.rows import NOT_CHAT, BadRow, Row, first, malformed, maybe_decoded, objects
 from draftsmith.data.shapes.apis import ANTHROPIC_BLOCKS, ITEM_TYPES, from_anthropic_reply
 from draftsmith.data.shapes.dialects import is_tool
+from draftsmith.data.shapes.messages import ROW_MARKS
 
 # The column with what was really sent or received, in a row whose usual column has a summary or an edited copy.
 RAW_COLUMNS = {
@@ -104,7 +105,8 @@ def _from_span(attributes: Row, row: Row) -> Row:
     log = {"request": request, "response": {"choices": choices}, "error": attributes.get("error.type")}
     if attributes is row:
         return log | _without(others, *log)
-    return log | {"attributes": others}
+    marks = {key: row[key] for key in row if key.lower() in ROW_MARKS}
+    return log | marks | {"attributes": others}
 
 
 def _is_another_step_of_a_trace(row: Row, attributes: Row) -> bool:

@@ -28,7 +28,8 @@ class Links:
     followed only while it could fit `max_length` tokens, or a long chain would take quadratic time.
     """
 
-    def __init__(self, readers: Callable[[], Sequence[Reader]], max_length: float) -> None:
+    def __init__(self, readers: Callable[[], Sequence[Reader]], max_length: float, *, uses_harmony: bool) -> None:
+        self.uses_harmony = uses_harmony
         self.readers = readers
         self.max_length = max_length
 
@@ -86,7 +87,10 @@ class Links:
         return dict(batches)
 
     def _with_history(self, request: Row) -> Row:
-        """vLLM puts the earlier requests' input before the new one, with the texts of their replies."""
+        """vLLM puts the earlier requests' input before the new one, with the texts of their replies.
+
+        With Harmony it keeps all that came before: whole replies, and the first request's instructions and tools.
+        """
         turns = [apis.input_items(request)]  # from the latest to the first
         previous_id = request["previous_response_id"]
         seen = set()
@@ -99,8 +103,13 @@ class Links:
             earlier_row = places[0].read()
             earlier_request = wrapped_request(earlier_row) or earlier_row
             output = unwrapped_reply(earlier_row["response"]).get("output")
-            answers = [item for item in objects(output, "output") if item.get("role") == "assistant"]
-            inputs = [item for item in apis.input_items(earlier_request) if item.get("role") != "system"]
+            answers = objects(output, "output")
+            inputs = apis.input_items(earlier_request)
+            if self.uses_harmony:
+                request = request | {key: earlier_request.get(key) for key in ("instructions", "tools", "reasoning")}
+            else:
+                answers = [item for item in answers if item.get("role") == "assistant"]
+                inputs = [item for item in inputs if item.get("role") != "system"]
             turns.append(inputs + answers)
             tokens += sum(map(_fewest_tokens, turns[-1]))
             if tokens > self.max_length:

@@ -98,7 +98,8 @@ def as_chat_log(row: Row) -> Row:
         raise BadRow("a batch reply without its request", advice)
     request = wrapped_request(row) or row
     request = request | mapping(request.get("extra_body"), "extra_body")
-    url = ENDPOINT_OF_CALL.get(str(row.get("call_type"))) or str(first(row, "url", "path", "endpoint"))
+    logged_url, _, _query = str(first(row, "url", "path", "endpoint")).partition("?")
+    url = ENDPOINT_OF_CALL.get(str(row.get("call_type")), logged_url)
     with malformed("log"):
         reply = unwrapped_reply(row.get("response"))
         is_embedding = isinstance(reply, dict) and reply.get("object") == "list"
@@ -117,8 +118,18 @@ def as_chat_log(row: Row) -> Row:
         if guided:
             request["structured_outputs"] = guided
         choice, why_no_answer = _choice(reply, row)
+        if _hides_reasoning(request):
+            choice, why_no_answer = {}, "the request had the server leave out the reasoning, by `include_reasoning`"
     request = {key: value for key, value in request.items() if key not in ("body", "extra_body")}
     return row | {"request": request, "response": {"choices": [choice]}, "why_no_answer": why_no_answer}
+
+
+def _hides_reasoning(request: Row) -> bool:
+    """Whether the model may have written reasoning that the reply lacks."""
+    arguments = mapping(request.get("chat_template_kwargs"), "chat_template_kwargs")
+    is_switched_off = any(arguments.get(switch) is False for switch in ("enable_thinking", "thinking"))
+    may_think = request.get("reasoning_effort") != "none" and not is_switched_off
+    return request.get("include_reasoning") is False and may_think
 
 
 def wrapped_request(row: Row) -> Row | None:

@@ -6,7 +6,7 @@ from copy import copy
 from fnmatch import fnmatchcase
 from typing import Any
 
-from draftsmith.data.read.rows import BadRow, Row, first, malformed, maybe_decoded, objects
+from draftsmith.data.read.rows import MARKED, BadRow, Row, first, malformed, maybe_decoded, objects
 from draftsmith.data.shapes.apis import from_anthropic_messages, from_items, has_anthropic_blocks, has_items
 
 SPEAKERS = {
@@ -111,7 +111,7 @@ def require_meant_for_training(row: Row, ignored: Sequence[str]) -> None:
         mark = key.lower()  # a spreadsheet's header often has capitals
         if mark in ROW_MARKS and _is_context(mark, value) and not any(fnmatchcase(key, name) for name in ignored):
             advice = f"its `{key}` is {value}; to train on such rows, give the source `ignore: [{key}]`"
-            raise BadRow("marked as not for training", advice, is_sound=True)
+            raise BadRow(MARKED, advice)
 
 
 def _is_context(key: str, value: Any) -> bool:
@@ -121,9 +121,9 @@ def _is_context(key: str, value: Any) -> bool:
 def as_switch(value: Any) -> bool | None:
     """A flag as a bool, also if it is the text of a sheet's cell. None for a value that is neither true nor false."""
     text = str(value).strip().lower()
-    if re.fullmatch(r"false|0+(\.0*)?", text):
+    if re.fullmatch(r"false|no|0+(\.0*)?", text):
         return False
-    if re.fullmatch(r"true|1(\.0*)?", text):
+    if re.fullmatch(r"true|yes|1(\.0*)?", text):
         return True
     return None
 
