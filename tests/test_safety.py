@@ -3,6 +3,7 @@
 import gzip
 import os
 import shutil
+import subprocess
 from functools import partial
 
 import pytest
@@ -70,6 +71,10 @@ def test_wandb_gets_neither_keys_nor_prompts(job, tmp_path):
     words = [*small_settings(*job, tmp_path / "run"), *KEYS, "data.chat_template_kwargs.persona=SECRET-5"]
     (tmp_path / "tracked").mkdir()
     variables = {"WANDB_MODE": "offline", "WANDB_DIR": str(tmp_path / "tracked"), "WANDB_ERROR_REPORTING": "false"}
+
+    subprocess.run(["git", "init", "--quiet", tmp_path], check=True)
+    subprocess.run(["git", "-C", tmp_path, "remote", "add", "origin", "https://example.invalid/SECRET-6"], check=True)
+    variables["WANDB_GIT_ROOT"] = str(tmp_path)
 
     fault = partial(set_command_line, words)
     fork([*words, "train.max_steps=1"], tmp_path / "run", fault=fault, HOME=str(tmp_path), **variables).succeed()

@@ -135,6 +135,7 @@ def _start_wandb(
             options["reinit"] = "create_new"
         quiet = wandb.Settings(init_timeout=CONNECT_SECONDS, finish_timeout=UPLOAD_SECONDS, console="off", silent=True)
         quiet.x_disable_meta = True  # W&B would record the command line, with all of its settings
+        quiet.disable_git = True  # and the URL of the working directory's repository
         tracker = LOGGER_TYPE_TO_CLASS["wandb"](project, **options, settings=quiet)
         tracker.start()
         where = tracker.run.url if mode == "online" else f"{mode}, in {Path(tracker.run.dir).parent}"
