@@ -70,7 +70,7 @@ def _notes(spec: Spec, record: Record) -> list[str]:
         parts.append("It was trained with a chat template other than that model's own, which is not published here.")
     if record.withheld_arguments:
         names = markdown_text(", ".join(record.withheld_arguments))
-        parts.append(f"It was trained with values for {names}, which are not published, so the line above lacks them.")
+        parts.append(f"The serve line lacks these arguments of its training, whose values are not published: {names}.")
     parent = record.training.parent
     if parent:
         name = markdown_text(parent.hub_id or "another head")

@@ -116,9 +116,7 @@ class Record(Scores):
     chat_template_kwargs: dict[str, JsonValue] = {}
     chat_template: str | None = None  # the template's text, if it was not the verifier's own
     custom_chat_template: bool = False  # the head had a `chat_template`, and `push` has left it out
-    withheld_arguments: list[
-        str
-    ] = []  # the arguments of the template and the processor whose texts `push` has left out
+    withheld_arguments: list[str] = []  # of the template and the processor, whose texts `push` has left out
     training: Training = Training()
     same_head_as: list[str] | None = None  # the digests of the heads from which this differs only in its draft length
 

@@ -62,7 +62,7 @@ def test_one_private_commit_with_a_card_and_nothing_local(hub, trained, tmp_path
     assert f"vllm serve owner/base --speculative-config '{speculative}' {line}" in card.text
     assert f"| greedy | 3 | {trained.counters.acceptance_length:.3f} |" in card.text
     assert "| a file | 12 |" in card.text
-    assert "trained with values for persona, which are not published" in card.text
+    assert "whose values are not published: persona." in card.text
     torch.testing.assert_close(load_head("me/head").state_dict(), load_head(trained.head).state_dict(), atol=0, rtol=0)
 
 
