@@ -28,6 +28,7 @@ class Placement(NamedTuple):
 
     arguments: list[str]
     variables: dict[str, str]
+    taken_from_trainers: float = 0  # the share of its GPUs' memory that it takes, if ranks train on them too
 
 
 ANYWHERE = Placement([], {})
@@ -35,7 +36,7 @@ ANYWHERE = Placement([], {})
 
 class UserChoices(NamedTuple):
     gpus_per_server: int | None
-    sets_memory: bool
+    memory_share: float | None
     sets_devices: bool  # or may do so, in a config file
 
 
@@ -52,9 +53,12 @@ def place_on_gpus(
     devices = os.environ.get("CUDA_VISIBLE_DEVICES", all_devices).split(",")[:gpus]
     size = choices.gpus_per_server or _fewest_gpus(weight_bytes, WEIGHTS_SHARE * gpu_bytes, gpus)
     arguments = []
+    share = 0.0
     if gpus - trainers >= size:
         devices = devices[trainers:]
-    elif trainers and not choices.sets_memory:
+    elif trainers and choices.memory_share:
+        share = choices.memory_share
+    elif trainers:
         size = choices.gpus_per_server or _fewest_gpus(weight_bytes, WEIGHTS_SHARE / 2 * gpu_bytes, gpus)
         share = min((weight_bytes / size + CACHE_BYTES) / gpu_bytes, 0.9)
         arguments += ["--gpu-memory-utilization", f"{share:.2f}"]
@@ -65,7 +69,7 @@ def place_on_gpus(
         groups = [devices]
     else:
         groups = [devices[first : first + size] for first in range(0, len(devices) - size + 1, size)]
-    return [Placement(arguments, {"CUDA_VISIBLE_DEVICES": ",".join(group)}) for group in groups]
+    return [Placement(arguments, {"CUDA_VISIBLE_DEVICES": ",".join(group)}, share) for group in groups]
 
 
 def place_on_cores(cores: Sequence[int], servers: int) -> list[Placement]:
@@ -93,7 +97,8 @@ def _user_choices(arguments: Sequence[str]) -> UserChoices:
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False)
     for flag, short in SIZE_FLAGS.items():
         parser.add_argument(flag, short, type=int, dest=short)
-    for flag in ("--gpu-memory-utilization", "--device-ids", "--config"):
+    parser.add_argument("--gpu-memory-utilization", type=float)
+    for flag in ("--device-ids", "--config"):
         parser.add_argument(flag)
     try:
         # vLLM takes underscores in place of a flag's hyphens.
@@ -103,6 +108,6 @@ def _user_choices(arguments: Sequence[str]) -> UserChoices:
     sizes = [getattr(chosen, short) for short in SIZE_FLAGS.values() if getattr(chosen, short)]
     return UserChoices(
         gpus_per_server=math.prod(sizes) if sizes else None,
-        sets_memory=bool(chosen.gpu_memory_utilization),
+        memory_share=chosen.gpu_memory_utilization,
         sets_devices=bool(chosen.device_ids or chosen.config),
     )

@@ -30,8 +30,9 @@ from draftsmith.training.ranks import Ranks
 from draftsmith.training.run import Run, describe_learning
 from draftsmith.training.schedule import UpdatePlan, per_rank
 from draftsmith.training.setup import plan_runs, prepare_data
-from draftsmith.training.sizes import fit_to_estimate, planned_gpu
+from draftsmith.training.sizes import PLANNED_GPUS_OF_A_NODE, fit_to_estimate, planned_gpu, planned_shards
 from draftsmith.verifier.loading import quantization, weight_bytes
+from draftsmith.verifier.placement import taken_by_servers
 from draftsmith.verifier.served import state_server_command
 
 WORTH_SHARDING_BYTES = 10e9
@@ -45,7 +46,12 @@ def describe_plan(given_recipe: Recipe, gpus: int = 1) -> Iterator[str]:
     writer = _answer_writer(run.recipe, config)
     losses, would_stop = _read_local_sources(run.recipe, writer)
     sizes = [source_size(settings, run.recipe, writer) for settings in run.recipe.data.train]
-    split = None if would_stop else _counted_split(run, config, sizes, gpus)
+    split = None
+    try:
+        if not would_stop:
+            split = _counted_split(run, config, sizes, gpus)
+    except UserError as error:
+        notes.append(f"`train` would stop: {error}")
 
     if split:  # unlike a source read by itself, the split also finds the answers that are repeated across sources
         losses = [list(report.losses()) for report in split.corpus.reports[: len(sizes)]]
@@ -58,7 +64,7 @@ def describe_plan(given_recipe: Recipe, gpus: int = 1) -> Iterator[str]:
     weights = Weights.of(recipe.verifier, config, spec)
     yield from _shape(recipe, config, spec)
     yield _window(run, config, is_counted=bool(split))
-    yield from _memory(run, config, split)
+    yield from _memory(run, config, split, gpus)
     yield from _data(recipe, sizes, losses, split)
     if split:
         yield from _sharing(recipe, split, weights)
@@ -77,7 +83,8 @@ def _begun_run(recipe: Recipe) -> Iterator[str]:
     except UserError as error:
         yield f"`train` would stop: {error}"
         return
-    yield f"This plan is for a new run. The one that has begun in {recipe.output_dir} keeps its own settings."
+    earlier = f"{recipe.output_dir} holds an earlier one, which keeps its own settings and takes no other data."
+    yield f"This plan is for a new run. {earlier}"
     if run.recipe.verifier.states == "vllm":
         yield f"To resume it, start this server: {_server_command(run, config)}"
 
@@ -200,35 +207,41 @@ def _shape(recipe: Recipe, config: PreTrainedConfig, spec: Spec) -> Iterator[str
     yield f"KV shape     head {spec.num_kv_heads} x {spec.head_dim}, verifier {verifier_shape}"
 
 
-def _memory(run: Run, config: PreTrainedConfig, split: Split | None) -> Iterator[str]:
+def _memory(run: Run, config: PreTrainedConfig, split: Split | None, gpus: int) -> Iterator[str]:
     recipe = run.recipe
     spec = run.spec
     gpu, gpu_bytes = planned_gpu()
-    fitting_work = work_that_fits(recipe, config, [spec], gpu_bytes, 1)
+    usable = USABLE_MEMORY * gpu_bytes
     largest_work = int(work_of(split.trees.tokens, split.trees.chains).max()) if split else 0
+    shards = 1
+    if recipe.verifier.shard is True or memory_for_heads(recipe, config, [spec], work=largest_work) > usable:
+        shards = planned_shards(recipe, config, gpus)
 
-    memory = estimate_memory(recipe, config, spec, work=largest_work)
+    memory = estimate_memory(recipe, config, spec, shards, largest_work)
+    needed = sum(memory.values())
     parts = ", ".join(f"{name} {size / 1e9:.1f}" for name, size in memory.items())
-    yield f"Memory       an estimated {sum(memory.values()) / 1e9:.1f} GB on each GPU: {parts}"
+    yield f"Memory       an estimated {needed / 1e9:.1f} GB on each GPU: {parts}"
     sharded = {}
     if recipe.verifier.states == "vllm":
-        yield f"Server       {_server_command(run, config)}"
+        yield from _server(run, config, needed, gpus)
+    elif shards > 1:
+        yield f"{INDENT}The verifier is sharded over {shards} GPUs."
     elif memory["verifier"] > WORTH_SHARDING_BYTES and not quantization(config):
-        sharded = {shards: memory_for_heads(recipe, config, [spec], shards, largest_work) for shards in SHARD_COUNTS}
+        sharded = {count: memory_for_heads(recipe, config, [spec], count, largest_work) for count in SHARD_COUNTS}
         yield "Sharded      " + ", ".join(f"{size / 1e9:.1f} GB on each of {n} GPUs" for n, size in sharded.items())
 
-    usable = USABLE_MEMORY * gpu_bytes
-    if sum(memory.values()) <= usable:
+    if needed <= usable:
         return
+    fitting_work = work_that_fits(recipe, config, [spec], gpu_bytes, shards)
     ways = []
-    fitting_shards = [shards for shards, size in sharded.items() if size <= usable]
+    fitting_shards = [count for count, size in sharded.items() if size <= usable]
     if fitting_shards:
         ways.append(f"{fitting_shards[0]} of them on one node")
     with_small_packs = with_settings(recipe, {"train.pack_tokens": USUAL_PACK_TOKENS})
-    if memory_for_heads(with_small_packs, config, [spec]) <= usable:
+    if memory_for_heads(with_small_packs, config, [spec], shards) <= usable:
         # A tree that is too large for the GPU is cut into smaller ones, but a single request cannot be.
         if largest_work > fitting_work:
-            ways.append("fewer requests: `train` leaves out those that do not fit, unless data.max_length is set")
+            ways.append("no data.max_length, so that the requests that do not fit are left out")
         else:
             fitting_tokens = fitting_work // int(work_of(1, 1))
             ways.append(f"train.pack_tokens={min(recipe.pack_tokens, fitting_tokens)}")
@@ -236,6 +249,18 @@ def _memory(run: Run, config: PreTrainedConfig, split: Split | None) -> Iterator
         ways.append("verifier.states=vllm and the verifier on other GPUs")
     advice = f" It would with {', or with '.join(ways)}." if ways else ""
     yield f"{INDENT}Warning: that does not fit {gpu} with a safe margin.{advice}"
+
+
+def _server(run: Run, config: PreTrainedConfig, trainer_bytes: float, gpus: int) -> Iterator[str]:
+    yield f"Server       {_server_command(run, config)}"
+    _, gpu_bytes = planned_gpu()
+    ranks = min(gpus, PLANNED_GPUS_OF_A_NODE)
+    taken = taken_by_servers(run.recipe, config, gpus=ranks, gpu_bytes=gpu_bytes, ranks=ranks)
+    if not taken:
+        return
+    yield f"{INDENT}If the run starts it, and the node has no spare GPUs, it takes {taken / 1e9:.1f} GB of each rank's."
+    if trainer_bytes > USABLE_MEMORY * (gpu_bytes - taken):
+        yield f"{INDENT}Warning: that leaves too little for training. Give it other GPUs, or a server in engine.urls."
 
 
 def _cost(

@@ -71,12 +71,13 @@ def update_settings(
     pack = settings.pack_tokens
     if not pack:
         pack = min(usual_pack_tokens(update), given.data.length_limit)
-        if settings.tokens_per_update:
-            pack = _even_pack(update, min(pack, largest_pack or pack), world_size)
-        else:  # a small update is shared out, and does not grow with the ranks
+        if not settings.tokens_per_update:  # a small update is shared out, and does not grow with the ranks
             pack = min(pack, update // min(world_size, USUAL_PACKS_PER_UPDATE))
         pack = max(pack, usual_tree)
         pack = min(pack, largest_pack or pack)
+        if settings.tokens_per_update:
+            smallest_pack = min(pack, max(usual_tree, USUAL_PACK_TOKENS))
+            pack = _even_pack(update, pack, (smallest_pack, largest_pack or update), world_size)
 
     if not settings.tokens_per_update:
         update = pack * _packs_per_update(update / pack, epochs * epoch.tokens / pack, world_size)
@@ -92,16 +93,17 @@ def update_settings(
     }
 
 
-def _even_pack(update: int, largest: int, world_size: int) -> int:
-    """The largest pack of which every rank gets equally many. It is the same for 1, 2, 4 and 8 ranks.
-
-    More ranks than that get packs only if the update is large enough to give each one of the usual size.
-    """
-    if update < USUAL_PACKS_PER_UPDATE * largest:
-        return largest
-    ranks = max(USUAL_PACKS_PER_UPDATE, min(world_size, update // USUAL_PACK_TOKENS))
+def _even_pack(update: int, pack: int, limits: tuple[int, int], world_size: int) -> int:
+    """A size near `pack` that gives every rank equally many packs, unless the update is too small to be shared out."""
+    smallest, largest = limits
+    divides_the_usual_packs = USUAL_PACKS_PER_UPDATE % world_size == 0
+    ranks = USUAL_PACKS_PER_UPDATE if divides_the_usual_packs else world_size  # 1, 2, 4 and 8 ranks get the same size
     tokens_per_rank = update // ranks
-    return tokens_per_rank // math.ceil(tokens_per_rank / largest)
+    is_even = round(update / pack) % ranks == 0
+    if is_even or tokens_per_rank < smallest:
+        return pack
+    packs_per_rank = max(tokens_per_rank // pack, math.ceil(tokens_per_rank / largest))
+    return tokens_per_rank // packs_per_rank
 
 
 def _best_update(epoch: Epoch, epochs: int) -> int:

@@ -41,6 +41,7 @@ from draftsmith.runs.identity import (
 )
 from draftsmith.scoring.speed import Weights, drafting_cost, head_speed_up
 from draftsmith.training.ranks import Ranks
+from draftsmith.training.schedule import per_rank
 from draftsmith.training.step import TrainStep
 from draftsmith.training.warm_start import WarmStart
 from draftsmith.verifier.commit import as_served
@@ -202,7 +203,8 @@ class Run:
         if recipe.packs_per_update % world_size:
             advice = "With a pack for each of them, this data would give too few updates."
             if given.tokens_per_update:
-                advice = "Make train.tokens_per_update a multiple of the number of ranks times the pack size."
+                packs = world_size * per_rank(recipe.packs_per_update, world_size)
+                advice = f"None would with train.pack_tokens={max(given.tokens_per_update // packs, 1)}."
             yield f"Some ranks will idle. {advice}"
         if updates < FEW_UPDATES and not (recipe.train.max_steps or recipe.train.max_hours or self.warm_start):
             advice = "Give it more data or more train.epochs"

@@ -46,6 +46,7 @@ class UpdatePlan:
         self.keys = [f"pack-{digest(trees.content(pack, window))}" for pack in self.packs]  # in the state store
         # The order of the packs depends on no setting of the head, so that the heads of a sweep can share it.
         self.work = work_of(self.tokens, self.chains)
+        self.is_long = self.tokens > recipe.pack_tokens  # such a pack is one request or tree
         self.media_kinds = split.corpus.media_kinds
         self.packs_per_update = recipe.packs_per_update
 
@@ -86,15 +87,24 @@ class UpdatePlan:
         return rank_packs
 
     def _epoch(self, epoch: int, seed: int) -> Iterator[Update]:
-        order = np.random.default_rng([seed, epoch]).permutation(len(self.packs)).tolist()
-        if epoch == 0:
-            # The pack with the most work and the one with the most prompt tokens, such as images, come first, so that
-            # a run which lacks memory fails at once.
-            largest = [int(self.work.argmax()), int((self.tokens - self.chains).argmax())]
-            order = list(dict.fromkeys(largest + order))
-        for start in range(0, len(order), self.packs_per_update):
-            packs = order[start : start + self.packs_per_update]
+        random = np.random.default_rng([seed, epoch])
+        # The pack with the most work and the one with the most prompt tokens, such as images, come first, so that a
+        # run which lacks memory fails at once.
+        first = [int(self.work.argmax()), int((self.tokens - self.chains).argmax())] if epoch == 0 else []
+        order = list(dict.fromkeys(first + random.permutation(len(self.packs)).tolist()))
+        if self.packs_per_update == 1 or not self.is_long.any():
+            updates = self._cut_into_updates(order)
+        else:
+            # All ranks wait for the slowest, so a long pack shares its update with others of about its size.
+            order.sort(key=lambda number: -self.work[number] if self.is_long[number] else 0)
+            updates = self._cut_into_updates(order)
+            random.shuffle(updates)
+            updates.sort(key=set(first).isdisjoint)
+        for packs in updates:
             yield Update(epoch, packs, int(self.tokens[packs].sum()), int(self.chains[packs].sum()))
+
+    def _cut_into_updates(self, packs: list[int]) -> list[list[int]]:
+        return [packs[start : start + self.packs_per_update] for start in range(0, len(packs), self.packs_per_update)]
 
 
 def plan_packs(lengths: np.ndarray, capacity: int, seed: int) -> list[list[int]]:

@@ -218,11 +218,12 @@ def prepare_data(
     limit = fit_to_memory(
         runs,
         config,
-        ranks if asks_verifier else None,
+        ranks if asks_verifier else planned_ranks or 1,
         answer_tokens=sample_of.answer_tokens if sample_of else corpus.answer_tokens,
         work=corpus.work[corpus.is_distinct],
     )
-    if asks_verifier and limit.work and not runs[0].given.data.max_length:
+    knows_its_devices = asks_verifier or planned_ranks
+    if knows_its_devices and limit.work and not runs[0].given.data.max_length:
         corpus.leave_out_beyond(limit.work)
         for report in corpus.reports:
             if report.beyond_memory:

@@ -20,13 +20,24 @@ def place_servers(
         return place_on_cores(usable_cores(), ranks)
     if device.type != "cuda":
         return [ANYWHERE]
+    trainers = ranks if while_training else 0
+    return _place_on_gpus(recipe, config, torch.cuda.device_count(), device_bytes(device), trainers)
+
+
+def taken_by_servers(recipe: Recipe, config: PreTrainedConfig, *, gpus: int, gpu_bytes: float, ranks: int) -> float:
+    """The bytes of each rank's GPU that the run's own servers of states take, on a node with so many `gpus`."""
+    if recipe.verifier.states != "vllm" or recipe.engine.urls:
+        return 0
+    first, *_ = _place_on_gpus(recipe, config, gpus, gpu_bytes, ranks)
+    return first.taken_from_trainers * gpu_bytes
+
+
+def _place_on_gpus(
+    recipe: Recipe, config: PreTrainedConfig, gpus: int, gpu_bytes: float, trainers: int
+) -> list[Placement]:
     size = 0
     with suppress(UserError):  # a verifier that only vLLM can build is taken to fit one GPU
         size = weight_bytes(recipe.verifier, config)
     return place_on_gpus(
-        weight_bytes=size,
-        gpus=torch.cuda.device_count(),
-        gpu_bytes=device_bytes(device),
-        user_arguments=recipe.engine.args,
-        trainers=ranks if while_training else 0,
+        weight_bytes=size, gpus=gpus, gpu_bytes=gpu_bytes, user_arguments=recipe.engine.args, trainers=trainers
     )

@@ -79,6 +79,8 @@ def test_ranks_share_a_small_update_and_add_to_a_large_one():
         (256_000, 32, 23_094, 8000),
         (256_000, 8, 23_094, 16_000),
         (256_000, 1, 23_094, 16_000),
+        (73_728, 6, None, 12_288),
+        (73_728, 6, 10_000, 6144),
         (32_768, 16, None, 4096),
         (8192, 8, None, 4096),
     ],
@@ -86,6 +88,12 @@ def test_ranks_share_a_small_update_and_add_to_a_large_one():
 def test_the_users_own_update_is_shared_evenly_by_the_ranks(update, ranks, largest_pack, pack):
     options = {"world_size": ranks, "largest_pack": largest_pack}
     assert sizes_for(LARGE, f"train.tokens_per_update={update}", **options)[:2] == (update, pack)
+
+
+@pytest.mark.parametrize(("usual_tree", "pack"), [(3000, 4000), (5000, 8192), (30_000, 30_000)])
+def test_an_even_share_is_never_smaller_than_the_usual_tree(usual_tree, pack):
+    settings = ["train.tokens_per_update=65536", "data.max_length=4000"]
+    assert sizes_for(LARGE, *settings, world_size=8, usual_tree=usual_tree)[1] == pack
 
 
 @pytest.mark.parametrize(("tokens", "packs"), [(5e6, 1), (20e6, 3), (50e6, 8)])

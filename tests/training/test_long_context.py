@@ -2,9 +2,11 @@
 
 import json
 import re
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
+import torch
 
 from draftsmith import UserError, check, load_head, load_recipe, train
 from draftsmith.cli import main
@@ -12,6 +14,7 @@ from draftsmith.errors import Stopped
 from draftsmith.training import sizes
 from draftsmith.training.faults import Watchdog
 from draftsmith.training.ranks import Ranks
+from draftsmith.training.schedule import UpdatePlan
 from draftsmith.training.setup import plan_runs, prepare_data
 from draftsmith.training.validation import Validator
 from draftsmith.verifier.hooks import Verifier
@@ -236,3 +239,52 @@ def test_the_dry_run_says_what_would_fit(
     printed = dry_run_of(settings | {"verifier.name": config, "train.pack_tokens": 16000}, capsys)
     assert ("does not fit" in printed) == bool(advice)
     assert not advice or advice in printed.partition("It would with")[2]
+
+
+def test_the_dry_run_shards_the_verifier_over_the_planned_gpus(reference_dir, settings, monkeypatch, capsys):
+    monkeypatch.setenv("WORLD_SIZE", "8")
+    config = reference_dir / "verifiers" / "configs" / "Qwen3-32B"
+    printed = dry_run_of(settings | {"verifier.name": config, "train.tokens_per_update": 49152}, capsys)
+    assert "sharded over 8 GPUs" in printed
+    assert "8 packs of up to 6,144 tokens" in printed
+    assert "does not fit" not in printed
+
+
+def test_the_dry_run_knows_that_train_would_stop_for_requests_that_do_not_fit(settings, monkeypatch, capsys):
+    monkeypatch.setattr(sizes, "work_that_fits", lambda *arguments: 700)
+    with pytest.raises(UserError, match=r"requests of .* cannot be used") as refusal:
+        derived(settings)
+    assert f"`train` would stop: {refusal.value}" in dry_run_of(settings, capsys)
+
+
+@pytest.mark.parametrize(("ranks", "urls", "is_shared"), [(8, [], True), (4, [], False), (8, ["http://a"], False)])
+def test_a_server_on_the_ranks_gpus_leaves_less_room_for_a_pack(
+    ranks, urls, is_shared, reference_dir, settings, monkeypatch
+):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 8)
+    monkeypatch.setattr(sizes, "device_bytes", lambda device: 85e9)
+    monkeypatch.setattr(sizes, "has_bfloat16", lambda device: True)
+    monkeypatch.setattr(sizes, "work_that_fits", lambda recipe, config, specs, memory, shards: memory)
+    verifier = reference_dir / "verifiers" / "configs" / "Qwen3-8B"
+    recipe = load_recipe(settings | {"verifier.name": verifier, "verifier.states": "vllm", "engine.urls": urls})
+    config, runs = plan_runs([recipe], Ranks())
+    on_gpus = SimpleNamespace(device=torch.device("cuda"), on_node=ranks, gather=lambda value: [value])
+    room = sizes.fit_to_memory(runs, config, on_gpus, answer_tokens=1).work
+    servers_bytes = 16.4e9 + 8e9  # the weights and the cache
+    assert room == pytest.approx(85e9 - servers_bytes if is_shared else 85e9, rel=0.01)
+
+
+def test_long_requests_share_their_updates_so_that_no_rank_waits_long(settings, verifier_folder):
+    lengths = np.random.default_rng(0).lognormal(np.log(80), 1, 1200).clip(4, 1500).astype(int)
+    write_rows(settings["data.train"], [chat(f"{number}", "x" * length) for number, length in enumerate(lengths)])
+    eight_packs = {"train.pack_tokens": 256, "train.tokens_per_update": 2048, "train.epochs": 2}
+    run, split = derived(settings | eight_packs | {"verifier.name": verifier_folder("qwen3")})
+    plan = UpdatePlan(split, run.recipe, None)
+
+    for epoch in (0, 1):
+        packs = [pack for update in plan.updates if update.epoch == epoch for pack in update.packs]
+        assert sorted(packs) == list(range(len(plan.packs)))
+    assert plan.work.argmax() in plan.updates[0].packs + plan.updates[1].packs
+    slowest = np.array([plan.work[update.packs].max() for update in plan.updates])
+    assert 2 * plan.work.sum() / (8 * slowest.sum()) > 0.85
+    assert abs(np.corrcoef(slowest, np.arange(len(slowest)))[0, 1]) < 0.3  # the long ones are spread over the run

@@ -54,7 +54,7 @@ def test_a_dry_run_says_what_train_would_do_with_a_run_that_has_begun(verifier_f
         main(["train", "--dry-run", *words, *more])
         return capsys.readouterr().out
 
-    assert "has begun" not in dry_run()
+    assert "keeps its own settings" not in dry_run()
     train(load_recipe("default", words))
     assert "keeps its own settings" in dry_run()
     assert "holds another run: train.max_steps was 1, and is now 2" in dry_run("train.max_steps=2")
