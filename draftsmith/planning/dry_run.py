@@ -258,7 +258,7 @@ def _server(run: Run, config: PreTrainedConfig, trainer_bytes: float, gpus: int)
     taken = taken_by_servers(run.recipe, config, gpus=ranks, gpu_bytes=gpu_bytes, ranks=ranks)
     if not taken:
         return
-    yield f"{INDENT}If the run starts it, and the node has no spare GPUs, it takes {taken / 1e9:.1f} GB of each rank's."
+    yield f"{INDENT}If the run starts it on the ranks' own GPUs, it takes {taken / 1e9:.1f} GB of each."
     if trainer_bytes > USABLE_MEMORY * (gpu_bytes - taken):
         yield f"{INDENT}Warning: that leaves too little for training. Give it other GPUs, or a server in engine.urls."
 

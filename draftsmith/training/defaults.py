@@ -96,8 +96,10 @@ def update_settings(
 def _even_pack(update: int, pack: int, limits: tuple[int, int], world_size: int) -> int:
     """A size near `pack` that gives every rank equally many packs, unless the update is too small to be shared out."""
     smallest, largest = limits
-    divides_the_usual_packs = USUAL_PACKS_PER_UPDATE % world_size == 0
-    ranks = USUAL_PACKS_PER_UPDATE if divides_the_usual_packs else world_size  # 1, 2, 4 and 8 ranks get the same size
+    if USUAL_PACKS_PER_UPDATE % world_size == 0:
+        ranks = USUAL_PACKS_PER_UPDATE  # so that 1, 2, 4 and 8 ranks get the same size
+    else:
+        ranks = max(min(world_size, update // smallest), 1)  # as many as the update can keep busy
     tokens_per_rank = update // ranks
     is_even = round(update / pack) % ranks == 0
     if is_even or tokens_per_rank < smallest:

@@ -204,7 +204,7 @@ class Run:
             advice = "With a pack for each of them, this data would give too few updates."
             if given.tokens_per_update:
                 packs = world_size * per_rank(recipe.packs_per_update, world_size)
-                advice = f"None would with train.pack_tokens={max(given.tokens_per_update // packs, 1)}."
+                advice = f"To keep all of them busy, set train.pack_tokens={max(given.tokens_per_update // packs, 1)}."
             yield f"Some ranks will idle. {advice}"
         if updates < FEW_UPDATES and not (recipe.train.max_steps or recipe.train.max_hours or self.warm_start):
             advice = "Give it more data or more train.epochs"

@@ -72,7 +72,8 @@ def _tree_limit(runs: Sequence[Run], config: PreTrainedConfig, ranks: Ranks | in
         return TreeLimit(work, given_recipe.train.pack_tokens)
 
     memory = host_bytes() / ranks.on_node if ranks.device.type == "cpu" else device_bytes(ranks.device)
-    if ranks.device.type == "cuda":
+    # Stored states may need no server, and their packs must be the same wherever they were captured.
+    if ranks.device.type == "cuda" and not given_recipe.train.states_dir:
         gpus = torch.cuda.device_count()
         memory -= taken_by_servers(runs[0].recipe, config, gpus=gpus, gpu_bytes=memory, ranks=ranks.on_node)
     if not has_bfloat16(ranks.device):

@@ -114,7 +114,7 @@ def test_a_dry_run_plans_for_the_launchers_gpus_and_prints_once(verifier_folder,
     )
     printed, hours_with_six_idle = plan("train.pack_tokens=128", "train.tokens_per_update=256")
     assert "Some ranks will idle" in printed and hours_with_six_idle == pytest.approx(4 * hours, rel=0.1)
-    assert "None would with train.pack_tokens=32." in printed
+    assert "set train.pack_tokens=32." in printed
     assert "idle" not in plan("train.pack_tokens=32", "train.tokens_per_update=256")[0]
 
     monkeypatch.setenv("RANK", "3")

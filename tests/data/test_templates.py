@@ -143,6 +143,14 @@ def test_a_reminder_joins_the_system_prompt_only_if_the_template_demands_it(guar
     assert PromptRow(parse_conversation(standard_row({"messages": history})), {}, "").request_turns == [3]
 
 
+def test_instructions_with_a_developer_message_keep_their_order(writer_of):
+    guard = "{{ raise_exception('First!') if m.role == 'system' and not loop.first }}"
+    writer = writer_of(template(others=guard + "{{ m.content }}<|end|>"))
+    history = [{"role": "developer", "content": "A."}, {"role": "system", "content": "B."}, QUESTION]
+    prompt, _ = written(writer, history, answer_with(text="Yes."))
+    assert prompt.startswith("<|system|>A.\n\nB.<|end|>")
+
+
 @pytest.mark.parametrize(("logged", "text"), [("Look.", "Look.\n"), ("Look.\n", "Look.\n"), ("\n\n", "")])
 def test_the_space_before_a_call_is_written_once(logged, text, writer_of):
     writer = writer_of(template("{{ m.content }}{{ '\n' if m.content and m.tool_calls }}" + CALLS))

@@ -257,16 +257,19 @@ def test_the_dry_run_knows_that_train_would_stop_for_requests_that_do_not_fit(se
     assert f"`train` would stop: {refusal.value}" in dry_run_of(settings, capsys)
 
 
-@pytest.mark.parametrize(("ranks", "urls", "is_shared"), [(8, [], True), (4, [], False), (8, ["http://a"], False)])
+@pytest.mark.parametrize(
+    ("ranks", "more", "is_shared"),
+    [(8, {}, True), (4, {}, False), (8, {"engine.urls": ["http://a"]}, False), (8, {"train.states_dir": "a"}, False)],
+)
 def test_a_server_on_the_ranks_gpus_leaves_less_room_for_a_pack(
-    ranks, urls, is_shared, reference_dir, settings, monkeypatch
+    ranks, more, is_shared, reference_dir, settings, monkeypatch
 ):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 8)
     monkeypatch.setattr(sizes, "device_bytes", lambda device: 85e9)
     monkeypatch.setattr(sizes, "has_bfloat16", lambda device: True)
     monkeypatch.setattr(sizes, "work_that_fits", lambda recipe, config, specs, memory, shards: memory)
     verifier = reference_dir / "verifiers" / "configs" / "Qwen3-8B"
-    recipe = load_recipe(settings | {"verifier.name": verifier, "verifier.states": "vllm", "engine.urls": urls})
+    recipe = load_recipe(settings | {"verifier.name": verifier, "verifier.states": "vllm"} | more)
     config, runs = plan_runs([recipe], Ranks())
     on_gpus = SimpleNamespace(device=torch.device("cuda"), on_node=ranks, gather=lambda value: [value])
     room = sizes.fit_to_memory(runs, config, on_gpus, answer_tokens=1).work
