@@ -106,9 +106,11 @@ class RowCounts:
         Sound rows count towards the limit only if most rows are dropped.
         """
         unused = self.unused
+        if not self.kept:
+            return unused or self.dropped
         counted_rows = unused if unused.total() > self.kept else self.lost
         is_too_many = counted_rows.total() > max_bad_share * (self.kept + unused.total())
-        return counted_rows if is_too_many or not self.kept else Counter()
+        return counted_rows if is_too_many else Counter()
 
     def require_enough(self, max_bad_share: float) -> None:
         unusable = self.too_many(max_bad_share)

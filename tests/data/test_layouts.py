@@ -376,6 +376,8 @@ def test_marked_rows_leave_training_without_stopping_it_and_may_be_validated_on(
     ).reports
     assert (training.kept, training.dropped) == (6, {"marked as not for training": 4})
     assert validation.kept == 4
+    with pytest.raises(UserError, match="marked as not for training: its `train` is False"):
+        corpus_of(small_recipe(verifier_folder("qwen3"), held_out))
 
 
 def test_an_odd_turn_costs_only_itself_and_is_counted(verifier_folder, tmp_path):

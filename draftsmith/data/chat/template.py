@@ -101,7 +101,8 @@ class Template:
         if not has_a_later_one or self._takes_later_system_messages:
             return request
         instructions = [message for message in request.messages if message["role"] == "system"]
-        has_a_developer = any(message["role"] == "developer" for message in request.messages)  # so it is another API's
+        # The Messages API has neither developer messages nor media in a system message.
+        has_a_developer = any(message["role"] == "developer" for message in request.messages)
         if has_a_developer or any(map(media_count, instructions)):
             return request
         others = [message for message in request.messages if message["role"] != "system"]

@@ -31,7 +31,7 @@ CONTEXT_MARKS = {
     **dict.fromkeys(("train", "training", "trainable", "learn", "label"), False),
     **dict.fromkeys(("masked", "ignore"), True),
 }
-# The marks that also count as a row's columns. There the others have other meanings, such as a class or a score.
+# The marks that also count as a row's columns. A column such as `label` or `loss` is more often a class or a score.
 ROW_MARKS = ("weight", "loss_weight", "loss_scale", "train", "training", "trainable", "learn", "ignore")
 SCHEMA_KEYS = ("parameters", "input_schema", "inputSchema")
 SPAN_MARKS = ("train_detail", "training_detail")  # lists of a text's spans, each with a mark
