@@ -43,7 +43,7 @@ def sweep(arguments: Namespace) -> None:
     _, recipes = expand(settings, grid)  # even without --dry-run, so that a mistake shows before torch loads
     if arguments.dry_run:
         from draftsmith.experiments.sweep import describe_groups, sharing_groups
-        from draftsmith.planning.dry_run import describe_memory_of_sweep
+        from draftsmith.planning.memory_plan import describe_memory_of_sweep
 
         if _is_first_rank():
             groups = sharing_groups(recipes)

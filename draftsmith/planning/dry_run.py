@@ -13,31 +13,23 @@ from draftsmith.data.corpus import CorpusReader
 from draftsmith.data.size import Size, source_size
 from draftsmith.data.sources import Source
 from draftsmith.data.split import Split
-from draftsmith.data.trees import work_of
 from draftsmith.engine.support import has_latent_attention, has_only_full_attention, kv_shape
 from draftsmith.errors import UserError, counted
 from draftsmith.files import user_path
 from draftsmith.heads.block.model import BlockSpec
 from draftsmith.heads.kinds import TITLES, Spec, meta_head
 from draftsmith.planning import cost
+from draftsmith.planning.memory_plan import INDENT, describe_memory, server_command
 from draftsmith.progress import silent
-from draftsmith.recipe.loading import with_settings
-from draftsmith.recipe.schema import USUAL_PACK_TOKENS, Recipe, SourceSettings
+from draftsmith.recipe.schema import Recipe, SourceSettings
 from draftsmith.runs.folder import earlier_identity
 from draftsmith.scoring.speed import Weights, drafting_cost, speed_up_range
-from draftsmith.training.memory import USABLE_MEMORY, estimate_memory, memory_for_heads, work_that_fits
 from draftsmith.training.ranks import Ranks
 from draftsmith.training.run import Run, describe_learning
 from draftsmith.training.schedule import UpdatePlan, per_rank
 from draftsmith.training.setup import plan_runs, prepare_data
-from draftsmith.training.sizes import PLANNED_GPUS_OF_A_NODE, fit_to_estimate, planned_gpu, planned_shards
-from draftsmith.verifier.loading import quantization, weight_bytes
-from draftsmith.verifier.placement import taken_by_servers
-from draftsmith.verifier.served import state_server_command
-
-WORTH_SHARDING_BYTES = 10e9
-SHARD_COUNTS = (2, 4, 8)
-INDENT = " " * 13
+from draftsmith.training.sizes import fit_to_estimate
+from draftsmith.verifier.loading import weight_bytes
 
 
 def describe_plan(given_recipe: Recipe, gpus: int = 1) -> Iterator[str]:
@@ -64,7 +56,7 @@ def describe_plan(given_recipe: Recipe, gpus: int = 1) -> Iterator[str]:
     weights = Weights.of(recipe.verifier, config, spec)
     yield from _shape(recipe, config, spec)
     yield _window(run, config, is_counted=bool(split))
-    yield from _memory(run, config, split, gpus)
+    yield from describe_memory(run, config, split, gpus)
     yield from _data(recipe, sizes, losses, split)
     if split:
         yield from _sharing(recipe, split, weights)
@@ -86,11 +78,7 @@ def _begun_run(recipe: Recipe) -> Iterator[str]:
     earlier = f"{recipe.output_dir} holds an earlier one, which keeps its own settings and takes no other data."
     yield f"This plan is for a new run. {earlier}"
     if run.recipe.verifier.states == "vllm":
-        yield f"To resume it, start this server: {_server_command(run, config)}"
-
-
-def _server_command(run: Run, config: PreTrainedConfig) -> str:
-    return state_server_command(run.recipe, config, run.spec.aux_layers, "SHARED_FOLDER")
+        yield f"To resume it, start this server: {server_command(run, config)}"
 
 
 def _read_local_sources(recipe: Recipe, writer: AnswerWriter | None) -> tuple[list[list[str]], bool]:
@@ -167,21 +155,6 @@ def _sharing(recipe: Recipe, split: Split, weights: Weights) -> Iterator[str]:
         yield f"{INDENT}{share:.0%} of this verifier's weights cannot take a tree's branches, and meet {on_paths}."
 
 
-def describe_memory_of_sweep(groups: Sequence[Sequence[Recipe]]) -> str:
-    """The groups train one after another, so the largest one counts."""
-    estimates = []
-    for group in groups:
-        config, runs = plan_runs(group, Ranks(output=silent))
-        shared_recipe = runs[0].recipe
-        data_sizes = [source_size(source, shared_recipe) for source in shared_recipe.data.train]
-        epoch = cost.Work.of(shared_recipe, data_sizes).epoch
-        for run in runs:
-            fit_to_estimate(run, epoch, config)
-        specs = [run.spec for run in runs]
-        estimates += [memory_for_heads(run.recipe, config, specs) for run in runs]
-    return f"The sweep needs an estimated {max(estimates) / 1e9:.1f} GB on each GPU."
-
-
 def _answer_writer(recipe: Recipe, config: PreTrainedConfig) -> AnswerWriter | None:
     """None if the tokenizer cannot be loaded. A dry run must work with only the verifier's config at hand."""
     with suppress(UserError):
@@ -205,62 +178,6 @@ def _shape(recipe: Recipe, config: PreTrainedConfig, spec: Spec) -> Iterator[str
         yield f"Block        {TITLES[spec.kind]}, {layers}, {drafts}"
     verifier_shape = "latent attention" if has_latent_attention(config) else f"{kv_heads} x {head_dim}"
     yield f"KV shape     head {spec.num_kv_heads} x {spec.head_dim}, verifier {verifier_shape}"
-
-
-def _memory(run: Run, config: PreTrainedConfig, split: Split | None, gpus: int) -> Iterator[str]:
-    recipe = run.recipe
-    spec = run.spec
-    gpu, gpu_bytes = planned_gpu()
-    usable = USABLE_MEMORY * gpu_bytes
-    largest_work = int(work_of(split.trees.tokens, split.trees.chains).max()) if split else 0
-    shards = 1
-    if recipe.verifier.shard is True or memory_for_heads(recipe, config, [spec], work=largest_work) > usable:
-        shards = planned_shards(recipe, config, gpus)
-
-    memory = estimate_memory(recipe, config, spec, shards, largest_work)
-    needed = sum(memory.values())
-    parts = ", ".join(f"{name} {size / 1e9:.1f}" for name, size in memory.items())
-    yield f"Memory       an estimated {needed / 1e9:.1f} GB on each GPU: {parts}"
-    sharded = {}
-    if recipe.verifier.states == "vllm":
-        yield from _server(run, config, needed, gpus)
-    elif shards > 1:
-        yield f"{INDENT}The verifier is sharded over {shards} GPUs."
-    elif memory["verifier"] > WORTH_SHARDING_BYTES and not quantization(config):
-        sharded = {count: memory_for_heads(recipe, config, [spec], count, largest_work) for count in SHARD_COUNTS}
-        yield "Sharded      " + ", ".join(f"{size / 1e9:.1f} GB on each of {n} GPUs" for n, size in sharded.items())
-
-    if needed <= usable:
-        return
-    fitting_work = work_that_fits(recipe, config, [spec], gpu_bytes, shards)
-    ways = []
-    fitting_shards = [count for count, size in sharded.items() if size <= usable]
-    if fitting_shards:
-        ways.append(f"{fitting_shards[0]} of them on one node")
-    with_small_packs = with_settings(recipe, {"train.pack_tokens": USUAL_PACK_TOKENS})
-    if memory_for_heads(with_small_packs, config, [spec], shards) <= usable:
-        # A tree that is too large for the GPU is cut into smaller ones, but a single request cannot be.
-        if largest_work > fitting_work:
-            ways.append("no data.max_length, so that the requests that do not fit are left out")
-        else:
-            fitting_tokens = fitting_work // int(work_of(1, 1))
-            ways.append(f"train.pack_tokens={min(recipe.pack_tokens, fitting_tokens)}")
-    if recipe.verifier.states == "hooks" and not ways:
-        ways.append("verifier.states=vllm and the verifier on other GPUs")
-    advice = f" It would with {', or with '.join(ways)}." if ways else ""
-    yield f"{INDENT}Warning: that does not fit {gpu} with a safe margin.{advice}"
-
-
-def _server(run: Run, config: PreTrainedConfig, trainer_bytes: float, gpus: int) -> Iterator[str]:
-    yield f"Server       {_server_command(run, config)}"
-    _, gpu_bytes = planned_gpu()
-    ranks = min(gpus, PLANNED_GPUS_OF_A_NODE)
-    taken = taken_by_servers(run.recipe, config, gpus=ranks, gpu_bytes=gpu_bytes, ranks=ranks)
-    if not taken:
-        return
-    yield f"{INDENT}If the run starts it on the ranks' own GPUs, it takes {taken / 1e9:.1f} GB of each."
-    if trainer_bytes > USABLE_MEMORY * (gpu_bytes - taken):
-        yield f"{INDENT}Warning: that leaves too little for training. Give it other GPUs, or a server in engine.urls."
 
 
 def _cost(

@@ -35,6 +35,7 @@ from draftsmith.runs.identity import CONTENT, Identity, another_run, first_diffe
 from draftsmith.training.defaults import Epoch, learning_rate
 from draftsmith.training.own_answers import AnswerNames, OwnAnswers, restore_answers
 from draftsmith.training.ranks import Ranks
+from draftsmith.training.room import planned_room, room_of
 from draftsmith.training.run import Run, spec_from
 from draftsmith.training.sizes import fit_to_data, fit_to_memory, window_setting
 from draftsmith.training.step import choose_optimizer
@@ -215,10 +216,11 @@ def prepare_data(
         return Split.without_answers(corpus)
 
     # The largest prefix tree that fits the device. Larger requests are left out, unless data.max_length decides.
+    room = room_of(ranks, runs[0].recipe, config) if asks_verifier else planned_room(planned_ranks or 1)
     limit = fit_to_memory(
         runs,
         config,
-        ranks if asks_verifier else planned_ranks or 1,
+        room,
         answer_tokens=sample_of.answer_tokens if sample_of else corpus.answer_tokens,
         work=corpus.work[corpus.is_distinct],
     )

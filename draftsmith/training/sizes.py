@@ -4,36 +4,29 @@ import math
 from collections.abc import Sequence
 
 import numpy as np
-import torch
 from numpy.typing import ArrayLike
 from transformers import PreTrainedConfig
 
 from draftsmith.data.trees import TreeLimit, Trees, work_of
-from draftsmith.devices import default_device, device_bytes, has_bfloat16, host_bytes
 from draftsmith.engine.support import has_only_full_attention, inherited_window
 from draftsmith.errors import counted
 from draftsmith.heads.kinds import Spec
-from draftsmith.recipe.schema import SHORTEST_WINDOW, Recipe
+from draftsmith.recipe.schema import SHORTEST_WINDOW
 from draftsmith.training.defaults import Epoch, draft_steps, update_settings
 from draftsmith.training.memory import work_that_fits
-from draftsmith.training.ranks import Ranks
+from draftsmith.training.room import Room, planned_room
 from draftsmith.training.run import Run
-from draftsmith.verifier.loading import quantization
-from draftsmith.verifier.placement import taken_by_servers
 
-H100_BYTES = 85e9  # it is sold as 80 GB
-PLANNED_GPUS_OF_A_NODE = 8
 SHORTEST_DERIVED_WINDOW = 128
 SHARE_BEYOND_THE_WINDOW = 0.1  # of the answers' tokens
 
 
 def fit_to_memory(
-    runs: Sequence[Run], config: PreTrainedConfig, ranks: Ranks | int, *, answer_tokens: float, work: ArrayLike = ()
+    runs: Sequence[Run], config: PreTrainedConfig, room: Room, *, answer_tokens: float, work: ArrayLike = ()
 ) -> TreeLimit:
     """Give the new runs their draft steps, and return the largest prefix tree that then fits.
 
-    `answer_tokens` are those of an epoch, and `work` is that of each request. If nothing will be trained here,
-    `ranks` is the number of planned GPUs.
+    `answer_tokens` are those of an epoch, and `work` is that of each request.
 
     A large job learns more draft steps by default, unless fewer steps would let more of its requests fit.
     """
@@ -43,7 +36,7 @@ def fit_to_memory(
         """Give the runs these draft steps. Returns the limit, and how many requests are beyond it."""
         for run, count in zip(new_eagle3_runs, steps, strict=True):
             run.set({"train.ttt_steps": count})
-        limit = _tree_limit(runs, config, ranks)
+        limit = _tree_limit(runs, config, room)
         return limit, int(np.greater(work, limit.work or math.inf).sum())
 
     longer = [draft_steps(run.given, answer_tokens) for run in new_eagle3_runs]
@@ -60,44 +53,14 @@ def fit_to_memory(
     return limit
 
 
-def _tree_limit(runs: Sequence[Run], config: PreTrainedConfig, ranks: Ranks | int) -> TreeLimit:
+def _tree_limit(runs: Sequence[Run], config: PreTrainedConfig, room: Room) -> TreeLimit:
     for run in runs:
         if run.earlier:
             return run.earlier.tree_limit
     given_recipe = runs[0].given
     specs = [run.spec for run in runs]
-    if isinstance(ranks, int):
-        _, memory = planned_gpu()
-        work = work_that_fits(runs[0].recipe, config, specs, memory, planned_shards(given_recipe, config, ranks))
-        return TreeLimit(work, given_recipe.train.pack_tokens)
-
-    memory = host_bytes() / ranks.on_node if ranks.device.type == "cpu" else device_bytes(ranks.device)
-    # Stored states may need no server, and their packs must be the same wherever they were captured.
-    if ranks.device.type == "cuda" and not given_recipe.train.states_dir:
-        gpus = torch.cuda.device_count()
-        memory -= taken_by_servers(runs[0].recipe, config, gpus=gpus, gpu_bytes=memory, ranks=ranks.on_node)
-    if not has_bfloat16(ranks.device):
-        memory /= 2  # the estimate is for half precision
-    shards = ranks.on_node if _can_shard(given_recipe, config) else 1
-    work = work_that_fits(runs[0].recipe, config, specs, memory, shards)
-    return TreeLimit(min(ranks.gather(work)), given_recipe.train.pack_tokens)
-
-
-def _can_shard(recipe: Recipe, config: PreTrainedConfig) -> bool:
-    return bool(recipe.verifier.shard) and not quantization(config)
-
-
-def planned_shards(recipe: Recipe, config: PreTrainedConfig, gpus: int) -> int:
-    """Over how many of the planned GPUs the verifier would be sharded, if it had to be."""
-    return min(gpus, PLANNED_GPUS_OF_A_NODE) if _can_shard(recipe, config) else 1
-
-
-def planned_gpu() -> tuple[str, float]:
-    """The name and the bytes of the GPU that a dry run plans for."""
-    device = default_device()
-    if device.type == "cpu":
-        return "an H100", H100_BYTES
-    return f"this GPU of {device_bytes(device) / 1e9:.0f} GB", device_bytes(device)
+    work = work_that_fits(runs[0].recipe, config, specs, room.memory, room.most_shards(given_recipe, config))
+    return TreeLimit(work, given_recipe.train.pack_tokens)
 
 
 def fit_to_data(run: Run, trees: Trees, epoch: Epoch, config: PreTrainedConfig, world_size: int) -> None:
@@ -119,7 +82,7 @@ def fit_to_data(run: Run, trees: Trees, epoch: Epoch, config: PreTrainedConfig, 
 
 def fit_to_estimate(run: Run, epoch: Epoch, config: PreTrainedConfig, world_size: int = 1) -> None:
     """Give a new run its draft steps and its update size from an estimate of the data, for planned GPUs."""
-    limit = fit_to_memory([run], config, world_size, answer_tokens=epoch.answer_tokens)
+    limit = fit_to_memory([run], config, planned_room(world_size), answer_tokens=epoch.answer_tokens)
     run.set(update_settings(run.given, epoch, world_size=world_size, largest_pack=_largest_pack(limit)))
 
 

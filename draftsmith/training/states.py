@@ -24,8 +24,8 @@ from draftsmith.heads.kinds import Spec
 from draftsmith.heads.proofs import prove_flash_kernel
 from draftsmith.recipe.schema import Recipe
 from draftsmith.training.faults import report_faults
-from draftsmith.training.memory import USABLE_MEMORY, memory_for_heads
 from draftsmith.training.ranks import Ranks
+from draftsmith.training.room import wants_sharding
 from draftsmith.training.schedule import UpdatePlan
 from draftsmith.training.validation import PromptSet
 from draftsmith.verifier.loading import quantization
@@ -210,13 +210,8 @@ def _shard_mesh(
     """The ranks of this node, if the verifier is to be sharded over them."""
     if not recipe.verifier.shard or not ranks.any(ranks.on_node > 1):
         return None
-    if recipe.verifier.shard == "auto":
-        usable = USABLE_MEMORY * device_bytes(ranks.device)
-        if quantization(config):
-            return None
-        is_too_large = memory_for_heads(recipe, config, specs, work=work) > usable
-        if not ranks.any(is_too_large):
-            return None
+    if not ranks.any(wants_sharding(recipe, config, specs, work, device_bytes(ranks.device))):
+        return None
     if quantization(config):
         raise UserError("A quantized verifier cannot be sharded. Train on the model that it was made from.")
     if set(ranks.gather(ranks.on_node)) != {ranks.on_node}:

@@ -11,7 +11,7 @@ import torch
 from draftsmith import UserError, check, load_head, load_recipe, train
 from draftsmith.cli import main
 from draftsmith.errors import Stopped
-from draftsmith.training import sizes
+from draftsmith.training import room, sizes
 from draftsmith.training.faults import Watchdog
 from draftsmith.training.ranks import Ranks
 from draftsmith.training.schedule import UpdatePlan
@@ -175,7 +175,7 @@ def test_long_trees_go_to_all_eight_ranks_if_enough_updates_remain(
     enough_updates, packs, settings, tmp_path, monkeypatch
 ):
     monkeypatch.setattr("draftsmith.training.defaults.ENOUGH_UPDATES", enough_updates)
-    monkeypatch.setattr(sizes, "host_bytes", lambda: 1e12)
+    monkeypatch.setattr(room, "host_bytes", lambda: 1e12)
     system = {"role": "system", "content": "You book flights. " * 60}
     rows = [{"messages": [system, *conversation(number)["messages"][1:]]} for number in range(100)]
     run, _ = derived(settings | {"data.train": write_rows(tmp_path / "long.jsonl", rows)}, Ranks(size=8, on_node=8))
@@ -235,7 +235,7 @@ def test_the_dry_run_says_what_would_fit(
     name, gigabytes, advice, reference_dir, settings, tmp_path, monkeypatch, capsys
 ):
     config = reference_dir / "verifiers" / "configs" / name
-    monkeypatch.setattr(sizes, "H100_BYTES", gigabytes * 1e9)
+    monkeypatch.setattr(room, "H100_BYTES", gigabytes * 1e9)
     printed = dry_run_of(settings | {"verifier.name": config, "train.pack_tokens": 16000}, capsys)
     assert ("does not fit" in printed) == bool(advice)
     assert not advice or advice in printed.partition("It would with")[2]
@@ -265,16 +265,15 @@ def test_a_server_on_the_ranks_gpus_leaves_less_room_for_a_pack(
     ranks, more, is_shared, reference_dir, settings, monkeypatch
 ):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 8)
-    monkeypatch.setattr(sizes, "device_bytes", lambda device: 85e9)
-    monkeypatch.setattr(sizes, "has_bfloat16", lambda device: True)
-    monkeypatch.setattr(sizes, "work_that_fits", lambda recipe, config, specs, memory, shards: memory)
+    monkeypatch.setattr(room, "device_bytes", lambda device: 85e9)
+    monkeypatch.setattr(room, "has_bfloat16", lambda device: True)
     verifier = reference_dir / "verifiers" / "configs" / "Qwen3-8B"
     recipe = load_recipe(settings | {"verifier.name": verifier, "verifier.states": "vllm"} | more)
     config, runs = plan_runs([recipe], Ranks())
     on_gpus = SimpleNamespace(device=torch.device("cuda"), on_node=ranks, gather=lambda value: [value])
-    room = sizes.fit_to_memory(runs, config, on_gpus, answer_tokens=1).work
+    memory = room.room_of(on_gpus, runs[0].recipe, config).memory
     servers_bytes = 16.4e9 + 8e9  # the weights and the cache
-    assert room == pytest.approx(85e9 - servers_bytes if is_shared else 85e9, rel=0.01)
+    assert memory == pytest.approx(85e9 - servers_bytes if is_shared else 85e9, rel=0.01)
 
 
 def test_long_requests_share_their_updates_so_that_no_rank_waits_long(settings, verifier_folder):

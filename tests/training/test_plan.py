@@ -10,8 +10,7 @@ from draftsmith.batch.packs import Sample, build_pack
 from draftsmith.batch.states import OutputHead, States
 from draftsmith.cli import main
 from draftsmith.heads.loss import Objective
-from draftsmith.training.memory import activation_bytes, estimate_memory
-from draftsmith.training.states import USABLE_MEMORY
+from draftsmith.training.memory import USABLE_MEMORY, activation_bytes, estimate_memory
 from draftsmith.verifier.config import derive_spec, read_config
 from tests.support.heads import SMALL, random_head, with_flags
 from tests.support.rows import chat, random_rows, small_settings, write_rows
