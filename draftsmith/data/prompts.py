@@ -18,6 +18,7 @@ from draftsmith.data.media.reading import Media, Shape, load_image, shape_of
 from draftsmith.data.media.video import opened_video
 from draftsmith.data.read.rows import LEFT_OUT_ON_PURPOSE, BadRow
 from draftsmith.data.shapes.conversation import (
+    INSTRUCTION_ROLES,
     Conversation,
     Message,
     paired_with_media,
@@ -70,9 +71,9 @@ class PromptRow:
 
 
 def _follows_a_question(messages: Sequence[Message], turn: int) -> bool:
-    """An agent may put a reminder, as a system message, between the question and its answer."""
+    """An agent may put a reminder, as a system or developer message, between the question and its answer."""
     earlier_roles = (messages[number]["role"] for number in reversed(range(turn)))
-    return next((role for role in earlier_roles if role != "system"), None) in QUESTION_ROLES
+    return next((role for role in earlier_roles if role not in INSTRUCTION_ROLES), None) in QUESTION_ROLES
 
 
 def first_prompt(conversation: Conversation, shapes: Sequence[Shape], template: Template) -> Sample:

@@ -332,7 +332,12 @@ def test_a_line_break_between_two_streamed_calls_is_no_further_turn():
 
 @pytest.mark.parametrize(
     ("switch", "is_kept"),
-    [({}, False), ({"reasoning_effort": "none"}, True), ({"chat_template_kwargs": {"enable_thinking": False}}, True)],
+    [
+        ({}, False),
+        ({"reasoning_effort": "none"}, True),
+        ({"chat_template_kwargs": {"enable_thinking": False}}, True),
+        ({"reasoning_effort": "none", "chat_template_kwargs": {"enable_thinking": True}}, False),
+    ],
 )
 def test_a_reply_whose_reasoning_was_withheld_is_not_trained_on(switch, is_kept):
     row = {"request": chat("a", include_reasoning=False, **switch), "response": whole("b")}

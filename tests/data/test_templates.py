@@ -151,6 +151,19 @@ def test_instructions_with_a_developer_message_keep_their_order(writer_of):
     assert prompt.startswith("<|system|>A.\n\nB.<|end|>")
 
 
+def test_a_request_may_end_with_a_developer_message(writer_of):
+    history = [
+        {"role": "system", "content": "A."},
+        {"role": "user", "content": "Q"},
+        {"role": "developer", "content": "B."},
+    ]
+    prompt = "<|system|>A.\n\nB.<|end|><|user|>Q<|end|><|assistant|>"
+    assert written(writer_of(template()), history, answer_with(text="Yes.")) == (prompt, "Yes.<|end|>")
+    request = parse_conversation(standard_row({"messages": history}))
+    assert PromptRow(request, {}, "").request_turns == [3]
+    assert writer_of(template()).template.as_sent(request) == request
+
+
 @pytest.mark.parametrize(("logged", "text"), [("Look.", "Look.\n"), ("Look.\n", "Look.\n"), ("\n\n", "")])
 def test_the_space_before_a_call_is_written_once(logged, text, writer_of):
     writer = writer_of(template("{{ m.content }}{{ '\n' if m.content and m.tool_calls }}" + CALLS))

@@ -116,7 +116,7 @@ class AnswerWriter:
         if text.startswith(prompt):
             return text.removeprefix(prompt)
         # Earlier turns may have been rewritten, so both texts are read from a mark at the end of the request.
-        request = self.template.with_system_first(request)
+        request = self.template.with_system_first(request)  # that may move its last message to the front
         if request.messages[-1]["role"] not in ("user", "tool"):
             raise BadRow(CANNOT_EXPRESS, f"message {len(request.messages) + 1} does not follow its own prompt")
         marked = _marked(request)

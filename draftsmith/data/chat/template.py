@@ -21,7 +21,14 @@ from draftsmith.data.media.reading import Decoded, Media
 from draftsmith.data.media.vision import Vision
 from draftsmith.data.read.rows import CANNOT_EXPRESS, BadRow
 from draftsmith.data.shapes.call_ids import USUAL_FORM, id_forms, with_ids
-from draftsmith.data.shapes.conversation import Conversation, Message, media_count, message_of, text_of
+from draftsmith.data.shapes.conversation import (
+    INSTRUCTION_ROLES,
+    Conversation,
+    Message,
+    media_count,
+    message_of,
+    text_of,
+)
 from draftsmith.downloads import OFFLINE_FIX, loading
 from draftsmith.errors import UserError, first_line
 from draftsmith.files import digest, user_path
@@ -186,14 +193,17 @@ class Template:
         return digest(sorted(self.tokenizer.get_vocab().items()), text, sorted(self.stop_ids), self.vocab_size)
 
     def _without_developer(self, messages: list[Message]) -> list[Message]:
-        """If the template lacks the developer role, vLLM joins all instructions into one system message."""
+        """If the template lacks the developer role, vLLM joins all instructions into one system message.
+
+        The chat API does this itself, so the request that it is sent must stay as it is.
+        """
         has_developer_role = any(name in str(self.text) for name in ('"developer"', "'developer'"))
         if has_developer_role or all(message["role"] != "developer" for message in messages):
             return messages
-        others = [message for message in messages if message["role"] not in ("system", "developer")]
+        others = [message for message in messages if message["role"] not in INSTRUCTION_ROLES]
         if others == messages[1:]:
             return [messages[0] | {"role": "system"}, *others]
-        texts = (text_of(message) for message in messages if message["role"] in ("system", "developer"))
+        texts = (text_of(message) for message in messages if message["role"] in INSTRUCTION_ROLES)
         instructions = "\n\n".join(text for text in texts if text)
         return [{"role": "system", "content": [{"type": "text", "text": instructions}]}, *others]
 

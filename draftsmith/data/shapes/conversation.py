@@ -19,7 +19,8 @@ from draftsmith.data.shapes.tools import has_broken_call, parse_call, parse_tool
 from draftsmith.errors import first_line
 from draftsmith.recipe.schema import VideoSampling
 
-ROLES = ("system", "developer", "user", "assistant", "tool")
+INSTRUCTION_ROLES = ("system", "developer")
+ROLES = (*INSTRUCTION_ROLES, "user", "assistant", "tool")
 TEXT_PARTS = ("text", "input_text", "output_text")
 MEDIA_PARTS = {name: kind for kind in MARKERS for name in (kind, f"{kind}_url", f"input_{kind}")}
 API_MEDIA_PARTS = MEDIA_PARTS.keys() - MARKERS.keys()
@@ -60,7 +61,7 @@ class Conversation:
         """The tools that it calls, though neither its `tools` nor its instructions name them."""
         called = {call["function"]["name"] for message in self.messages for call in message.get("tool_calls", [])}
         called -= {tool["function"]["name"] for tool in self.tools or []}
-        instructions = [text_of(message) for message in self.messages if message["role"] in ("system", "developer")]
+        instructions = [text_of(message) for message in self.messages if message["role"] in INSTRUCTION_ROLES]
         return sorted(name for name in called if not any(name in text for text in instructions))
 
     @property

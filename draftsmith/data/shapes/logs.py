@@ -124,12 +124,20 @@ def as_chat_log(row: Row) -> Row:
     return row | {"request": request, "response": {"choices": [choice]}, "why_no_answer": why_no_answer}
 
 
+def template_arguments(request: Row) -> Row:
+    """What vLLM gives the chat template for this request: its chat_template_kwargs, and two of its other fields."""
+    arguments = {key: request[key] for key in ("reasoning_effort", "documents") if request.get(key)}
+    if "reasoning_effort" in arguments:
+        arguments["enable_thinking"] = arguments["reasoning_effort"] != "none"
+    return arguments | mapping(request.get("chat_template_kwargs"), "chat_template_kwargs")
+
+
 def _hides_reasoning(request: Row) -> bool:
-    """Whether the model may have written reasoning that the reply lacks."""
-    arguments = mapping(request.get("chat_template_kwargs"), "chat_template_kwargs")
-    is_switched_off = any(arguments.get(switch) is False for switch in ("enable_thinking", "thinking"))
-    may_think = request.get("reasoning_effort") != "none" and not is_switched_off
-    return request.get("include_reasoning") is False and may_think
+    """Whether the reply may lack reasoning that the model wrote. A log does not say if the model thinks by default."""
+    if request.get("include_reasoning") is not False:
+        return False
+    arguments = template_arguments(request)
+    return arguments.get("enable_thinking") is not False and arguments.get("thinking") is not False
 
 
 def wrapped_request(row: Row) -> Row | None:

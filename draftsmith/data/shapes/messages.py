@@ -105,11 +105,15 @@ def _with_usual_marks(message: Row) -> Row:
     return message
 
 
-def require_meant_for_training(row: Row, ignored: Sequence[str]) -> None:
+def is_ignored(key: str, ignored: Sequence[str]) -> bool:
     """`ignored` has patterns for the keys that the user has called harmless."""
+    return any(fnmatchcase(key, pattern) for pattern in ignored)
+
+
+def require_meant_for_training(row: Row, ignored: Sequence[str]) -> None:
     for key, value in row.items():
         mark = key.lower()  # a spreadsheet's header often has capitals
-        if mark in ROW_MARKS and _is_context(mark, value) and not any(fnmatchcase(key, name) for name in ignored):
+        if mark in ROW_MARKS and _is_context(mark, value) and not is_ignored(key, ignored):
             advice = f"its `{key}` is {value}; to train on such rows, give the source `ignore: [{key}]`"
             raise BadRow(MARKED, advice)
 

@@ -23,7 +23,7 @@ from draftsmith.data.read.rows import (
 )
 from draftsmith.data.shapes.dialects import LISTS, PAIRS, tools_of, with_answers_columns, with_usual_columns
 from draftsmith.data.shapes.gateways import LOGGERS_MARK, from_gateway
-from draftsmith.data.shapes.logs import CONSTRAINTS, SAMPLING, as_chat_log, body_of, is_log
+from draftsmith.data.shapes.logs import CONSTRAINTS, SAMPLING, as_chat_log, body_of, is_log, template_arguments
 from draftsmith.data.shapes.messages import with_usual_messages
 
 LOG_COLUMNS = ("request", "response")
@@ -137,11 +137,7 @@ def _log(row: Row) -> Row:
     if reply:
         messages.append(reply | {"role": "assistant", "finish_reason": choice.get("finish_reason")})
 
-    # vLLM gives the template these two fields of a request, too.
-    arguments = {key: request[key] for key in ("reasoning_effort", "documents") if request.get(key)}
-    if "reasoning_effort" in arguments:
-        arguments["enable_thinking"] = arguments["reasoning_effort"] != "none"
-    arguments |= mapping(request.get("chat_template_kwargs"), "chat_template_kwargs")
+    arguments = template_arguments(request)
     tools = tools_of(request) or row.get("tools")
     fields = {"messages": messages, "tools": tools, "chat_template_kwargs": arguments, "verbatim": True}
     fields |= {key: request.get(key) for key in (*CONSTRAINTS, "media_io_kwargs")}

@@ -5,7 +5,6 @@ A value passes if it repeats what was read, or if its key or its form shows that
 
 import re
 from collections.abc import Iterator, Sequence
-from fnmatch import fnmatchcase
 from functools import cached_property, lru_cache
 from itertools import chain
 from typing import Any, NamedTuple
@@ -22,7 +21,13 @@ from draftsmith.data.read.rows import (
 from draftsmith.data.shapes.apis import BILLING_HEADER
 from draftsmith.data.shapes.dialects import PAIRS, SWITCHES, is_tool
 from draftsmith.data.shapes.logs import CONSTRAINTS
-from draftsmith.data.shapes.messages import CONTEXT_MARKS, KEYS_BESIDE_TEXT, KEYS_IN_PLACE_OF_TEXT, SPAN_MARKS
+from draftsmith.data.shapes.messages import (
+    CONTEXT_MARKS,
+    KEYS_BESIDE_TEXT,
+    KEYS_IN_PLACE_OF_TEXT,
+    SPAN_MARKS,
+    is_ignored,
+)
 from draftsmith.data.shapes.standard import NOTES
 
 READ_COLUMNS = {
@@ -163,11 +168,15 @@ class _Search:
     def _is_a_mark(self, key: str) -> bool:
         """Whether the key's name suggests that it says which turns are trained on."""
         name = _snake_case(key)
-        return bool(re.fullmatch(MARK_OF_TURNS, name)) and not (re.fullmatch(LABEL, name) or self._is_ignored(key, key))
+        if re.fullmatch(LABEL, name) or is_ignored(key, self.ignored):
+            return False
+        return bool(re.fullmatch(MARK_OF_TURNS, name))
 
     def _in_field(self, path: str, key: str, value: Any, takes_prose: bool) -> Iterator[Unread]:
         name = _snake_case(key)
-        if value in (None, "", [], {}) or self._is_ignored(path, key) or re.fullmatch(NEVER_SEEN_BY_A_MODEL, name):
+        if value in (None, "", [], {}) or re.fullmatch(NEVER_SEEN_BY_A_MODEL, name):
+            return
+        if is_ignored(path, self.ignored) or is_ignored(key, self.ignored):
             return
         kind = _kind_by_name(name)
         if kind == "mark":
@@ -234,9 +243,6 @@ class _Search:
                 if lines and lines[0].strip() not in text:
                     return False
         return True
-
-    def _is_ignored(self, path: str, key: str) -> bool:
-        return any(fnmatchcase(name, pattern) for pattern in self.ignored for name in (path, key))
 
     def _was_read(self, text: str) -> bool:
         """Whether the conversation has this text. A short one could be in it by chance, so it must match in full."""
