@@ -1,6 +1,8 @@
 """Small random verifiers of every family, made from transformers' own classes and saved as real checkpoints."""
 
 import string
+import sys
+from contextlib import redirect_stdout
 from pathlib import Path
 
 import torch
@@ -248,7 +250,8 @@ def build_model(family, config=None):
 
 
 def save_verifier(family, folder, template=None):
-    build_model(family).save_pretrained(folder)
+    with redirect_stdout(sys.__stderr__):  # the first save imports DeepSpeed, which prints into a test's output
+        build_model(family).save_pretrained(folder)
     # transformers 5 saves these two otherwise than the published checkpoints are, and vLLM reads only those.
     tensors = {name: weight.clone() for name, weight in load_file(folder / "model.safetensors").items()}
     if family == "llava":
