@@ -5,6 +5,7 @@ import os
 import shutil
 import subprocess
 from functools import partial
+from pathlib import Path
 
 import pytest
 import torch
@@ -18,8 +19,9 @@ from draftsmith.engine.capture import discard
 from draftsmith.engine.launch import started
 from draftsmith.engine.server import Server
 from draftsmith.formats.card import markdown_table
+from draftsmith.recipe.grid import expand
 from draftsmith.recipe.loading import recipe_yaml
-from draftsmith.recipe.secrets import public_settings, public_values, split_off_keys
+from draftsmith.recipe.secrets import is_public_name, public_settings, public_values, split_off_keys
 from draftsmith.training.ranks import Ranks
 from draftsmith.training.setup import _require_lockstep
 from tests.regeneration.chat_server import ChatServer
@@ -45,6 +47,17 @@ def holding(text, folder):
 def test_no_free_text_is_public(text):
     arguments = {"persona": text, "nested": {"list": [1, text], "size": [2, 3]}, "effort": "low", "think": False}
     assert public_values(arguments) == {"nested": {"size": [2, 3]}, "effort": "low", "think": False}
+
+
+def test_the_keys_within_a_templates_argument_are_not_public():
+    words = ["data.chat_template_kwargs={think: false, debts: {SECRET: 4}, people: [{SECRET: true}]}"]
+    assert public_settings(load_recipe("smollm2_135m", words))["data.chat_template_kwargs"] == {"think": False}
+
+
+@pytest.mark.parametrize(("value", "is_public"), [(7, True), (0.003, True), (1e-5, True), ("555-867-5309", False)])
+def test_digits_in_a_runs_name_are_public_only_as_a_number(value, is_public):
+    _, (recipe,) = expand("smollm2_135m", {"data.chat_template_kwargs.name": [value]})
+    assert is_public_name(Path(recipe.output_dir).name, recipe) == is_public
 
 
 def test_the_public_settings_have_numbers_and_a_hub_id_but_no_path():
@@ -88,6 +101,11 @@ def test_wandb_gets_no_text_from_the_name_of_a_sweeps_run(job, tmp_path):
     variables = {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false", "HOME": str(tmp_path)}
     grid = "data.chat_template_kwargs.persona=SECRET,7"
     fork([*words, grid], tmp_path / "sweep", command=("sweep",), **variables).succeed()
+
+    # One of the runs is started alone, as after a kill that came before the sweep had got to it.
+    folder = tmp_path / "sweep" / "persona-SECRET-too"
+    fork([*words, "data.chat_template_kwargs.persona=SECRET-too"], folder, **variables).succeed()
+    assert list(folder.glob("wandb/offline-*/*.wandb"))
 
     records = b"".join(file.read_bytes() for file in tmp_path.glob("sweep/*/wandb/offline-*/*.wandb"))
     assert b"persona-7" in records

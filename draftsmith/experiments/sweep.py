@@ -15,7 +15,7 @@ from draftsmith.recipe.arguments import checked
 from draftsmith.recipe.grid import expand
 from draftsmith.recipe.loading import GivenRecipe
 from draftsmith.recipe.schema import Recipe
-from draftsmith.runs.folder import earlier_identity
+from draftsmith.runs.folder import LOCK, earlier_identity
 from draftsmith.training.faults import lost_ranks
 from draftsmith.training.ranks import join_ranks
 from draftsmith.training.states import remove_scratch_states
@@ -66,7 +66,7 @@ def sweep(recipe: GivenRecipe, grid: Mapping[str, Annotated[Sequence[Any], Field
 
     summaries = {}  # of the runs that have finished, by folder
     with ExitStack() as locks:
-        ranks.on_main(lambda: locks.enter_context(exclusive(folder / ".lock", folder)))
+        ranks.on_main(lambda: locks.enter_context(exclusive(folder / LOCK, folder)))
         for group in groups:
             for run in train_together(group, output_dir, ranks, locks):
                 if run.failure:

@@ -28,7 +28,7 @@ from draftsmith.formats.folder import HeadFiles, read_folder
 from draftsmith.formats.record import Record
 from draftsmith.heads.kinds import TITLES
 from draftsmith.recipe.arguments import Kind, License, checked
-from draftsmith.recipe.secrets import public_values
+from draftsmith.recipe.secrets import public_template_arguments, public_values
 
 # An earlier head's weight files. They are deleted, because a loader would prefer them to model.safetensors.
 OLD_WEIGHTS = ["model.safetensors.index.json", "model-*.safetensors", "pytorch_model*"]
@@ -184,14 +184,16 @@ def _evaluation_section(report: Path, files: HeadFiles, folder: Path) -> str:
 def _public(record: Record) -> Record:
     """A template or its arguments can hold a private system prompt, so the card only says that they are left out."""
     arguments = record.chat_template_kwargs | record.mm_processor_kwargs
-    public = public_values(arguments)
+    template_arguments = public_template_arguments(record.chat_template_kwargs)
+    processor_arguments = public_values(record.mm_processor_kwargs)
+    public = template_arguments | processor_arguments
     withheld = [name for name in arguments if public.get(name) != arguments[name]]
     return record.replace(
         chat_template=None,
         custom_chat_template=bool(record.chat_template) or record.custom_chat_template,
         withheld_arguments=[*record.withheld_arguments, *withheld],
-        chat_template_kwargs=public_values(record.chat_template_kwargs),
-        mm_processor_kwargs=public_values(record.mm_processor_kwargs),
+        chat_template_kwargs=template_arguments,
+        mm_processor_kwargs=processor_arguments,
     )
 
 

@@ -17,6 +17,7 @@ PUBLIC_WORDS = (
     *("none", "minimal", "low", "medium", "high", "xhigh", "max"),
 )
 PUBLIC_FLAG = r"dtype$|quantization$|backend$|^-q$"
+KEYS_IN_A_TEMPLATE_ARGUMENT = r"^(--default.chat.template.kwargs\.[^.=]+)\.[^=]*"  # vLLM takes JSON as dotted flags
 PUBLIC_VALUE = r"-?[\d.]+[kKmMgG]?|true|false|auto"
 
 
@@ -24,16 +25,22 @@ def public_settings(recipe: Recipe) -> dict[str, Any]:
     """The recipe as others may see it, by dotted names."""
     values = setting_values(recipe)
     public = public_values({name: values[name] for name in values if name not in SOURCE_LISTS})
+    public["data.chat_template_kwargs"] = public_template_arguments(values["data.chat_template_kwargs"])
     if is_hub_id(recipe.verifier.name) and not recipe.verifier.is_local:
         public["verifier.name"] = recipe.verifier.name
     return public
 
 
 def is_public_name(name: str, recipe: Recipe) -> bool:
-    """Whether a name such as `learning_rate-0.001` has no word that the recipe's public settings lack."""
-    word = r"[^\W\d_]+"
+    """Whether a name such as `learning_rate-0.001` has no word or number that the recipe's public settings lack."""
+    word = r"[^\W_]+"
     public_words = re.findall(word, json.dumps(public_settings(recipe)))
     return set(re.findall(word, name)) <= set(public_words)
+
+
+def public_template_arguments(arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """An argument that is a mapping is left out whole, because a template can print its keys as text."""
+    return {name: value for name, value in arguments.items() if _is_public(value)}
 
 
 def public_values(values: Mapping[str, Any]) -> dict[str, Any]:
@@ -89,7 +96,8 @@ def without_secrets(arguments: Sequence[str]) -> list[str]:
 
 def public_arguments(arguments: Sequence[str]) -> list[str]:
     """vLLM's arguments as others may see them."""
-    return _replacing_values(arguments, _is_private, "HIDDEN")
+    words = _replacing_values(arguments, _is_private, "HIDDEN")
+    return [re.sub(KEYS_IN_A_TEMPLATE_ARGUMENT, r"\1.HIDDEN", word) for word in words]
 
 
 def _is_secret(flag: str, value: str) -> bool:

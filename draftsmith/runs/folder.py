@@ -48,6 +48,7 @@ from draftsmith.verifier.commit import pin_record
 LIBRARIES = ("torch", "transformers", "tokenizers", "accelerate", "deepspeed", "datasets")
 METRICS = "metrics.jsonl"
 PAGE = "report.html"
+LOCK = ".lock"
 UNFINISHED = "checkpoints/.partial"  # a checkpoint's name while it is being written or removed
 BY_PROMPT = "validation_by_prompt"  # in metrics.jsonl, for `compare` to pair two runs' prompts
 SAMPLED_BY_PROMPT = "sampled_validation_by_prompt"

@@ -29,7 +29,7 @@ from draftsmith.recipe.loading import chosen_settings, setting_values, with_sett
 from draftsmith.recipe.schema import USUAL_PACK_TOKENS, Recipe
 from draftsmith.regeneration.answering import answer_decoding
 from draftsmith.runs.checkpoints import Progress
-from draftsmith.runs.folder import RunFolder, read_metrics
+from draftsmith.runs.folder import LOCK, RunFolder, read_metrics
 from draftsmith.runs.identity import (
     CONTENT,
     REPLACED_ANSWERS,
@@ -152,7 +152,7 @@ class Run:
             keep_checkpoints=recipe.train.keep_checkpoints,
             trained_prompts=split.trained_prompts,
         )
-        ranks.on_main(lambda: locks.enter_context(exclusive(self.folder.path / ".lock", self.folder.path)))
+        ranks.on_main(lambda: locks.enter_context(exclusive(self.folder.path / LOCK, self.folder.path)))
         self.progress, self.is_finished = ranks.on_main(partial(self.folder.earlier_run, self.log))
         if self.is_finished:
             ranks.log(f"The run in {self.folder.path} has already finished.")

@@ -10,6 +10,7 @@ from draftsmith.formats.hub import base_model_id, open_repository, push, require
 from draftsmith.recipe.arguments import checked
 from draftsmith.recipe.loading import GivenRecipe, Overrides, as_recipe
 from draftsmith.recipe.schema import Recipe
+from draftsmith.runs.folder import LOCK
 from draftsmith.runs.tracking import TrackedRun, require_trackers, tracking
 from draftsmith.scoring.replay import longest_window
 from draftsmith.training.batches import BatchLoader
@@ -105,7 +106,7 @@ def train_together(recipes: Sequence[Recipe], output_dir: str, ranks: Ranks, loc
         steps = [build_step(run, number, split, plan, states, loader, ranks) for number, run in enumerate(unfinished)]
         for run, step in zip(unfinished, steps, strict=True):
             run.begin(step, verifier_shards=states.shards, updates=len(plan.updates), ranks=ranks)
-        tracked = [_tracked(run, output_dir) for run in unfinished]
+        tracked = [_tracked(run) for run in unfinished]
         trackers = stack.enter_context(tracking(tracked, ranks.log)) if ranks.is_main else [None] * len(tracked)
         heads = [
             HeadInTraining(run, step, validator, run_trackers, plan, split.corpus, ranks)
@@ -119,7 +120,8 @@ def train_together(recipes: Sequence[Recipe], output_dir: str, ranks: Ranks, loc
     return runs
 
 
-def _tracked(run: Run, output_dir: str) -> TrackedRun:
-    """A run that resumes alone may have begun in a sweep."""
-    is_named_by_the_user = run.recipe.output_dir == output_dir and not run.earlier
+def _tracked(run: Run) -> TrackedRun:
+    """A sweep's run may be started alone, and a run that resumes may have been moved out of a sweep's folder."""
+    is_of_a_sweep = (run.folder.path.resolve().parent / LOCK).exists()  # the sweep's lock file is never removed
+    is_named_by_the_user = not (is_of_a_sweep or run.earlier)
     return TrackedRun(run.recipe, str(run.progress.tracker_run), is_named_by_the_user)

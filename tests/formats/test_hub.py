@@ -33,7 +33,7 @@ def every_head_pays(monkeypatch):
 @pytest.fixture(scope="module")
 def trained(verifier_folder, tmp_path_factory):
     data = write_rows(tmp_path_factory.mktemp("private") / "customers.jsonl", random_rows(12))
-    arguments = "data.chat_template_kwargs={enable_thinking: false, persona: Our secret prompt}"
+    arguments = "data.chat_template_kwargs={enable_thinking: false, persona: Our secret prompt, debts: {secret: 4}}"
     result = train(small_recipe(verifier_folder("qwen3"), data, "train.max_steps=2", arguments))
     (result.head / "notes.txt").write_text("mine")
     return result
@@ -62,7 +62,7 @@ def test_one_private_commit_with_a_card_and_nothing_local(hub, trained, tmp_path
     assert f"vllm serve owner/base --speculative-config '{speculative}' {line}" in card.text
     assert f"| greedy | 3 | {trained.counters.acceptance_length:.3f} |" in card.text
     assert "| a file | 12 |" in card.text
-    assert "whose values are not published: persona." in card.text
+    assert "whose values are not published: persona, debts." in card.text
     torch.testing.assert_close(load_head("me/head").state_dict(), load_head(trained.head).state_dict(), atol=0, rtol=0)
 
 
