@@ -10,6 +10,7 @@ from typing import Any
 from datasets.utils import tqdm
 
 from draftsmith.batch.packs import PromptBatch, Sample
+from draftsmith.data.chat import harmony
 from draftsmith.data.chat.samples import prompt_sample
 from draftsmith.data.chat.template import Template
 from draftsmith.data.grouping import QUESTION_ROLES, conversation_ids
@@ -18,13 +19,13 @@ from draftsmith.data.media.reading import Media, Shape, load_image, shape_of
 from draftsmith.data.media.video import opened_video
 from draftsmith.data.read.rows import LEFT_OUT_ON_PURPOSE, BadRow
 from draftsmith.data.shapes.conversation import (
-    INSTRUCTION_ROLES,
     Conversation,
     Message,
     paired_with_media,
     parse_conversation,
     says_something,
 )
+from draftsmith.data.shapes.messages import INSTRUCTION_ROLES
 from draftsmith.data.sources import Source
 from draftsmith.errors import UserError, counted
 from draftsmith.files import digest
@@ -147,9 +148,14 @@ class Prompts:
         return UserError(f"None of the rows can be used as a prompt.{first}")
 
 
-def read_prompts(settings: SourceSettings, allowed_domains: Sequence[str] = ()) -> Prompts:
+def read_prompts(
+    settings: SourceSettings, allowed_domains: Sequence[str] = (), architectures: Sequence[str] | None = None
+) -> Prompts:
+    """The verifier's `architectures` decide which history vLLM gives a request that continues an earlier response."""
     rows = min(settings.rows or math.inf, MAX_PROMPT_ROWS + 1)
-    source = Source(settings.model_copy(update={"rows": rows}), allowed_domains=allowed_domains)
+    uses_harmony = harmony.ARCHITECTURE in (architectures or ())
+    first_rows = settings.model_copy(update={"rows": rows})
+    source = Source(first_rows, allowed_domains=allowed_domains, uses_harmony=uses_harmony)
     if not 0 < len(source) <= MAX_PROMPT_ROWS:
         advice = "To take the first rows of a longer file, give it as '{path: FILE, rows: 500}'."
         raise UserError(f"{settings.path} must have between 1 and {MAX_PROMPT_ROWS:,} rows of prompts. {advice}")

@@ -24,6 +24,7 @@ class Reply:
     first_token_seconds: float = 0.0
     seconds: float = 0.0
     error: str | None = None
+    is_refused: bool = False  # the error is the request's fault, and would come again
 
     @property
     def seconds_per_token(self) -> float | None:
@@ -89,7 +90,7 @@ class Client:
                     pieces += [getattr(choice.delta, "reasoning", None) or "", choice.delta.content or ""]
                 usage = chunk.usage or usage
         except Exception as error:  # a stream that breaks off raises whatever the transport raises
-            return Reply(error=first_line(error))
+            return Reply(error=first_line(error), is_refused=isinstance(error, openai.BadRequestError))
         if usage is None or first_token_at is None:
             return Reply(error="the reply broke off")
         seconds = time.perf_counter() - start

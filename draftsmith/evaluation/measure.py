@@ -72,13 +72,21 @@ def build_requests(
     def send(asked: dict[int, Conversation]) -> dict[int, str]:
         bodies = [_as_logged(request, prompt_rows[number], keeps_sampling) for number, request in asked.items()]
         texts = {}
+        second_tries = {}
         for number, body, reply in zip(asked, bodies, client.send_all(bodies, concurrency), strict=True):
             row = prompt_rows[number]
-            if reply.error:
-                refused.append(f"{row.place}: {reply.error}")
-            else:
+            if not reply.error:
                 requests.append(Request(body, row.category, row.conversation_id, reply))
                 texts[number] = reply.text
+                continue
+            # Some templates refuse a later system message. Training then joins it to the first one.
+            joined = asked[number].with_one_system_message()
+            if joined and reply.is_refused:
+                second_tries[number] = joined
+            else:
+                refused.append(f"{row.place}: {reply.error}")
+        if second_tries:
+            texts |= send(second_tries)
         return texts
 
     answer_in_turns(prompt_rows, send)

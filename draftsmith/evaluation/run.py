@@ -81,7 +81,13 @@ def evaluate(
     files = read_folder(head)
     out = user_path(out)
     source = prompts_source(prompts)
-    prompt_set = read_prompts(source, allowed_media_domains or ())
+    architectures: list[str] | None
+    if url:  # that server's verifier may not be readable from here
+        architectures = files.pairing.architectures
+    else:
+        settings, config = files.read_verifier(verifier, trust_remote_code=trust_remote_code)
+        architectures = config.architectures
+    prompt_set = read_prompts(source, allowed_media_domains or (), architectures)
     _make_report_folder(out)
     if prompt_set.skipped:
         log(skipped_note(prompt_set.skipped))
@@ -100,7 +106,6 @@ def evaluate(
         if media_arguments(files.record):
             log(media_options_note(files.record))
     else:
-        settings, config = files.read_verifier(verifier, trust_remote_code=trust_remote_code)
         for finding in check_files(files, settings, config):
             log(str(finding))
         if files.kind != "eagle3":

@@ -123,9 +123,9 @@ def compare(
         raise UserError("--out is for the curves of the runs' own validations. Leave out either it or --prompts.")
 
     heads = {name: read_folder(name) for run in runs for name in _head_names(run)}
-    prompt_rows = read_prompts(prompts_source(prompts), allowed_media_domains or ())
     first = next(iter(heads.values()))
     settings, config = first.read_verifier(verifier, trust_remote_code=trust_remote_code)
+    prompt_rows = read_prompts(prompts_source(prompts), allowed_media_domains or (), config.architectures)
     for name, files in heads.items():
         _require_predictable(name, files, settings, config, verifier_is_chosen=bool(verifier))
     lengths = [draft_tokens or min(files.pairing.draft_tokens for files in heads.values())]

@@ -60,7 +60,9 @@ def check(
     if files.other_kind:
         return CheckResult([files.other_kind.finding])
     settings, config = files.read_verifier(verifier, trust_remote_code=trust_remote_code)
-    prompt_rows = None if prompts is None else read_prompts(prompts_source(prompts), allowed_media_domains or ())
+    prompt_rows = None
+    if prompts is not None:
+        prompt_rows = read_prompts(prompts_source(prompts), allowed_media_domains or (), config.architectures)
     findings = check_files(files, settings, config, tensor_parallel_size)
     if engine == "sglang":
         # What vLLM makes of the verifier's class and of the config's keys does not matter there.

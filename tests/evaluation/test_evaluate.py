@@ -80,6 +80,22 @@ def test_a_conversation_is_one_observation_however_many_requests_it_has(conversa
         assert bool(figures["interval"]) == (conversations >= 3)
 
 
+@pytest.mark.parametrize(("family", "instructions"), [("gpt_oss", "First."), ("qwen3", "Second.")])
+def test_a_chained_request_gets_the_history_that_vllm_gives_this_verifier(
+    family, instructions, setup, verifier_folder, tmp_path
+):
+    answer = {"type": "message", "role": "assistant", "content": [{"type": "output_text", "text": "No."}]}
+    reply = {"id": "a", "object": "response", "status": "completed", "output": [answer]}
+    log = [
+        {"request": {"input": "Rain?", "instructions": "First."}, "response": reply},
+        {"request": {"input": "Snow?", "instructions": "Second.", "previous_response_id": "a"}},
+    ]
+    setup |= {"prompts": write_rows(tmp_path / "log.jsonl", log), "verifier": verifier_folder(family)}
+    evaluate(**setup, vllm_args=["--bodies", str(tmp_path / "bodies")])
+    sent = {tuple(message["content"] for message in body["messages"]) for body in read_rows(tmp_path / "bodies")}
+    assert sent == {("First.", "Rain?"), (instructions, "Rain?", "No.", "Snow?")}
+
+
 def test_a_sweep_and_its_reports(setup, capsys, monkeypatch, tmp_path):
     main([*words(setup), "--draft-tokens", "1,3", "--concurrency", "1,4", "--vllm-args=--head-delay 0.1"])
     printed, report = capsys.readouterr().out, json.loads((setup["out"] / "report.json").read_text())
@@ -289,6 +305,8 @@ def test_a_report_shows_no_text_of_the_users_arguments(tmp_path):
     public = ["--enforce-eager", "-tp", "2", "--max-model-len=8k", "--kv-cache-dtype", "fp8"]
     private = ["--served-model-name", "acme", "--api-key=123", "--kv-transfer-config", '{"password": "acme"}']
     hidden = ["--served-model-name", "HIDDEN", "--api-key=HIDDEN", "--kv-transfer-config", "HIDDEN"]
+    private.append("--default-chat-template-kwargs.debts.acme=4")
+    hidden.append("--default-chat-template-kwargs.debts.HIDDEN=4")
     assert read_conditions(log, public + private, None)["vllm_arguments"] == public + hidden
 
 

@@ -8,6 +8,7 @@ import re
 
 from draftsmith.data.shapes.conversation import Message, text_of
 
+ARCHITECTURE = "GptOssForCausalLM"
 INSTRUCTIONS = "<|start|>developer<|message|># Instructions\n\n"
 RESULT = re.compile(r'(<\|start\|>functions\.\S+) to=assistant<\|channel\|>commentary<\|message\|>("(?:[^"\\]|\\.)*")')
 

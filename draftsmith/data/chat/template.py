@@ -22,13 +22,13 @@ from draftsmith.data.media.vision import Vision
 from draftsmith.data.read.rows import CANNOT_EXPRESS, BadRow
 from draftsmith.data.shapes.call_ids import USUAL_FORM, id_forms, with_ids
 from draftsmith.data.shapes.conversation import (
-    INSTRUCTION_ROLES,
     Conversation,
     Message,
     media_count,
     message_of,
     text_of,
 )
+from draftsmith.data.shapes.messages import INSTRUCTION_ROLES
 from draftsmith.downloads import OFFLINE_FIX, loading
 from draftsmith.errors import UserError, first_line
 from draftsmith.files import digest, user_path
@@ -104,16 +104,10 @@ class Template:
 
     def with_system_first(self, request: Conversation) -> Conversation:
         """If the template refuses a later system message, vLLM's Messages API appends its text to the first."""
-        has_a_later_one = any(message["role"] == "system" for message in request.messages[1:])
-        if not has_a_later_one or self._takes_later_system_messages:
+        joined = request.with_one_system_message()
+        if joined is None or self._takes_later_system_messages:
             return request
-        instructions = [message for message in request.messages if message["role"] == "system"]
-        # The Messages API has neither developer messages nor media in a system message.
-        has_a_developer = any(message["role"] == "developer" for message in request.messages)
-        if has_a_developer or any(map(media_count, instructions)):
-            return request
-        others = [message for message in request.messages if message["role"] != "system"]
-        return replace(request, messages=[message_of("system", "".join(map(text_of, instructions))), *others])
+        return joined
 
     @cached_property
     def _takes_later_system_messages(self) -> bool:

@@ -14,12 +14,11 @@ from draftsmith.data.media.reading import Media
 from draftsmith.data.read.rows import MARKERS, ROW_NUMBER, BadRow, first, listed_media, mapping, maybe_decoded, objects
 from draftsmith.data.shapes.apis import BILLING_HEADER
 from draftsmith.data.shapes.logs import CONSTRAINTS
-from draftsmith.data.shapes.messages import REASONING_FIELDS
+from draftsmith.data.shapes.messages import INSTRUCTION_ROLES, REASONING_FIELDS
 from draftsmith.data.shapes.tools import has_broken_call, parse_call, parse_tool, raw_calls
 from draftsmith.errors import first_line
 from draftsmith.recipe.schema import VideoSampling
 
-INSTRUCTION_ROLES = ("system", "developer")
 ROLES = (*INSTRUCTION_ROLES, "user", "assistant", "tool")
 TEXT_PARTS = ("text", "input_text", "output_text")
 MEDIA_PARTS = {name: kind for kind in MARKERS for name in (kind, f"{kind}_url", f"input_{kind}")}
@@ -55,6 +54,21 @@ class Conversation:
         messages = self.messages[:turn]
         count = sum(map(media_count, messages)) if self.media else 0
         return replace(self, messages=messages, answers={}, media=self.media[:count])
+
+    def with_one_system_message(self) -> Self | None:
+        """The request with its system messages joined at the start, as vLLM's Messages API joins them.
+
+        None if it has no later system message, or could not have come through that API.
+        """
+        roles = [message["role"] for message in self.messages]
+        if "system" not in roles[1:]:
+            return None
+        instructions = [message for message in self.messages if message["role"] == "system"]
+        # The Messages API has neither developer messages nor media in a system message.
+        if "developer" in roles or any(map(media_count, instructions)):
+            return None
+        others = [message for message in self.messages if message["role"] != "system"]
+        return replace(self, messages=[message_of("system", "".join(map(text_of, instructions))), *others])
 
     @property
     def undescribed_tools(self) -> list[str]:

@@ -9,6 +9,7 @@ from typing import Any
 from draftsmith.data.read.rows import MARKED, BadRow, Row, first, malformed, maybe_decoded, objects
 from draftsmith.data.shapes.apis import from_anthropic_messages, from_items, has_anthropic_blocks, has_items
 
+INSTRUCTION_ROLES = ("system", "developer")
 SPEAKERS = {
     "human": "user",
     **dict.fromkeys(("gpt", "chatgpt", "bing", "bard", "model", "bot"), "assistant"),

@@ -24,7 +24,7 @@ from draftsmith.data.read.rows import (
 from draftsmith.data.shapes.dialects import LISTS, PAIRS, tools_of, with_answers_columns, with_usual_columns
 from draftsmith.data.shapes.gateways import LOGGERS_MARK, from_gateway
 from draftsmith.data.shapes.logs import CONSTRAINTS, SAMPLING, as_chat_log, body_of, is_log, template_arguments
-from draftsmith.data.shapes.messages import with_usual_messages
+from draftsmith.data.shapes.messages import INSTRUCTION_ROLES, with_usual_messages
 
 LOG_COLUMNS = ("request", "response")
 NOTES = ("verbatim", "absent_column", "why_no_answer")  # what `standard_row` may add to a row
@@ -50,7 +50,7 @@ def standard_row(row: Any, columns: Mapping[Any, str] | None = None, *, text_onl
         return row
     row = with_answers_columns(with_usual_messages(row | {"tools": tools_of(row)}))
     messages = row["messages"]
-    if row.get("system") and not any(message["role"] in ("system", "developer") for message in messages):
+    if row.get("system") and not any(message["role"] in INSTRUCTION_ROLES for message in messages):
         messages.insert(0, {"role": "system", "content": row["system"]})
     with malformed("message"):
         _refuse_loggers_marks([row["tools"], messages])
