@@ -17,7 +17,7 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 
 from draftsmith import load_recipe
 from draftsmith.data.chat.template import data_template
-from draftsmith.data.shapes.conversation import parse_conversation
+from draftsmith.data.shapes.parsing import parse_conversation
 from draftsmith.regeneration.answering import answer_decoding
 from draftsmith.regeneration.store import AnswerStore
 from draftsmith.verifier.config import read_config

@@ -18,8 +18,8 @@ from draftsmith.data.media.reading import Decoded, Media, data_url
 from draftsmith.data.read.rows import NO_ANSWER, BadRow
 from draftsmith.data.report import BeyondMemory, LengthLimit, SourceReport, report_on
 from draftsmith.data.requests import Samples
-from draftsmith.data.shapes.conversation import parse_conversation
 from draftsmith.data.shapes.logs import logged_sampling
+from draftsmith.data.shapes.parsing import parse_conversation
 from draftsmith.data.sources import Source
 from draftsmith.data.trees import work_of
 from draftsmith.errors import UserError

@@ -20,14 +20,8 @@ from draftsmith.data.grouping import NO_MESSAGE, QUESTION_ROLES, bare_question_h
 from draftsmith.data.media.reading import Decoded, Shape, hash64, pixel_digest, shape_of
 from draftsmith.data.prompts import PromptRow, first_prompt
 from draftsmith.data.read.rows import BEYOND_THE_VERIFIER, MARKERS, NO_ANSWER, TOO_LONG, BadRow
-from draftsmith.data.shapes.conversation import (
-    Conversation,
-    Message,
-    a_or_an,
-    paired_with_media,
-    parse_conversation,
-    text_of,
-)
+from draftsmith.data.shapes.conversation import Conversation, Message, paired_with_media, text_of
+from draftsmith.data.shapes.parsing import a_or_an, parse_conversation
 from draftsmith.data.sources import Source
 
 FEWEST_SHARED = 64  # fewer tokens than these, such as a template's greeting, are not worth a branch of a prefix tree

@@ -18,14 +18,9 @@ from draftsmith.data.media.locations import is_remote
 from draftsmith.data.media.reading import Media, Shape, load_image, shape_of
 from draftsmith.data.media.video import opened_video
 from draftsmith.data.read.rows import LEFT_OUT_ON_PURPOSE, BadRow
-from draftsmith.data.shapes.conversation import (
-    Conversation,
-    Message,
-    paired_with_media,
-    parse_conversation,
-    says_something,
-)
+from draftsmith.data.shapes.conversation import Conversation, Message, paired_with_media, says_something
 from draftsmith.data.shapes.messages import INSTRUCTION_ROLES
+from draftsmith.data.shapes.parsing import parse_conversation
 from draftsmith.data.sources import Source
 from draftsmith.errors import UserError, counted
 from draftsmith.files import digest

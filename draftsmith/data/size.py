@@ -14,7 +14,8 @@ from draftsmith.data.chat.samples import number_list
 from draftsmith.data.chat.tokens import estimate_tokens
 from draftsmith.data.read.rows import NO_ANSWER, BadRow
 from draftsmith.data.requests import Samples
-from draftsmith.data.shapes.conversation import parse_conversation, says_something, text_of
+from draftsmith.data.shapes.conversation import says_something, text_of
+from draftsmith.data.shapes.parsing import parse_conversation
 from draftsmith.data.sources import Source
 from draftsmith.data.trees import NO_LIMIT, Trees
 from draftsmith.downloads import UNLOADABLE

@@ -20,9 +20,9 @@ from draftsmith.data.read.files import ArrowTable, JsonLines, Reader, open_file
 from draftsmith.data.read.pictures import PictureRows
 from draftsmith.data.read.rows import COPY, UNKNOWN_SHAPE, BadRow, Numbering
 from draftsmith.data.read.unpacking import SHEET_SUFFIXES, changed, is_data_file, kind_of
-from draftsmith.data.shapes.conversation import is_request, parse_conversation
 from draftsmith.data.shapes.links import Links
 from draftsmith.data.shapes.messages import require_meant_for_training
+from draftsmith.data.shapes.parsing import is_request, parse_conversation
 from draftsmith.data.shapes.standard import standard_row
 from draftsmith.data.shapes.unread import require_read
 from draftsmith.errors import UserError

@@ -8,13 +8,8 @@ from draftsmith.data.chat.tokens import token_record
 from draftsmith.data.media.reading import Media, opened_image, portable
 from draftsmith.data.prompts import PromptRow, fetch_media, read_prompt_row
 from draftsmith.data.read.rows import BadRow, Numbering, Row
-from draftsmith.data.shapes.conversation import (
-    Conversation,
-    Message,
-    parse_answer,
-    says_something,
-    text_of,
-)
+from draftsmith.data.shapes.conversation import Conversation, Message, says_something, text_of
+from draftsmith.data.shapes.parsing import parse_answer
 from draftsmith.data.shapes.standard import NOTES
 from draftsmith.data.shapes.writing import openai_message, openai_row
 from draftsmith.data.sources import Source

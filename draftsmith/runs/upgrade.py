@@ -26,7 +26,7 @@ from draftsmith.data.media.locations import MediaAccess
 from draftsmith.data.media.reading import hash64
 from draftsmith.data.prompts import PromptRow
 from draftsmith.data.read.rows import ROW_NUMBER, BadRow
-from draftsmith.data.shapes.conversation import parse_conversation
+from draftsmith.data.shapes.parsing import parse_conversation
 from draftsmith.data.split import NO_PROMPTS
 from draftsmith.data.trees import TreeLimit
 from draftsmith.errors import UserError

@@ -20,7 +20,7 @@ from draftsmith.data.chat.samples import tokenize
 from draftsmith.data.chat.template import Template, load_template
 from draftsmith.data.media.locations import MediaAccess
 from draftsmith.data.prompts import read_prompts
-from draftsmith.data.shapes.conversation import parse_conversation
+from draftsmith.data.shapes.parsing import parse_conversation
 from draftsmith.data.split import hold_out
 from draftsmith.data.trees import TreeLimit
 from draftsmith.recipe.prompts import prompts_source

@@ -6,7 +6,7 @@ import pytest
 
 from draftsmith import UserError
 from draftsmith.data.read.rows import BadRow
-from draftsmith.data.shapes.conversation import parse_conversation
+from draftsmith.data.shapes.parsing import parse_conversation
 from draftsmith.data.shapes.standard import standard_row
 from tests.support.rows import chat, write_rows
 

@@ -12,7 +12,7 @@ from draftsmith.cli import main
 from draftsmith.data.media.reading import load_image, portable
 from draftsmith.data.prompts import read_prompts
 from draftsmith.data.read.rows import BadRow
-from draftsmith.data.shapes.conversation import parse_conversation
+from draftsmith.data.shapes.parsing import parse_conversation
 from draftsmith.data.shapes.standard import standard_row
 from draftsmith.data.shapes.unread import require_read
 from draftsmith.data.sources import Source

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from draftsmith import UserError, regenerate, train
 from draftsmith.cli import main
 from draftsmith.data.read.rows import BadRow
-from draftsmith.data.shapes.conversation import parse_conversation
+from draftsmith.data.shapes.parsing import parse_conversation
 from draftsmith.data.shapes.standard import standard_row
 from draftsmith.data.sources import Source
 from draftsmith.recipe.schema import SourceSettings

@@ -6,7 +6,7 @@ import pytest
 
 from draftsmith.data.prompts import PromptRow
 from draftsmith.data.read.rows import BadRow
-from draftsmith.data.shapes.conversation import parse_conversation
+from draftsmith.data.shapes.parsing import parse_conversation
 from draftsmith.data.shapes.standard import standard_row
 from draftsmith.data.shapes.writing import request_body
 from tests.support.published import HISTORIES, QUESTION, answer_with, save_with_template, writer_for, written

@@ -11,7 +11,7 @@ from draftsmith.data.chat.answers import AnswerWriter
 from draftsmith.data.chat.samples import read_pretokenized, tokenize
 from draftsmith.data.chat.template import load_template
 from draftsmith.data.read.rows import BadRow
-from draftsmith.data.shapes.conversation import parse_conversation
+from draftsmith.data.shapes.parsing import parse_conversation
 from draftsmith.data.shapes.standard import standard_row
 from draftsmith.recipe.schema import VerifierSettings
 from draftsmith.verifier.config import read_config

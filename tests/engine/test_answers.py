@@ -5,7 +5,7 @@ import json
 import pytest
 
 from draftsmith.data.read.rows import BadRow
-from draftsmith.data.shapes.conversation import parse_conversation
+from draftsmith.data.shapes.parsing import parse_conversation
 from draftsmith.data.shapes.standard import standard_row
 from draftsmith.data.shapes.writing import request_body
 from tests.support import vllm

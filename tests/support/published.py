@@ -8,7 +8,7 @@ import transformers as hf
 
 from draftsmith.data.chat.answers import AnswerWriter
 from draftsmith.data.chat.template import load_template
-from draftsmith.data.shapes.conversation import parse_conversation
+from draftsmith.data.shapes.parsing import parse_conversation
 from draftsmith.data.shapes.standard import standard_row
 from draftsmith.recipe.schema import VerifierSettings
 from draftsmith.verifier.config import read_config

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from draftsmith.data.chat.template import Template
 from draftsmith.data.media.reading import Shape
 from draftsmith.data.read.rows import CANNOT_EXPRESS, BadRow
-from draftsmith.data.shapes.conversation import a_or_an
+from draftsmith.data.shapes.parsing import a_or_an
 
 
 class MediaTokens(NamedTuple):
