@@ -136,6 +136,52 @@ def test_a_few_turns_at_a_time_give_what_each_whole_prompt_gives(turns, template
     assert results[0] == results[1]
 
 
+SYSTEM_FIRST = "{% for m in messages[1:] if m.role == 'system' %}{{ raise_exception('First!') }}{% endfor %}"
+
+
+def with_instructions(turns, roles_by_turn):
+    """A chat of so many turns, with an instruction before the question of some of them."""
+    messages = []
+    for turn in range(turns):
+        if turn in roles_by_turn:
+            messages.append({"role": roles_by_turn[turn], "content": f"Rule {turn}."})
+        messages += chat(f"q{turn}", f"a{turn}")["messages"]
+    return {"messages": messages}
+
+
+@pytest.mark.parametrize("role", ["system", "developer"])
+def test_a_later_instruction_that_moves_to_the_start_keeps_the_time_linear(role, verifier_folder, monkeypatch):
+    chatml = template_of(verifier_folder("qwen3", SYSTEM_FIRST + TEMPLATES["chat"]))
+    render, messages = chatml.render, []
+    monkeypatch.setattr(chatml, "render", lambda one, *a: messages.append(len(one.messages)) or render(one, *a))
+    totals = []
+    for turns in (18, 72):
+        messages.clear()
+        before, after = tokenized(with_instructions(turns, {turns // 2: role}), chatml, 10_000).samples
+        assert len(before.answers) == len(after.answers) == turns // 2
+        totals.append(sum(messages))
+    assert totals[1] < 6 * totals[0]
+
+
+@given(
+    roles_by_turn=st.dictionaries(st.integers(0, 13), st.sampled_from(["system", "developer"]), max_size=4),
+    guard=st.sampled_from(["", SYSTEM_FIRST]),
+    name=st.sampled_from(["chat", "thinking"]),
+    max_length=st.integers(100, 900),
+)
+def test_a_few_turns_at_a_time_place_later_instructions_as_each_whole_prompt_does(
+    roles_by_turn, guard, name, max_length, verifier_folder
+):
+    conversation = parse_conversation(standard_row(with_instructions(14, roles_by_turn)))
+    writer = writer_of(verifier_folder("qwen3", guard + TEMPLATES[name]))
+    results = []
+    for at_once in (2, 99):
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(tokens, "TURNS_AT_ONCE", at_once)
+            results.append(tokenize(conversation, [], writer, max_length))
+    assert results[0] == results[1]
+
+
 @cache
 def writer_of(folder):
     return AnswerWriter(template_of(folder))

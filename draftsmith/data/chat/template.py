@@ -109,6 +109,13 @@ class Template:
             return request
         return joined
 
+    def moved_instructions(self, conversation: Conversation) -> list[int]:
+        """The numbers of the system and developer messages, if a prompt has them all at its start."""
+        messages = conversation.messages
+        if self._without_developer(self.with_system_first(conversation).messages) == messages:
+            return []
+        return [number for number, message in enumerate(messages) if message["role"] in INSTRUCTION_ROLES]
+
     @cached_property
     def _takes_later_system_messages(self) -> bool:
         messages = [message_of(role, PROBE) for role in ("system", "user", "system", "user")]

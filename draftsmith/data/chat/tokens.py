@@ -123,6 +123,9 @@ def _in_linear_time(
         for request in _a_few_turns_at_a_time(conversation, media, writer, max_length):
             if request.lost_tokens or request.length > max_length:
                 break
+            if not request.shared:
+                shared = common_length(latest_tokens, request.prompt)
+                request = request._replace(shared=shared, prompt=request.prompt[shared:])
             requests.append(request)
             latest_tokens[request.shared :] = request.prompt + request.answer
     except BadRow:
@@ -145,21 +148,25 @@ def _a_few_turns_at_a_time(
 
     A window begins with the last two turns of the one before it. Those are only context, and show by how much the
     window's positions must be shifted to become those of the whole conversation.
+
+    A later instruction that is moved to the prompt's start changes all after it, so the next request is given whole.
     """
     turns = [turn for turn in conversation.answers if turn not in conversation.odd_turns]
     messages = conversation.messages
     media_before = [0, *accumulate(map(media_count, messages))]
     opening = min(turns, default=0)  # how many messages come before the first answer
+    moved = writer.template.moved_instructions(conversation)
     latest = None
     start = 0
     while start < len(turns) - 2:
         window = turns[start : start + TURNS_AT_ONCE + 2]
         first = opening if latest is None else max(_first_in_context(messages, opening, window), opening)
-        skipped = first - opening  # the messages between the opening and the window
+        instructions = [messages[number] for number in moved if opening <= number < first]
+        skipped = first - opening - len(instructions)  # the messages left out between the opening and the window
         kept_media = [*range(media_before[opening]), *range(media_before[first], media_before[window[-1]])]
         short = replace(
             conversation,
-            messages=messages[:opening] + messages[first : window[-1] + 1],
+            messages=messages[:opening] + instructions + messages[first : window[-1] + 1],
             answers={turn - skipped: conversation.answers[turn] for turn in window},
             media=[conversation.media[number] for number in kept_media],
             odd_turns={},
@@ -177,12 +184,22 @@ def _a_few_turns_at_a_time(
             yield from requests[:2]
             latest = requests[1]
         for turn, (before, request) in zip(window[2:], pairwise(requests[1:]), strict=True):
-            shift = latest.length - before.length
-            earlier_media = [span for span in latest.media_spans if span[1] <= request.shared + shift]
-            new_media = [(begin + shift, end + shift) for begin, end in request.media_spans if end > request.shared]
-            media_spans = (*earlier_media, *new_media)
-            latest = request._replace(turn=turn, shared=request.shared + shift, media_spans=media_spans)
+            if any(latest.turn < number < turn for number in moved):
+                alone = replace(conversation, answers={turn: conversation.answers[turn]})
+                latest = next(_turn_by_turn(alone, media, writer, max_length), None)
+                if latest is None:
+                    return
+            else:
+                latest = _shifted(request._replace(turn=turn), latest.length - before.length, latest)
             yield latest
+
+
+def _shifted(request: Request, shift: int, before: Request) -> Request:
+    """A window's request at its positions in the whole conversation, where it follows `before`."""
+    shared = request.shared + shift
+    earlier_media = [span for span in before.media_spans if span[1] <= shared]
+    new_media = [(begin + shift, end + shift) for begin, end in request.media_spans if end > request.shared]
+    return request._replace(shared=shared, media_spans=(*earlier_media, *new_media))
 
 
 def _first_in_context(messages: list[Message], opening: int, turns: list[int]) -> int:
