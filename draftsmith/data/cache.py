@@ -43,7 +43,7 @@ from draftsmith.files import (
 )
 from draftsmith.recipe.schema import DataSettings, VerifierSettings
 
-READER_VERSION = 13  # raise it whenever a change of the code changes a row's entries
+READER_VERSION = 14  # raise it whenever a change of the code changes a row's entries
 ROWS_PER_WORKER = 1000
 MAX_DEFAULT_WORKERS = 64  # one rank tokenizes for its whole node, so its workers may take all the cores
 ROWS_PER_BATCH = 64

@@ -96,7 +96,8 @@ def answer(writer, message, history=(QUESTION,), **row):
 def test_a_kind_of_template(kind, writer_of):
     text, wanted = KINDS[kind]
     writer, off = writer_of(text), {"chat_template_kwargs": {"enable_thinking": False}}
-    for history in HISTORIES.values():
+    reminded = [QUESTION, {"role": "system", "content": "Be brief."}]
+    for history in (*HISTORIES.values(), reminded):
         got = [answer(writer, answer_with("R", "T"), history), answer(writer, answer_with("", "T"), history)]
         assert [*got, answer(writer, answer_with("", "T"), history, **off)] == wanted
     assert answer(writer, answer_with("R", "T"), finish_reason="length") == wanted[0].removesuffix("<|end|>")
@@ -249,6 +250,21 @@ def test_a_published_template(name, reference_dir, tmp_path):
         assert (got.count("forecast"), text in got) == (calls, True)
         assert not reasoning or (reasoning in got) == bool(published.reasoning_parser) == writer.writes_reasoning
         assert got.count("</think>") <= 1 and not (prompt.rstrip().endswith("think>") and "<think>" in got)
+
+
+@pytest.mark.parametrize("role", ["system", "developer"])
+@pytest.mark.parametrize("name", PUBLISHED)
+def test_a_reminder_before_an_answer_does_not_change_it(name, role, reference_dir, tmp_path):
+    writer = writer_for(published_folder(name, reference_dir, tmp_path))
+    for thinking, history, reasoning, text, calls in cases(name):
+        if expected_refusal(name, thinking, reasoning, text, calls):
+            continue
+        arguments = {"chat_template_kwargs": {"enable_thinking": thinking}}
+        message = answer_with(reasoning, text, calls)
+        reminded = [*HISTORIES[history], {"role": role, "content": "Be brief."}]
+        assert answer(writer, message, reminded, **arguments) == answer(
+            writer, message, HISTORIES[history], **arguments
+        )
 
 
 def test_kimis_reasoning_is_trained_though_its_template_can_write_no_call(reference_dir, tmp_path):

@@ -166,20 +166,28 @@ def test_a_later_instruction_that_moves_to_the_start_keeps_the_time_linear(role,
 @given(
     roles_by_turn=st.dictionaries(st.integers(0, 13), st.sampled_from(["system", "developer"]), max_size=4),
     guard=st.sampled_from(["", SYSTEM_FIRST]),
-    name=st.sampled_from(["chat", "thinking"]),
+    template=st.sampled_from([TEMPLATES["chat"], TEMPLATES["thinking"], NUMBERED]),
     max_length=st.integers(100, 900),
 )
 def test_a_few_turns_at_a_time_place_later_instructions_as_each_whole_prompt_does(
-    roles_by_turn, guard, name, max_length, verifier_folder
+    roles_by_turn, guard, template, max_length, verifier_folder
 ):
     conversation = parse_conversation(standard_row(with_instructions(14, roles_by_turn)))
-    writer = writer_of(verifier_folder("qwen3", guard + TEMPLATES[name]))
+    writer = writer_of(verifier_folder("qwen3", guard + template))
     results = []
     for at_once in (2, 99):
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(tokens, "TURNS_AT_ONCE", at_once)
             results.append(tokenize(conversation, [], writer, max_length))
     assert results[0] == results[1]
+
+
+def test_a_moved_instruction_hides_no_mistake_of_the_turns_before_it(verifier_folder):
+    template = template_of(verifier_folder("qwen3", SYSTEM_FIRST + NUMBERED))
+    row = with_instructions(20, {19: "system"})
+    *_, before, _ = samples_of(row, template)
+    prompt = template.tokenizer.apply_chat_template(row["messages"][:37], add_generation_prompt=True)["input_ids"]
+    assert before.input_ids[: before.answers[-1][0]] == prompt
 
 
 @cache

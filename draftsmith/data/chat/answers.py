@@ -14,6 +14,7 @@ from draftsmith.data.chat.markers import NEXT, TAG, TEXT, WITH_TEXT, Header, Mar
 from draftsmith.data.chat.template import Template
 from draftsmith.data.read.rows import CANNOT_EXPRESS, CUT_SHORT, BadRow
 from draftsmith.data.shapes.conversation import Conversation, Message, message_of, text_of
+from draftsmith.data.shapes.messages import INSTRUCTION_ROLES
 from draftsmith.files import digest
 
 # Servers without a reasoning parser, and many data sets, leave reasoning in the content between these tags.
@@ -116,18 +117,12 @@ class AnswerWriter:
         if text.startswith(prompt):
             return text.removeprefix(prompt)
         # Earlier turns may have been rewritten, so both texts are read from a mark at the end of the request.
-        request = self.template.with_system_first(request)  # that may move its last message to the front
-        if request.messages[-1]["role"] not in ("user", "tool"):
-            raise BadRow(CANNOT_EXPRESS, f"message {len(request.messages) + 1} does not follow its own prompt")
         marked = _marked(request)
         prompt_end = self.template.render(marked).rpartition(NEXT)[2]
         finished = self.template.render(marked, message).rpartition(NEXT)[2]
-        if prompt_end not in self._headers:
-            turn = self.template.render(marked, WITH_TEXT).rpartition(NEXT)[2].partition(TEXT)[0]
-            self._headers[prompt_end] = self.markers.header(marked, prompt_end, turn)
         if finished.startswith(prompt_end):
             return finished.removeprefix(prompt_end)
-        header = self._headers[prompt_end]
+        header = self._header(marked, prompt_end)
         opening = header.shared + header.only_in_prompt
         finished = finished.removeprefix(header.before)
         shared = opening if finished.startswith(opening) else shared_start(header.shared, finished)
@@ -139,6 +134,16 @@ class AnswerWriter:
             raise BadRow(CANNOT_EXPRESS, f"message {len(request.messages) + 1} does not follow its own prompt")
         rest = finished.removeprefix(shared)
         return self._without_reasoning(rest) if only_in_prompt else rest
+
+    def _header(self, marked: Conversation, prompt_end: str) -> Header:
+        if prompt_end in self._headers:
+            return self._headers[prompt_end]
+        turn = self.template.render(marked, WITH_TEXT).rpartition(NEXT)[2].partition(TEXT)[0]
+        header = self.markers.header(marked, prompt_end, turn)
+        # A prompt's end is one of a few texts, unless it holds an instruction.
+        if marked.messages[-1]["role"] not in INSTRUCTION_ROLES:
+            self._headers[prompt_end] = header
+        return header
 
     def _without_reasoning(self, finished: str) -> str:
         """Remove an empty reasoning block, or its second half, from the start of a finished turn."""
@@ -201,14 +206,22 @@ class AnswerWriter:
 
 
 def _marked(request: Conversation) -> Conversation:
-    """The request with NEXT at the end of its last message."""
-    *earlier, last = request.messages
+    """The request with NEXT at the end of its last question or tool result.
+
+    An instruction that follows would be a poor place for it, because a template may move that or leave it out.
+    """
+    messages = list(request.messages)
+    turns = [turn for turn, message in enumerate(messages) if message["role"] not in INSTRUCTION_ROLES]
+    if not turns or messages[turns[-1]]["role"] == "assistant":
+        raise BadRow(CANNOT_EXPRESS, f"message {len(messages) + 1} does not follow its own prompt")
+    last = messages[turns[-1]]
     *parts, end = last["content"] or [{"type": "text", "text": ""}]
     if "text" in end:
         parts.append(end | {"text": end["text"] + NEXT})
     else:
         parts += [end, {"type": "text", "text": NEXT}]
-    return replace(request, messages=[*earlier, last | {"content": parts}])
+    messages[turns[-1]] = last | {"content": parts}
+    return replace(request, messages=messages)
 
 
 def _starts_with(text: str, *pieces: str) -> bool:

@@ -97,12 +97,12 @@ class Template:
 
     def as_sent(self, request: Conversation) -> Conversation:
         """The request as it is rendered and as a server must get it, with an id on each tool call and result."""
-        request = self.with_system_first(request)
+        request = self._with_system_first(request)
         if not any("tool_calls" in message or message["role"] == "tool" for message in request.messages):
             return request
         return replace(request, messages=with_ids(request.messages, self._id_form))
 
-    def with_system_first(self, request: Conversation) -> Conversation:
+    def _with_system_first(self, request: Conversation) -> Conversation:
         """If the template refuses a later system message, vLLM's Messages API appends its text to the first."""
         joined = request.with_one_system_message()
         if joined is None or self._takes_later_system_messages:
@@ -112,7 +112,7 @@ class Template:
     def moved_instructions(self, conversation: Conversation) -> list[int]:
         """The numbers of the system and developer messages, if a prompt has them all at its start."""
         messages = conversation.messages
-        if self._without_developer(self.with_system_first(conversation).messages) == messages:
+        if self._without_developer(self._with_system_first(conversation).messages) == messages:
             return []
         return [number for number, message in enumerate(messages) if message["role"] in INSTRUCTION_ROLES]
 

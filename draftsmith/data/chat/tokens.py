@@ -112,7 +112,8 @@ def _in_linear_time(
     """The requests of a long conversation, or None if they can only be found turn by turn.
 
     Rendering every prompt takes quadratic time. Instead, a few turns at a time are rendered right after the opening
-    messages. The last of those must then equal its own prompt.
+    messages. Each request is built on the one before it, so a mistake shows when the last is compared with its own
+    prompt. A request that was rendered whole starts anew, so the one before it is compared too.
     """
     answers = conversation.answers
     if len(answers) <= TURNS_AT_ONCE or any("tokens" in answer for answer in answers.values()):
@@ -123,7 +124,10 @@ def _in_linear_time(
         for request in _a_few_turns_at_a_time(conversation, media, writer, max_length):
             if request.lost_tokens or request.length > max_length:
                 break
-            if not request.shared:
+            if requests and not request.shared:
+                own = _whole_request(conversation, requests[-1].turn, media, writer, max_length)
+                if not _agree(own, requests[-1], latest_tokens):
+                    return None
                 shared = common_length(latest_tokens, request.prompt)
                 request = request._replace(shared=shared, prompt=request.prompt[shared:])
             requests.append(request)
@@ -135,10 +139,22 @@ def _in_linear_time(
 
     later = {turn: answer for turn, answer in answers.items() if turn >= requests[-1].turn}
     rest = _turn_by_turn(replace(conversation, answers=later), media, writer, max_length)
-    last = next(rest, None)
-    if not last or last.prompt + last.answer != latest_tokens or last.answer != requests[-1].answer:
+    if not _agree(next(rest, None), requests[-1], latest_tokens):
         return None
     return [*requests, *rest]
+
+
+def _whole_request(
+    conversation: Conversation, turn: int, media: Sequence[MediaTokens], writer: AnswerWriter, max_length: int
+) -> Request | None:
+    """One turn's request, which shares no tokens with another. None if it has no answer to train on."""
+    alone = replace(conversation, answers={turn: conversation.answers[turn]})
+    return next(_turn_by_turn(alone, media, writer, max_length), None)
+
+
+def _agree(whole: Request | None, request: Request, tokens: list[int]) -> bool:
+    """Whether a request from a window, whose prompt and answer are `tokens`, equals the one that was rendered whole."""
+    return whole is not None and whole.prompt + whole.answer == tokens and whole.answer == request.answer
 
 
 def _a_few_turns_at_a_time(
@@ -185,8 +201,7 @@ def _a_few_turns_at_a_time(
             latest = requests[1]
         for turn, (before, request) in zip(window[2:], pairwise(requests[1:]), strict=True):
             if any(latest.turn < number < turn for number in moved):
-                alone = replace(conversation, answers={turn: conversation.answers[turn]})
-                latest = next(_turn_by_turn(alone, media, writer, max_length), None)
+                latest = _whole_request(conversation, turn, media, writer, max_length)
                 if latest is None:
                     return
             else:
