@@ -97,7 +97,7 @@ def _smoothed(metrics: Metrics, key: str) -> tuple[list[int], Sequence[Sequence[
 def _new_axes(title: str) -> "Axes":
     from matplotlib.figure import Figure
 
-    axes = Figure(figsize=(5.4, 3.4), layout="constrained").subplots()
+    axes = Figure(figsize=(5.4, 3.8), layout="constrained").subplots()
     axes.set_title(title, loc="left", fontsize="medium")
     axes.set_xlabel("update")
     axes.locator_params("x", integer=True)
@@ -106,8 +106,8 @@ def _new_axes(title: str) -> "Axes":
 
 
 def _as_svg(axes: "Axes") -> str:
-    axes.legend(frameon=False, fontsize="small")
     figure: Any = axes.figure
+    figure.legend(loc="outside lower center", ncols=3, frameon=False, fontsize="small")
     file = StringIO()
     figure.savefig(file, format="svg")
     document = file.getvalue()
