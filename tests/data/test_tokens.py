@@ -138,6 +138,10 @@ def test_a_few_turns_at_a_time_give_what_each_whole_prompt_gives(turns, template
 
 SYSTEM_FIRST = "{% for m in messages[1:] if m.role == 'system' %}{{ raise_exception('First!') }}{% endfor %}"
 
+HOISTING = "{% for m in messages if m.role == 'system' %}{{ m.content }}{% endfor %}" + TEMPLATES["chat"].replace(
+    "for turn in messages", "for turn in messages if turn.role != 'system'"
+)
+
 
 def with_instructions(turns, roles_by_turn):
     """A chat of so many turns, with an instruction before the question of some of them."""
@@ -149,9 +153,13 @@ def with_instructions(turns, roles_by_turn):
     return {"messages": messages}
 
 
-@pytest.mark.parametrize("role", ["system", "developer"])
-def test_a_later_instruction_that_moves_to_the_start_keeps_the_time_linear(role, verifier_folder, monkeypatch):
-    chatml = template_of(verifier_folder("qwen3", SYSTEM_FIRST + TEMPLATES["chat"]))
+@pytest.mark.parametrize(
+    ("role", "text"),
+    [("system", SYSTEM_FIRST + TEMPLATES["chat"]), ("developer", TEMPLATES["chat"]), ("system", HOISTING)],
+    ids=["by the Messages API", "by the chat API", "by the template"],
+)
+def test_a_later_instruction_that_moves_to_the_start_keeps_the_time_linear(role, text, verifier_folder, monkeypatch):
+    chatml = template_of(verifier_folder("qwen3", text))
     render, messages = chatml.render, []
     monkeypatch.setattr(chatml, "render", lambda one, *a: messages.append(len(one.messages)) or render(one, *a))
     totals = []
@@ -166,7 +174,7 @@ def test_a_later_instruction_that_moves_to_the_start_keeps_the_time_linear(role,
 @given(
     roles_by_turn=st.dictionaries(st.integers(0, 13), st.sampled_from(["system", "developer"]), max_size=4),
     guard=st.sampled_from(["", SYSTEM_FIRST]),
-    template=st.sampled_from([TEMPLATES["chat"], TEMPLATES["thinking"], NUMBERED]),
+    template=st.sampled_from([TEMPLATES["chat"], TEMPLATES["thinking"], NUMBERED, HOISTING]),
     max_length=st.integers(100, 900),
 )
 def test_a_few_turns_at_a_time_place_later_instructions_as_each_whole_prompt_does(

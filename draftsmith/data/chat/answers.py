@@ -116,7 +116,7 @@ class AnswerWriter:
         text = self.template.render(request, message)
         if text.startswith(prompt):
             return text.removeprefix(prompt)
-        # Earlier turns may have been rewritten, so both texts are read from a mark at the end of the request.
+        # Earlier turns may have been rewritten, so both texts are read from a mark after the last of those.
         marked = _marked(request)
         prompt_end = self.template.render(marked).rpartition(NEXT)[2]
         finished = self.template.render(marked, message).rpartition(NEXT)[2]
@@ -140,7 +140,7 @@ class AnswerWriter:
             return self._headers[prompt_end]
         turn = self.template.render(marked, WITH_TEXT).rpartition(NEXT)[2].partition(TEXT)[0]
         header = self.markers.header(marked, prompt_end, turn)
-        # A prompt's end is one of a few texts, unless it holds an instruction.
+        # Every instruction gives the prompt another end, and keeping all of those would fill the memory.
         if marked.messages[-1]["role"] not in INSTRUCTION_ROLES:
             self._headers[prompt_end] = header
         return header
@@ -208,19 +208,19 @@ class AnswerWriter:
 def _marked(request: Conversation) -> Conversation:
     """The request with NEXT at the end of its last question or tool result.
 
-    An instruction that follows would be a poor place for it, because a template may move that or leave it out.
+    Only instructions may follow that message. They get no mark, because a template may move them or leave them out.
     """
     messages = list(request.messages)
-    turns = [turn for turn, message in enumerate(messages) if message["role"] not in INSTRUCTION_ROLES]
-    if not turns or messages[turns[-1]]["role"] == "assistant":
+    others = [index for index, message in enumerate(messages) if message["role"] not in INSTRUCTION_ROLES]
+    if not others or messages[others[-1]]["role"] == "assistant":
         raise BadRow(CANNOT_EXPRESS, f"message {len(messages) + 1} does not follow its own prompt")
-    last = messages[turns[-1]]
+    last = messages[others[-1]]
     *parts, end = last["content"] or [{"type": "text", "text": ""}]
     if "text" in end:
         parts.append(end | {"text": end["text"] + NEXT})
     else:
         parts += [end, {"type": "text", "text": NEXT}]
-    messages[turns[-1]] = last | {"content": parts}
+    messages[others[-1]] = last | {"content": parts}
     return replace(request, messages=messages)
 
 

@@ -18,7 +18,7 @@ from draftsmith.data.shapes.conversation import Conversation, Message, message_o
 TEXT = "Zq7text"
 THOUGHT = "Zq7thought"
 FUNCTION = "Zq7function"
-NEXT = "Zq7next"  # ends the message before an answer, or is the message after it
+NEXT = "Zq7next"  # ends the question or result before an answer, or is the message after it
 TAG = r"(?:<[^<>\s]+>|\[[^\[\]\s]+\])"  # such as </think>, <|end|> or [THINK]
 # Templates read one or the other of these arguments.
 THINKING_ON = {"enable_thinking": True, "thinking": True}
@@ -122,7 +122,7 @@ class Markers:
     def header(self, request: Conversation, prompt: str, turn: str) -> Header:
         """Compare a prompt's end with the start of a finished turn.
 
-        `prompt` and `turn` start after the NEXT that ends the request, and `turn` stops before the answer's text.
+        `prompt` and `turn` start after the request's NEXT, and `turn` stops before the answer's text.
         A template may close a message differently when it is the last. The two texts then differ at first, and are
         aligned again at the name of the next speaker.
         """

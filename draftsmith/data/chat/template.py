@@ -110,11 +110,23 @@ class Template:
         return joined
 
     def moved_instructions(self, conversation: Conversation) -> list[int]:
-        """The numbers of the system and developer messages, if a prompt has them all at its start."""
-        messages = conversation.messages
-        if self._without_developer(self._with_system_first(conversation).messages) == messages:
+        """The indices of the system and developer messages, if the template or vLLM moves those to a prompt's start."""
+        roles = [message["role"] for message in conversation.messages]
+        if self._moved_roles.isdisjoint(roles):
             return []
-        return [number for number, message in enumerate(messages) if message["role"] in INSTRUCTION_ROLES]
+        return [index for index, role in enumerate(roles) if role in INSTRUCTION_ROLES]
+
+    @cached_property
+    def _moved_roles(self) -> set[str]:
+        question = message_of("user", "Zq7question")
+        moved = set()
+        for role in INSTRUCTION_ROLES:
+            messages = [question, message_of("assistant", "Yes."), message_of(role, PROBE), message_of("user", "Why?")]
+            with suppress(BadRow):
+                text = self.render(Conversation(messages, {}, [], None, {}))
+                if PROBE in text.partition(text_of(question))[0]:
+                    moved.add(role)
+        return moved
 
     @cached_property
     def _takes_later_system_messages(self) -> bool:

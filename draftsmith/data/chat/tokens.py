@@ -20,6 +20,7 @@ MAX_CHARACTERS_PER_TOKEN = 256
 COUNTED_CHARACTERS = 1 << 16  # of a text that is cut off, only so many are tokenized to estimate its tokens
 MIN_ANSWER_TOKENS = 2  # an answer of one token has nothing to draft
 TURNS_AT_ONCE = 6  # how many new answers of a long conversation are rendered together
+COST_OF_A_MOVED_INSTRUCTION = 3  # in whole prompts that must be rendered for it
 
 
 class Request(NamedTuple):
@@ -113,18 +114,22 @@ def _in_linear_time(
 
     Rendering every prompt takes quadratic time. Instead, a few turns at a time are rendered right after the opening
     messages. Each request is built on the one before it, so a mistake shows when the last is compared with its own
-    prompt. A request that was rendered whole starts anew, so the one before it is compared too.
+    prompt. A request that is rendered whole would hide earlier mistakes, so the one before it is compared too.
     """
     answers = conversation.answers
     if len(answers) <= TURNS_AT_ONCE or any("tokens" in answer for answer in answers.values()):
         return None
+    moved = writer.template.moved_instructions(conversation)
+    if len(answers) <= COST_OF_A_MOVED_INSTRUCTION * len(moved):
+        return None
     requests: list[Request] = []
     latest_tokens: list[int] = []  # the whole prompt and the answer of the latest request
     try:
-        for request in _a_few_turns_at_a_time(conversation, media, writer, max_length):
+        for request in _a_few_turns_at_a_time(conversation, moved, media, writer, max_length):
             if request.lost_tokens or request.length > max_length:
                 break
-            if requests and not request.shared:
+            was_rendered_whole = request.shared == 0
+            if was_rendered_whole and requests:
                 own = _whole_request(conversation, requests[-1].turn, media, writer, max_length)
                 if not _agree(own, requests[-1], latest_tokens):
                     return None
@@ -158,20 +163,20 @@ def _agree(whole: Request | None, request: Request, tokens: list[int]) -> bool:
 
 
 def _a_few_turns_at_a_time(
-    conversation: Conversation, media: Sequence[MediaTokens], writer: AnswerWriter, max_length: int
+    conversation: Conversation, moved: list[int], media: Sequence[MediaTokens], writer: AnswerWriter, max_length: int
 ) -> Iterator[Request]:
     """Tokenize shortened conversations, each with the opening messages and a window of turns.
 
     A window begins with the last two turns of the one before it. Those are only context, and show by how much the
     window's positions must be shifted to become those of the whole conversation.
 
-    A later instruction that is moved to the prompt's start changes all after it, so the next request is given whole.
+    `moved` has the indices of the instructions that go to a prompt's start. Each of them changes all the tokens after
+    it, so the request that follows it is rendered whole.
     """
     turns = [turn for turn in conversation.answers if turn not in conversation.odd_turns]
     messages = conversation.messages
     media_before = [0, *accumulate(map(media_count, messages))]
     opening = min(turns, default=0)  # how many messages come before the first answer
-    moved = writer.template.moved_instructions(conversation)
     latest = None
     start = 0
     while start < len(turns) - 2:
