@@ -78,6 +78,10 @@ def source_size(settings: SourceSettings, recipe: Recipe, writer: AnswerWriter |
     return published.with_rows(min(published.rows, settings.rows or published.rows))
 
 
+def mean_row_tokens(sizes: Sequence[Size]) -> float:
+    return sum(size.tokens for size in sizes) / max(sum(size.rows for size in sizes), 1)
+
+
 def distinct_trees(cached: CachedSource) -> Trees:
     """Each of a source's answers once, with none held out."""
     samples = Samples([cached])

@@ -8,7 +8,7 @@ from typing import NamedTuple, Self
 
 import torch
 
-from draftsmith.data.size import USUAL_ANSWER_TOKENS, Size
+from draftsmith.data.size import USUAL_ANSWER_TOKENS, Size, mean_row_tokens
 from draftsmith.data.split import HELD_OUT_SHARE
 from draftsmith.heads.block.model import BlockSpec
 from draftsmith.heads.kinds import Spec, meta_head
@@ -71,8 +71,9 @@ class Work:
                 train_share -= min(recipe.validation.prompts / all_rows, HELD_OUT_SHARE)
             tokens = train_share * sum(source.weight * size.tokens for source, size in sources)
             answer_tokens = train_share * sum(source.weight * size.answer_tokens for source, size in sources)
-            packs = tokens / recipe.pack_tokens / PACK_FILL
-            context = sum(size.tokens for size in sizes) / all_rows
+            context = mean_row_tokens(sizes)
+            tokens_per_pack = max(PACK_FILL * recipe.pack_tokens, context)  # a longer row is a pack of its own
+            packs = tokens / tokens_per_pack
         per_epoch = max(1, math.ceil(packs / recipe.packs_per_update))
         updates = min(per_epoch * recipe.epochs, recipe.train.max_steps or math.inf)
 

@@ -10,7 +10,7 @@ from transformers import PreTrainedConfig
 from draftsmith.data.chat.answers import AnswerWriter
 from draftsmith.data.chat.template import data_template
 from draftsmith.data.corpus import CorpusReader
-from draftsmith.data.size import Size, source_size
+from draftsmith.data.size import Size, mean_row_tokens, source_size
 from draftsmith.data.sources import Source
 from draftsmith.data.split import Split
 from draftsmith.engine.support import has_latent_attention, has_only_full_attention, kv_shape
@@ -48,7 +48,7 @@ def describe_plan(given_recipe: Recipe, gpus: int = 1) -> Iterator[str]:
     if split:  # unlike a source read by itself, the split also finds the answers that are repeated across sources
         losses = [list(report.losses()) for report in split.corpus.reports[: len(sizes)]]
     else:
-        fit_to_estimate(run, cost.Work.of(run.recipe, sizes).epoch, config, gpus)
+        fit_to_estimate(run, cost.Work.of(run.recipe, sizes).epoch, mean_row_tokens(sizes), config, gpus)
 
     recipe = run.recipe
     spec = run.spec

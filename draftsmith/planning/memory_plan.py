@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from transformers import PreTrainedConfig
 
-from draftsmith.data.size import source_size
+from draftsmith.data.size import mean_row_tokens, source_size
 from draftsmith.data.split import Split
 from draftsmith.data.trees import work_of
 from draftsmith.planning import cost
@@ -95,7 +95,7 @@ def describe_memory_of_sweep(groups: Sequence[Sequence[Recipe]]) -> str:
         data_sizes = [source_size(source, shared_recipe) for source in shared_recipe.data.train]
         epoch = cost.Work.of(shared_recipe, data_sizes).epoch
         for run in runs:
-            fit_to_estimate(run, epoch, config)
+            fit_to_estimate(run, epoch, mean_row_tokens(data_sizes), config)
         specs = [run.spec for run in runs]
         estimates += [memory_for_heads(run.recipe, config, specs) for run in runs]
     return f"The sweep needs an estimated {max(estimates) / 1e9:.1f} GB on each GPU."

@@ -80,10 +80,16 @@ def fit_to_data(run: Run, trees: Trees, epoch: Epoch, config: PreTrainedConfig, 
     run.set(values)
 
 
-def fit_to_estimate(run: Run, epoch: Epoch, config: PreTrainedConfig, world_size: int = 1) -> None:
-    """Give a new run its draft steps and its update size from an estimate of the data, for planned GPUs."""
+def fit_to_estimate(run: Run, epoch: Epoch, row_tokens: float, config: PreTrainedConfig, world_size: int = 1) -> None:
+    """Give a new run its draft steps and its update size from an estimate of the data, for planned GPUs.
+
+    `row_tokens` is the mean length of a row, which stands in for that of the usual tree.
+    """
     limit = fit_to_memory([run], config, planned_room(world_size), answer_tokens=epoch.answer_tokens)
-    run.set(update_settings(run.given, epoch, world_size=world_size, largest_pack=_largest_pack(limit)))
+    values = update_settings(
+        run.given, epoch, world_size=world_size, usual_tree=math.ceil(row_tokens), largest_pack=_largest_pack(limit)
+    )
+    run.set(values)
 
 
 def _largest_pack(limit: TreeLimit) -> int | None:

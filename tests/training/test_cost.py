@@ -47,6 +47,15 @@ def test_a_dry_run_gives_the_updates_and_the_disk_of_the_run(words, tmp_path, ca
     assert 1e6 * float(re.search(r"checkpoints ([\d.]+) MB", lines["Disk"])[1]) == pytest.approx(at_most, rel=0.15)
 
 
+@pytest.mark.parametrize("settings", [[], ["train.pack_tokens=256"]])
+def test_an_estimate_of_the_updates_knows_that_a_long_row_is_not_split(settings, verifier_folder, tmp_path, capsys):
+    data = write_rows(tmp_path / "long.jsonl", [chat(f"{row} " + "q" * 600, "a" * 900) for row in range(20)])
+    words = [f"verifier.name={verifier_folder('qwen3')}", f"data.train={data}", *settings]
+    counted = int(plan(words, capsys)["Updates"].partition(",")[0])
+    estimated = re.match(r"about (\d+)", plan([*words, "data.train.regenerate=true"], capsys)["Updates"])
+    assert int(estimated[1]) == pytest.approx(counted, rel=0.1)
+
+
 @pytest.mark.parametrize(
     "settings", [[], ["train.ttt_steps=6"], ["head.kind=dspark", "head.layers=2", "train.state_budget_gb=0"]]
 )
