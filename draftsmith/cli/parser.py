@@ -88,7 +88,7 @@ def _add_commands(subparsers: Any) -> None:
         return command
 
     _export_flags(with_head("export", "write anyone's head in either format", "SOURCE"))
-    _check_flags(with_head("check", "say whether vLLM will serve a head well; exit 1 if not"))
+    _check_flags(with_head("check", "say whether a head fits its verifier and vLLM; exit 1 if not"))
     _push_flags(with_head("push", "upload a head and its model card to the Hugging Face Hub"))
     _evaluate_flags(with_head("evaluate", "measure acceptance and speed-up in vLLM"))
 

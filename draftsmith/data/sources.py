@@ -208,9 +208,10 @@ class Source:
                 files = listing.in_reading_order([file for file in found if is_data_file(file.name)])
             others = sorted({*found} - {*files})
             if not files:
-                only = f", only such files as {others[0].name}" if others else ""
-                problem = f"The folder {self.name} holds no JSONL, JSON, CSV, parquet or Arrow file{only}."
                 pictures, _ = listing.pictures_in(self.path)
+                examples = pictures or others
+                only = f", only such files as {examples[0].name}" if examples else ""
+                problem = f"The folder {self.name} holds no JSONL, JSON, CSV, parquet or Arrow file{only}."
                 if pictures:
                     problem += f"\n{_ask_for_prompts(self.name)}"
                 elif others:
