@@ -106,7 +106,7 @@ def test_a_dry_run_plans_for_the_launchers_gpus_and_prints_once(verifier_folder,
 
     monkeypatch.setenv("WORLD_SIZE", "8")
     assert "7 packs of up to 70 tokens" in plan()[0]  # the usual row has 70
-    assert "8 packs of up to 64 tokens" in plan("data.train.regenerate=true")[0]  # whose size is only estimated
+    assert "7 packs of up to 71 tokens" in plan("data.train.regenerate=true")[0]  # estimated from the mean row
     printed, hours_on_eight = plan(*shared_by_eight)
     assert "idle" not in printed and hours_on_eight == hours
     assert float(re.search(r"On 8 GPUs, that is ([\d.]+) to", printed)[1]) == pytest.approx(
