@@ -17,6 +17,13 @@ class Diverged(UserError):
     """A head's loss is no longer finite. A sweep goes on with its other heads."""
 
 
+class WorkerDied(UserError):
+    """A process that tokenizes rows or reads packs has ended without a result, as when the kernel kills it."""
+
+    def __str__(self) -> str:
+        return "A process that loads data has died.\nIt may have run out of memory: lower data.workers."
+
+
 class Stopped(KeyboardInterrupt):
     """A signal has ended a run, after it saved a checkpoint."""
 

@@ -1,14 +1,7 @@
 """The token cache. A source is tokenized once, into a memory-mapped Arrow file."""
 
-import multiprocessing
-import os
-import signal
-import threading
-import time
 import zlib
 from collections.abc import Callable, Iterator
-from concurrent.futures import ProcessPoolExecutor
-from concurrent.futures.process import BrokenProcessPool
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime
@@ -18,7 +11,6 @@ from zipfile import BadZipFile
 
 import numpy as np
 import pyarrow as pa
-import torch
 from datasets.table import MemoryMappedTable
 from datasets.utils import tqdm
 
@@ -27,6 +19,7 @@ from draftsmith.data.entries import SCHEMA, RowTokenizer
 from draftsmith.data.media.video import can_decode
 from draftsmith.data.prompts import fetch_media
 from draftsmith.data.sources import Source
+from draftsmith.data.workers import map_in_workers
 from draftsmith.devices import usable_cores
 from draftsmith.errors import UserError
 from draftsmith.files import (
@@ -146,34 +139,8 @@ def _batches(tokenizer: RowTokenizer, workers: int | None) -> Iterator[pa.Record
     workers = min(workers, len(rows) // ROWS_PER_WORKER)
     if workers <= 1:
         yield from tqdm(map(tokenizer.batch, pieces), **progress)
-        return
-    pool = ProcessPoolExecutor(workers, multiprocessing.get_context("fork"), _start_worker, (tokenizer, os.getpid()))
-    try:
-        yield from tqdm(pool.map(_worker_batch, pieces), **progress)
-    except BrokenProcessPool:
-        advice = "It may have run out of memory: lower data.workers."
-        raise UserError(f"A process that tokenizes {name} has died.\n{advice}") from None
-    finally:
-        pool.shutdown(cancel_futures=True)
-
-
-_tokenizer_of_this_worker: list[RowTokenizer] = []
-
-
-def _start_worker(tokenizer: RowTokenizer, parent: int) -> None:
-    def end_with_parent() -> None:
-        while os.getppid() == parent:
-            time.sleep(0.2)
-        os._exit(1)
-
-    _tokenizer_of_this_worker.append(tokenizer)
-    torch.set_num_threads(1)  # a forked process hangs in the thread pool that it inherits
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the parent to handle
-    threading.Thread(target=end_with_parent, daemon=True).start()
-
-
-def _worker_batch(rows: range) -> pa.RecordBatch:
-    return _tokenizer_of_this_worker[0].batch(rows)
+    else:
+        yield from tqdm(map_in_workers(tokenizer.batch, pieces, workers), **progress)
 
 
 def count_targets(file: Path, repeats: np.ndarray, vocab_size: int) -> np.ndarray:

@@ -1,18 +1,14 @@
 """A rank's packs with their states. Worker processes decode images and read stored states ahead of the trainer."""
 
-import os
-import signal
 from collections import deque
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
-from multiprocessing.reduction import DupFd
-from tempfile import TemporaryFile
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import Dataset
 
 from draftsmith.batch.packs import Pack, Sample, build_pack
 from draftsmith.batch.states import States
@@ -24,6 +20,7 @@ from draftsmith.recipe.schema import Recipe
 from draftsmith.training.ranks import Ranks
 from draftsmith.training.schedule import EMPTY_PACK, UpdatePlan
 from draftsmith.training.stopwatch import Stopwatch
+from draftsmith.training.workers import read_ahead
 from draftsmith.verifier.sources import DamagedStates, StateRequest, StateSource, StateStore, StoredStates
 
 MAX_DEFAULT_WORKERS = 4
@@ -112,27 +109,6 @@ class PackReader(Dataset):
         return ReadPack(sample_numbers, request, for_heads)
 
 
-class Parcel:
-    """Carries a worker's result to the training process in an anonymous file. Unpickling it gives the result itself.
-
-    torch would hand over the tensors in /dev/shm, of which a container has only 64 MB by default.
-    """
-
-    def __init__(self, content: object) -> None:
-        with os.fdopen(os.memfd_create("pack"), "wb") if hasattr(os, "memfd_create") else TemporaryFile() as file:
-            torch.save(content, file)
-            self.descriptor = DupFd(file.fileno())
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _unpacked, (self.descriptor,)
-
-
-def _unpacked(descriptor: Any) -> object:
-    with os.fdopen(descriptor.detach(), "rb") as file:
-        file.seek(0)
-        return torch.load(file, weights_only=False)
-
-
 class BatchLoader:
     def __init__(
         self,
@@ -159,22 +135,9 @@ class BatchLoader:
         self, packs: list[int], epochs: list[int] | None = None, stopwatch: Stopwatch | None = None
     ) -> Iterator[Iterator[SharedBatch]]:
         """Yield the batches of these packs in order. `epochs` has each pack's epoch. The workers end with the block."""
-        loader = DataLoader(
-            self._reader,
-            sampler=list(zip(packs, epochs or [0] * len(packs), strict=True)),
-            batch_size=None,
-            collate_fn=Parcel if self.workers else _unchanged,
-            num_workers=self.workers,
-            prefetch_factor=1 if self.workers else None,
-            pin_memory=self._ranks.device.type == "cuda",
-            worker_init_fn=_ignore_signals,
-        )
-        with _dead_workers_explained(), ExitStack() as stack:
-            loads: Any = iter(loader)
-            if self.workers:  # they ignore SIGTERM, so at exit Python would wait for them for ever
-                for worker in loads._workers:
-                    stack.callback(worker.kill)
-                stack.callback(loads._shutdown_workers)
+        visits = list(zip(packs, epochs or [0] * len(packs), strict=True))
+        pin_memory = self._ranks.device.type == "cuda"
+        with read_ahead(self._reader, visits, self.workers, pin_memory) as loads:
             yield self._batches(loads, stopwatch or Stopwatch(self._ranks.device))
 
     def empty_batch(self) -> SharedBatch:
@@ -182,13 +145,11 @@ class BatchLoader:
         packs = [spec.for_training(build_pack([]), [0]) for spec in self._specs]
         return SharedBatch([], packs, states, self._specs, self._source)
 
-    def _batches(self, loads: Iterator[ReadPack | UserError], stopwatch: Stopwatch) -> Iterator[SharedBatch]:
+    def _batches(self, loads: Iterator[ReadPack], stopwatch: Stopwatch) -> Iterator[SharedBatch]:
         waiting = deque[ReadPack]()  # the packs whose states have been requested and have not arrived yet
 
         def requests() -> Iterator[StateRequest]:
             for loaded in loads:
-                if isinstance(loaded, UserError):
-                    raise loaded
                 waiting.append(loaded)
                 stopwatch.lap("data")
                 yield loaded.request
@@ -218,25 +179,3 @@ class BatchLoader:
             if states is None:
                 return
             yield states
-
-
-@contextmanager
-def _dead_workers_explained() -> Iterator[None]:
-    """torch reports a worker's death from a signal handler, so the error can arise anywhere in the training loop."""
-    try:
-        yield
-    except RuntimeError as error:
-        if "DataLoader worker" not in str(error):
-            raise
-        advice = "It may have run out of memory: lower data.workers."
-        raise UserError(f"A process that loads data has died.\n{advice}") from None
-
-
-def _ignore_signals(worker: int) -> None:
-    """A scheduler signals every process of a job, and a dead worker would end its rank before the rank has saved."""
-    for stop_signal in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(stop_signal, signal.SIG_IGN)
-
-
-def _unchanged(loaded: object) -> object:
-    return loaded
