@@ -91,16 +91,35 @@ def test_a_tokenizing_workers_own_error_reaches_the_parent(raised, arrives, word
         list(map_in_workers(work, PIECES, 2))
 
 
-def test_a_loader_workers_death_is_raised_by_the_next_read_and_interrupts_no_other_code():
-    def read(key):
-        if key:
-            time.sleep(60)
-        return os.getpid()
+def test_a_tokenizing_worker_ends_in_the_middle_of_a_piece_when_its_parent_is_killed():
+    ours, theirs = FORKS.Pipe()
 
-    with read_ahead(Items(read), range(5), workers=1, pin_memory=False) as pids:
-        kill_and_wait(next(pids))
-        with pytest.raises(WorkerDied):
-            next(pids)
+    def work(piece):
+        theirs.send(os.getpid())
+        time.sleep(120)
+
+    parent = FORKS.Process(target=lambda: list(map_in_workers(work, PIECES, 1)))
+    parent.start()
+    worker = ours.recv()
+    theirs.close()
+    parent.kill()
+    assert ours.poll(60), f"worker {worker} still holds its end of the pipe"
+    parent.join()
+
+
+def test_a_loader_workers_death_is_raised_by_the_next_read_and_interrupts_no_other_code():
+    ours, theirs = FORKS.Pipe()
+
+    def read(key):
+        theirs.send(os.getpid())
+        time.sleep(60)
+
+    reached_the_read = False
+    with pytest.raises(WorkerDied), read_ahead(Items(read), range(5), workers=1, pin_memory=False) as items:
+        kill_and_wait(ours.recv())
+        reached_the_read = True
+        next(items)
+    assert reached_the_read
 
 
 def test_a_result_whose_loader_worker_has_died_arrives_as_that_error():

@@ -5,10 +5,13 @@ for the rest of a result whose sender was killed.
 """
 
 import multiprocessing
+import os
 import signal
+import threading
+import time
 import traceback
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from multiprocessing.connection import Connection, wait
 from typing import Any, TypeVar
 
@@ -27,7 +30,7 @@ def map_in_workers(work: Callable[[range], T], pieces: Sequence[range], workers:
         for _ in range(workers):
             connection, far_end = forks.Pipe()
             free.append(stack.enter_context(connection))
-            process = forks.Process(target=_run_worker, args=(work, far_end, free), daemon=True)
+            process = forks.Process(target=_run_worker, args=(work, far_end, os.getpid()), daemon=True)
             process.start()
             far_end.close()
             stack.callback(process.join)
@@ -55,19 +58,22 @@ def map_in_workers(work: Callable[[range], T], pieces: Sequence[range], workers:
             yield result
 
 
-def _run_worker(work: Callable[[range], object], connection: Connection, parents_ends: list[Connection]) -> None:
-    """A worker ends when its parent's end of the pipe closes, even by a SIGKILL."""
-    for parents_end in parents_ends:
-        parents_end.close()
+def _run_worker(work: Callable[[range], object], connection: Connection, parent: int) -> None:
+    def end_with_parent() -> None:
+        """A piece of videos can take minutes, so a worker must not finish it for a parent that was killed."""
+        while os.getppid() == parent:
+            time.sleep(0.2)
+        os._exit(1)
+
     torch.set_num_threads(1)  # a forked process hangs in the thread pool that it inherits
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the parent to handle
-    with suppress(EOFError, ConnectionError):
-        while True:
-            piece = connection.recv()
-            try:
-                result = work(piece)
-            except (UserError, OSError) as error:
-                result = error
-            except Exception:
-                result = RuntimeError(f"A worker process has failed:\n{traceback.format_exc()}")
-            connection.send(result)
+    threading.Thread(target=end_with_parent, daemon=True).start()
+    while True:
+        piece = connection.recv()
+        try:
+            result = work(piece)
+        except (UserError, OSError) as error:
+            result = error
+        except Exception:
+            result = RuntimeError(f"A worker process has failed:\n{traceback.format_exc()}")
+        connection.send(result)

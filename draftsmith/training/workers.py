@@ -28,7 +28,7 @@ def read_ahead(dataset: Dataset, keys: Sequence[Any], workers: int, pin_memory: 
         pin_memory=pin_memory,
         worker_init_fn=_ignore_signals,
     )
-    with ExitStack() as stack:
+    with _dead_workers_explained(), ExitStack() as stack:
         items: Any = iter(loader)
         if workers:
             for worker in items._workers:  # they ignore SIGTERM, so at exit Python would wait for them for ever
@@ -42,11 +42,16 @@ def read_ahead(dataset: Dataset, keys: Sequence[Any], workers: int, pin_memory: 
 
 
 def _with_errors_raised(items: Iterator[Any]) -> Iterator[Any]:
+    for item in items:
+        if isinstance(item, UserError):
+            raise item
+        yield item
+
+
+@contextmanager
+def _dead_workers_explained() -> Iterator[None]:
     try:
-        for item in items:
-            if isinstance(item, UserError):
-                raise item
-            yield item
+        yield
     except RuntimeError as error:
         if str(error).startswith("DataLoader worker (pid"):
             raise WorkerDied from None
@@ -71,7 +76,7 @@ class Parcel:
 def _unpacked(descriptor: Any) -> object:
     try:
         file_number = descriptor.detach()  # asks the worker, over a socket
-    except (ConnectionError, EOFError):
+    except (ConnectionError, EOFError, FileNotFoundError):
         return WorkerDied()  # not raised, because on a GPU machine this runs in torch's thread that pins memory
     with os.fdopen(file_number, "rb") as file:
         file.seek(0)
